@@ -1,0 +1,3 @@
+"""A functional JAX/Flax training library."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The commands: the only code that sets process-wide state or exits."""

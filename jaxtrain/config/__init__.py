@@ -1,0 +1,1 @@
+"""The config: its schema, loading, overrides and comparison."""

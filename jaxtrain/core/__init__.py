@@ -1,0 +1,1 @@
+"""The pure core: state, loss, steps, optimizers and sharding."""

@@ -1,0 +1,1 @@
+"""Readers, tokenizers, samplers and the loader: NumPy and Grain."""

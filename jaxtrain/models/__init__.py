@@ -1,0 +1,1 @@
+"""Flax NNX models, their losses and their samplers."""

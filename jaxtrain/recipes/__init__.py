@@ -1,0 +1,1 @@
+"""Recipes turn a config into a model, a loss, tasks and a sampler."""

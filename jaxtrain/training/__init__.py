@@ -1,0 +1,1 @@
+"""The loop, its callbacks, checkpoints and the run folder."""
