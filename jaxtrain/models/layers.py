@@ -1,0 +1,68 @@
+"""The small parts of a transformer. Each computes in the dtype of its input and parameters."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+Rotation = tuple[jax.Array, jax.Array]
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "swiglu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
+
+
+class Linear(nnx.Module):
+    """`x @ kernel + bias`, from a given `[in, out]` kernel and a bias of zero."""
+
+    def __init__(self, kernel: jax.Array, *, bias: bool) -> None:
+        self.kernel = nnx.Param(kernel)
+        self.bias = nnx.Param(jnp.zeros(kernel.shape[1])) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x @ self.kernel[...]
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Norm(nnx.Module):
+    """LayerNorm if `centred`, else RMSNorm, over the last axis, with float32 statistics."""
+
+    def __init__(self, width: int, *, centred: bool, bias: bool, eps: float) -> None:
+        self.centred = centred
+        self.eps = eps
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width)) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        if self.centred:
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
+        y *= self.scale[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    """Zeroes a share `rate` of `x` and scales up the rest. Without a key, does nothing."""
+    if key is None or rate == 0:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def rotation(positions: jax.Array, head_dim: int, theta: float) -> Rotation:
+    """Cosines and sines, `[batch, length, 1, head_dim / 2]`, for `[batch, length]` positions."""
+    frequencies = 1 / theta ** (jnp.arange(0, head_dim, 2) / head_dim)
+    angles = positions[:, :, None, None] * frequencies
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: jax.Array, by: Rotation) -> jax.Array:
+    """Rotary positions on `[batch, length, heads, head_dim]`, in Hugging Face's half-split form."""
+    cos, sin = by
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
