@@ -1,0 +1,175 @@
+"""From the files of a language model's tasks to a tokenizer and rows.
+
+To add a format, write a class shaped like `TextTask`, and name its suffixes in `_KINDS`.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxtrain.data.files import find_files, format_suffix, name_files
+from jaxtrain.data.rows import TokenRows
+from jaxtrain.data.task_spec import Part, TaskSpec
+from jaxtrain.data.text_task import TextTask
+from jaxtrain.data.token_task import TokenTask
+from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from jaxtrain.errors import ConfigError, DataError
+
+__all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_tasks"]
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_SEQ_LEN = 512
+_Task = TextTask | TokenTask
+# A file with any other suffix is text.
+_KINDS = {
+    **dict.fromkeys((".bin", ".npy", ".pt", ".pth"), "tokens"),
+    **dict.fromkeys((".jsonl", ".json", ".csv", ".tsv", ".parquet"), "records"),
+}
+_READERS: dict[str, type[_Task]] = {"text": TextTask, "tokens": TokenTask}
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """Facts about a prepared task.
+
+    The fingerprints hash the content and the split, whatever the files' names, encodings and line
+    ends. The token counts are of scored targets. Absent validation data gives None and 0.
+    """
+
+    fingerprint: str
+    val_fingerprint: str | None
+    train_tokens: int
+    val_tokens: int
+
+
+@dataclass(frozen=True)
+class PreparedTasks:
+    """Rows by task name. `val` leaves out the tasks that have no validation data."""
+
+    train: dict[str, TokenRows]
+    val: dict[str, TokenRows]
+    seq_len: int
+    vocab_size: int
+    info: dict[str, TaskInfo]
+
+
+def make_tokenizer(
+    specs: Sequence[TaskSpec], *, kind: str, vocab_size: int, val_fraction: float
+) -> Tokenizer | None:
+    """Trains a tokenizer on the tasks' text, or finds it in the cache. None if there is no text.
+
+    `kind` is "bpe", which never sees held-out text; "char", which covers all text; or "byte".
+    `vocab_size` is for BPE alone.
+    """
+    if kind not in ("bpe", "char", "byte"):
+        raise ConfigError(f"tokenizer.kind is {kind!r}. Use bpe, char or byte.")
+    texts = [task.texts for task in _open_tasks(specs, val_fraction).values() if task.texts]
+    if not texts:
+        return None
+    if kind == "bpe":
+        return bpe_tokenizer([train for train, _ in texts], vocab_size)
+    if kind == "char":
+        return char_tokenizer([corpus for pair in texts for corpus in pair])
+    return byte_tokenizer()
+
+
+def prepare_tasks(
+    specs: Sequence[TaskSpec],
+    tokenizer: Tokenizer | None,
+    *,
+    seq_len: int | None,
+    val_fraction: float,
+    seed: int,
+) -> PreparedTasks:
+    """Turns each task into memory-mapped rows, doing only the work that the cache lacks.
+
+    Args:
+        specs: The tasks.
+        tokenizer: May be None if every task is ready-made tokens.
+        seq_len: Targets in a row. None means those of the widest padded matrix, else 512.
+        val_fraction: The share held out of each task that has no `val_path`.
+        seed: Draws the held-out rows of a matrix.
+
+    Raises:
+        DataError: A file is missing, empty, binary or too short, or holds an impossible id.
+    """
+    if seq_len is not None and seq_len < 1:
+        raise ConfigError(f"data.seq_len is {seq_len}. It must be at least 1.")
+    tasks = _open_tasks(specs, val_fraction)
+    if seq_len is None:
+        seq_len = max(task.natural_seq_len or 0 for task in tasks.values()) or _DEFAULT_SEQ_LEN
+    largest_id = max(task.largest_id or 0 for task in tasks.values())
+    vocab_size = tokenizer.vocab_size if tokenizer else largest_id + 1
+    prepared = PreparedTasks({}, {}, seq_len, vocab_size, {})
+    for spec in specs:
+        with _naming(spec):
+            train, val = tasks[spec.name].prepare(tokenizer, seq_len, seed)
+            val = _usable(val, spec)
+        prepared.train[spec.name] = train.rows
+        if val:
+            prepared.val[spec.name] = val.rows
+        prepared.info[spec.name] = TaskInfo(
+            fingerprint=train.fingerprint,
+            val_fingerprint=val.fingerprint if val else None,
+            train_tokens=train.targets,
+            val_tokens=val.targets if val else 0,
+        )
+    return prepared
+
+
+@contextmanager
+def _naming(spec: TaskSpec) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        raise type(error)(f"tasks.{spec.name}: {error}") from error
+
+
+def _open_tasks(specs: Sequence[TaskSpec], val_fraction: float) -> dict[str, _Task]:
+    if not 0 <= val_fraction < 1:
+        raise ConfigError(f"data.val_fraction is {val_fraction}. Use 0 or more, and less than 1.")
+    if not specs:
+        raise ConfigError("There is no data. Pass --data PATH, or set data.tasks.")
+    tasks: dict[str, _Task] = {}
+    for spec in specs:
+        with _naming(spec):
+            if spec.name in tasks:
+                raise ConfigError("two tasks have this name. Rename one.")
+            files, val_files = _find(spec)
+            tasks[spec.name] = _reader([*files, *val_files])(spec, files, val_files, val_fraction)
+    return tasks
+
+
+def _find(spec: TaskSpec) -> tuple[list[Path], list[Path]]:
+    files = find_files(spec.path)
+    val_files = [] if spec.val_path is None else find_files(spec.val_path)
+    held_out = {file.resolve() for file in val_files}
+    # The validation file often lies in the training folder.
+    rest = [file for file in files if file.resolve() not in held_out]
+    if not rest:
+        logger.warning("tasks.%s: val_path holds the training data; nothing is held out", spec.name)
+    return rest or files, val_files
+
+
+def _reader(files: Sequence[Path]) -> type[_Task]:
+    examples = {_KINDS.get(format_suffix(file), "text"): file for file in files}
+    if len(examples) > 1:
+        found = " and ".join(f"{kind} ({file})" for kind, file in examples.items())
+        raise DataError(f"one task cannot mix {found}. Choose with a glob, such as folder/*.txt.")
+    (kind,) = examples
+    if kind not in _READERS:
+        raise DataError(f"{name_files(files)} holds {kind}. Give plain text or ready-made tokens.")
+    return _READERS[kind]
+
+
+def _usable(val: Part | None, spec: TaskSpec) -> Part | None:
+    if val is None or val.targets:
+        return val
+    if spec.val_path is not None:
+        raise DataError(f"{spec.val_path} is too short: it has no token to predict. Fix val_path.")
+    logger.warning("tasks.%s is too small to validate on. Raise data.val_fraction.", spec.name)
+    return None

@@ -1,0 +1,87 @@
+"""Rows of inputs, targets and a mask, read from a memory-mapped file of token ids."""
+
+import operator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """`size` token ids in a file with no header."""
+
+    path: Path
+    dtype: str
+    size: int
+
+    def map(self) -> np.ndarray:
+        """The ids, `[size]`, read from disk as they are used."""
+        return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.size,)))
+
+
+def token_dtype(vocab_size: int) -> str:
+    """The smallest of the stored types that holds every id."""
+    return "<u2" if vocab_size <= 1 << 16 else "<i4"
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """A task of a language model. It pickles as paths, so worker processes share the files.
+
+    Without `spans`, the tokens from `start` to `stop` are cut into windows in which each but the
+    first is a target once. Otherwise `spans` is a .npy file of each row's start and stop, `[n, 2]`.
+    A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
+    """
+
+    tokens: TokenFile
+    seq_len: int
+    start: int = 0
+    stop: int = 0
+    spans: Path | None = None
+    pad_id: int | None = None
+
+    def __len__(self) -> int:
+        if self.spans:
+            return len(self._spans)
+        return len(range(self.start, self.stop - 1, self.seq_len))
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        """One row: `inputs` and `targets` as `int32[seq_len]`, and `mask` as `bool[seq_len]`."""
+        rows = self.take(np.array([operator.index(index)]))
+        return {name: values[0] for name, values in rows.items()}
+
+    def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows at `indices`, `[n]`, stacked into arrays of `[n, seq_len]`."""
+        indices, count = np.asarray(indices, np.int64), len(self)
+        if (outside := (indices < -count) | (indices >= count)).any():
+            raise IndexError(f"row {indices[outside][0]} is outside a task of {count} rows")
+        if self.spans:
+            starts, stops = self._spans[indices].T
+        else:
+            starts = self.start + indices % count * self.seq_len
+            stops = np.full_like(starts, self.stop)
+        positions = starts[:, None] + np.arange(self.seq_len + 1)
+        real = positions < stops[:, None]
+        window = self._ids.take(positions, mode="clip").astype(np.int32)
+        window[~real] = self.pad_id or 0
+        if self.pad_id is not None:
+            real &= window != self.pad_id
+        return {
+            "inputs": window[:, :-1].copy(),
+            "targets": window[:, 1:].copy(),
+            "mask": real[:, 1:].copy(),
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def _ids(self) -> np.ndarray:
+        return self.tokens.map()
+
+    @cached_property
+    def _spans(self) -> np.ndarray:
+        return np.asarray(np.load(str(self.spans), mmap_mode="r"))
