@@ -4,6 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
+from jaxtrain.data.code_pages import guess_code_page
 from jaxtrain.data.files import open_bytes
 from jaxtrain.errors import ConfigError, DataError
 
@@ -25,12 +26,7 @@ _CONTAINERS = {
     b"\xff\xd8\xff": "an image",
 }
 _WIDE = ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"]
-# Each is the widest of its family: gb18030 holds GBK, cp950 Big5, cp932 Shift-JIS, cp949 EUC-KR.
-_LEGACY = ["gb18030", "cp950", "cp932", "euc_jp", "cp949", "cp1251", "koi8_r", "cp1253"]
-_WESTERN_ALPHABETS = ["àâæçéèêëîïôœùûü", "äöüßé", "áéíóúüñ", "áâãàçéêíóôõúü", "àèéìòù", "åäöæøé"]
-_WESTERN_SIGNS = set("‘’‚“”„«»‹›–—…•·€£¥¢©®™°±×÷§¶†¡¿ªº¼½¾²´µ\xa0\xad")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_NON_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
@@ -58,25 +54,22 @@ def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
         return encoding, False
     if (b"\0" in head or not _is_text(head, "utf-8")) and (wide := _guess_wide(head, _WIDE)):
         return wide, True
-    if looks_binary(head.decode("latin-1")):
-        raise binary_error(path)
+    require_text(path, head.decode("latin-1"))
     if b"\x1b$B" in head and head.isascii():
         return "iso2022_jp", True
     line = first_bad_line(path, "utf-8")
     return ("utf-8", False) if line is None else (_guess_legacy(path, line), True)
 
 
-def looks_binary(text: str) -> bool:
-    """Whether `text` has a NUL, or more control characters than any prose or log."""
-    return "\0" in text or len(_CONTROL.findall(text)) > 2 + len(text) // 50
-
-
-def binary_error(path: Path) -> DataError:
-    """The refusal of a file that `looks_binary`."""
-    return DataError(
-        f"{path} is a binary file, not text: it has NUL or other control bytes. Save it as UTF-8 "
-        "text, or set `encoding:` if it is text. Ready-made tokens end in .bin, .npy or .pt."
-    )
+def require_text(path: Path, text: str, first_line: int = 1) -> None:
+    """Raises `DataError` if `text`, the part of `path` from `first_line` on, is binary."""
+    if control := _binary_mark(text):
+        line = first_line + text.count("\n", 0, text.index(control))
+        raise DataError(
+            f"{path} is a binary file, not text: line {line} has the control byte "
+            f"{ord(control):#04x}. If it is text, repair that line or set `encoding:`. "
+            "Ready-made tokens end in .bin, .npy or .pt."
+        )
 
 
 def first_bad_line(path: Path, codec: str) -> int | None:
@@ -105,9 +98,17 @@ def _codec_name(encoding: str) -> str:
     return codecs.lookup(encoding).name
 
 
+def _binary_mark(text: str) -> str | None:
+    """A NUL, or the first of more control characters than any prose or log has."""
+    if "\0" in text:
+        return "\0"
+    controls = _CONTROL.findall(text, 0, 4096)
+    return controls[0] if len(controls) > 2 + min(len(text), 4096) // 50 else None
+
+
 def _is_text(head: bytes, codec: str) -> bool:
     try:
-        return not looks_binary(codecs.getincrementaldecoder(codec)().decode(head))
+        return not _binary_mark(codecs.getincrementaldecoder(codec)().decode(head))
     except UnicodeDecodeError:
         return False
 
@@ -128,12 +129,12 @@ def _guess_legacy(path: Path, line: int) -> str:
     sample = _non_ascii_lines(path)
     as_utf8 = sample.decode("utf-8", "replace")
     bad = as_utf8.count("\ufffd")
-    if len(_NON_ASCII.findall(as_utf8)) - bad >= bad:
+    if sum(not character.isascii() for character in as_utf8) - bad >= bad:
         raise DataError(
             f"{path} is mostly UTF-8, but line {line} has a byte that is not. Repair that line, or "
             "set `encoding:` if the file is in another encoding."
         )
-    if codec := "cp1252" if _reads_as_western(sample) else _guess_by_language(sample):
+    if codec := guess_code_page(sample):
         return codec
     raise DataError(
         f"{path} is not UTF-8 (see line {line}) and its encoding is unclear. Set `encoding:` "
@@ -151,24 +152,3 @@ def _non_ascii_lines(path: Path) -> bytes:
     # No supported encoding uses a byte below "0" inside a character, so this cut splits none.
     whole = re.match(rb"(?s).*[\x00-\x2f]", sample) if len(sample) >= _BLOCK else None
     return bytes(whole[0] if whole else sample)
-
-
-def _reads_as_western(sample: bytes) -> bool:
-    """Whether cp1252 gives one language's accents and usual signs.
-
-    charset-normalizer often takes such text for a neighbouring code page, with wrong accents.
-    """
-    text = sample.decode("cp1252", "replace")
-    accents = [c.lower() for c in _NON_ASCII.findall(text) if c not in _WESTERN_SIGNS]
-    sign_inside_word = re.search(r"[A-Za-z][£¥¢±¼½¾¡¿º¶][a-z]", text)
-    if sign_inside_word or re.search(r"[\xa1-\xff]{4}", text) or len(accents) > len(text) / 4:
-        return False
-    return any(set(accents) <= set(alphabet) for alphabet in _WESTERN_ALPHABETS)
-
-
-def _guess_by_language(sample: bytes) -> str | None:
-    from charset_normalizer import from_bytes  # Slow to import, and UTF-8 never needs it.
-
-    matches = from_bytes(sample, cp_isolation=_LEGACY, preemptive_behaviour=False)
-    best = matches.best()
-    return best.encoding if best and best.chaos < 0.1 and best.coherence > 0.1 else None

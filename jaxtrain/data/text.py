@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxtrain.data.encoding import binary_error, choose_encoding, first_bad_line, looks_binary
+from jaxtrain.data.encoding import choose_encoding, first_bad_line, require_text
 from jaxtrain.data.files import open_bytes
 from jaxtrain.errors import DataError
 
@@ -30,12 +30,11 @@ def read_text(path: Path, encoding: str = "auto") -> Iterator[str]:
         with open_bytes(path) as file, io.TextIOWrapper(file, codec, newline=None) as reader:
             chunk = reader.read(1).removeprefix("\ufeff")
             chunk += reader.read(_CHUNK_CHARS - len(chunk))
-            if looks_binary(chunk):
-                raise binary_error(path)
+            line = 1
             while chunk:
-                if "\0" in chunk:
-                    raise binary_error(path)
+                require_text(path, chunk, line)
                 yield chunk
+                line += chunk.count("\n")
                 chunk = reader.read(_CHUNK_CHARS)
     except UnicodeError as error:
         raise DataError(
