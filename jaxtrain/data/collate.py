@@ -21,7 +21,7 @@ MAX_NESTING = 32
 
 @dataclasses.dataclass(frozen=True)
 class _Field:
-    """What a field's values have in common. `shape` is None if they are ragged."""
+    """What a field's values share. `shape` is None if ragged; `dtype` is object if all empty."""
 
     dtype: np.dtype
     shape: tuple[int, ...] | None
@@ -54,7 +54,7 @@ class Collator:
             for name, arrays in columns.items()
             if any(array is not None for array in arrays)
         }
-        self._text = columns.keys() - self._fields.keys()
+        self._text = {name for name, arrays in columns.items() if any(a is None for a in arrays)}
         for option, given in (("pad_to", pad_to), ("pad_value", pad_value)):
             for name in given if isinstance(given, Mapping) and columns else ():
                 if name not in self._fields:
@@ -116,11 +116,12 @@ class Collator:
                     "Fix the row, or pass a collate_fn."
                 )
         field = _survey(arrays, known)
+        dtype = np.dtype(np.int64) if field.dtype == object else field.dtype
         if field.shape is not None:
-            return np.array(arrays, field.dtype), None
+            return np.array(arrays, dtype), None
         if known and known.shape is not None:
             self._note_surprise(name, known.shape, arrays, places)
-        return self._pad(name, arrays, field.dtype, places)
+        return self._pad(name, arrays, dtype, places)
 
     def _note_surprise(
         self, name: str, shape: tuple[int, ...], arrays: Sequence[np.ndarray], places: Sequence[str]
@@ -151,7 +152,7 @@ class Collator:
                     "resize the values, or pass a collate_fn."
                 )
         lengths = np.array([len(array) for array in arrays])
-        length = self._length(name, int(lengths.max()), places[lengths.argmax()])
+        length = self._length(name, int(lengths.max()), places[int(lengths.argmax())])
         padded = np.full((len(arrays), length, *inner), self._fill(name, dtype), dtype)
         for row, array in zip(padded, arrays, strict=True):
             if array.size:

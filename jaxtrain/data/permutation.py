@@ -12,6 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _ROUNDS = 8
+_SMALL = 64
+_LAST = np.uint64(2**64 - 1)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
@@ -35,19 +37,31 @@ class Shuffles:
         """Element `places[i]` of the sequence of range `ranges[i]`. All three are int64 [n]."""
         size, key, width, height = self._table[:, ranges]
         passes, values = np.divmod(places.astype(np.uint64), size)
-        round_keys = _mix(_mix(key + passes * _GOLDEN) + _ROUND_OFFSETS)
-        values = _feistel(values, width, height, round_keys)
+        key = _mix(key + passes * _GOLDEN)
+        small = size <= _SMALL
+        if small.any():
+            values[small] = _by_sorting(values[small], size[small], key[small])
         # The grid is a little larger than the range. Following a value's cycle until it is back
         # inside the range keeps the map one-to-one.
-        while (out := np.flatnonzero(values >= size)).size:
-            values[out] = _feistel(values[out], width[out], height[out], round_keys[:, out])
+        todo = np.flatnonzero(~small)
+        while todo.size:
+            values[todo] = _feistel(values[todo], width[todo], height[todo], key[todo])
+            todo = todo[values[todo] >= size[todo]]
         return values.astype(np.int64)
 
 
+def _by_sorting(values: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Orders a whole range by hash. On a tiny grid, `_feistel` would favour some orders."""
+    members = np.arange(size.max(), dtype=np.uint64)
+    hashes = np.where(members < size[:, None], _mix(key[:, None] + members * _GOLDEN), _LAST)
+    return np.argsort(hashes, kind="stable")[np.arange(len(values)), values]
+
+
 def _feistel(
-    values: np.ndarray, width: np.ndarray, height: np.ndarray, round_keys: np.ndarray
+    values: np.ndarray, width: np.ndarray, height: np.ndarray, key: np.ndarray
 ) -> np.ndarray:
     """Permutes the cells of a grid, by rotating its rows and its columns in turn."""
+    round_keys = _mix(key + _ROUND_OFFSETS)
     y, x = np.divmod(values, width)
     for row_key, column_key in zip(round_keys[::2], round_keys[1::2], strict=True):
         x = (x + _mix(y + row_key) % width) % width

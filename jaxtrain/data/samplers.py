@@ -113,6 +113,13 @@ class TaskSampler(abc.ABC):
             return tasks, self._shuffles.at(tasks, places)
         return tasks, places % np.diff(self._offsets)[tasks]
 
+    @property
+    def _shard_options(self) -> Any:
+        """Grain's DataLoader looks for this. The rows are sharded already."""
+        import grain
+
+        return grain.sharding.NoSharding()
+
     def _local_rows_per_epoch(self) -> int:
         short = len(range(self._short_rows)[self.shard])
         full = self.steps_per_epoch - bool(self._short_rows)
