@@ -77,7 +77,7 @@ def _cgroup_folders() -> list[Path]:
 
 
 def _quota(folder: Path) -> float:
-    """How many cores' worth of time a control group may use, in version 2's files or version 1's."""
+    """How many cores a control group may keep busy, from the files of cgroup version 2 or 1."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())

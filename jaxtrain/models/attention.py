@@ -169,15 +169,16 @@ def _blocked_backward(causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
             d_scores = weights * (_product("bhqd,bhkd->bhqk", d_out[i], v[j]) - mean[i])
             return (
                 d_q.at[i].add(_product("bhqk,bhkd->bhqd", d_scores, k[j])),
-                d_k + _product("bhqk,bhqd->bhkd", d_scores, q[i]),
-                d_v + _product("bhqk,bhqd->bhkd", weights, d_out[i]),
+                d_k + _product("bhqd,bhqk->bhdk", q[i], d_scores.astype(q.dtype)),
+                d_v + _product("bhqd,bhqk->bhdk", d_out[i], weights.astype(q.dtype)),
             )
 
-        zeros = jnp.zeros_like(k[0], jnp.float32)
+        # Summed transposed: on a CPU, a product that transposes the scores is twice as slow.
+        zeros = jnp.zeros_like(k[0].mT, jnp.float32)
         d_q, d_k, d_v = jax.lax.fori_loop(
             j if causal else 0, len(q), add_queries, (d_q, zeros, zeros)
         )
-        return d_q, (d_k.astype(k.dtype), d_v.astype(v.dtype))
+        return d_q, (d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype))
 
     d_q, (d_k, d_v) = jax.lax.scan(key_block, jnp.zeros_like(q, jnp.float32), jnp.arange(len(k)))
     return d_q.astype(q.dtype), d_k, d_v, None

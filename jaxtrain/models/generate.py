@@ -190,7 +190,7 @@ def _sample(
     limit: int | None,
     out: NamedSharding | None,
 ) -> jax.Array:
-    """One token for each row of `logits`. Compiled apart, so new settings spare the model's code."""
+    """One token for each row of `logits`. Compiled apart, so new settings compile quickly."""
     logits = logits[:, :limit]
     ids = jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape)
     if top_k is not None or top_p is not None:

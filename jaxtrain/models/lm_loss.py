@@ -103,7 +103,7 @@ def _sweep(
     *,
     gradients: bool,
 ) -> tuple[jax.Array, jax.Array, tuple]:
-    """Per-row losses and hits and, if asked, the gradients of their sum for the first two inputs."""
+    """Per-row losses and hits and, if asked, the gradients for `hidden` and `matrix`."""
     rows, length, width = hidden.shape
     count = -(-length // chunk)
     size = -(-length // count)

@@ -146,11 +146,10 @@ class Block(nnx.Module):
         self.down = linear(config.d_ff, config.d_model, residual_std)
 
     def __call__(
-        self, x: jax.Array, attend: Attend, turn: Rotation | None, key: jax.Array | None
+        self, x: jax.Array, attend: Attend, turn: Rotation | None, keys: Sequence[jax.Array | None]
     ) -> jax.Array:
-        """Maps `[batch, length, d_model]` to the same shape. `key` draws the dropout masks."""
+        """Maps `[batch, length, d_model]` to the same shape. Two `keys` draw the dropout masks."""
         config, shape = self.config, x.shape
-        keys = (None, None) if key is None else jax.random.split(key)
         # XLA's CPU backend is much quicker on matrices than on arrays with more axes.
         x = x.reshape(-1, config.d_model)
 
@@ -249,7 +248,7 @@ class Transformer(nnx.Module):
         if attends is None:
             causal = functools.partial(attention, causal=True, segment_ids=segment_ids)
             attends = [causal] * config.num_layers
-        keys: list[jax.Array | None] = [None] * (config.num_layers + 1)
+        keys: list[jax.Array | None] = [None] * (2 * config.num_layers + 1)
         if key is not None and config.dropout and not self.deterministic:
             keys = list(jax.random.split(key, len(keys)))
 
@@ -261,8 +260,8 @@ class Transformer(nnx.Module):
         else:
             x += jnp.take(self.embed_positions[...], positions, axis=0)
         x = dropout(x, config.dropout, keys.pop())
-        for block, attend, block_key in zip(self.blocks, attends, keys, strict=True):
-            x = block(x, attend, turn, block_key)
+        for block, attend in zip(self.blocks, attends, strict=True):
+            x = block(x, attend, turn, (keys.pop(), keys.pop()))
         return self.final_norm(x)
 
     def output_matrix(self) -> jax.Array:

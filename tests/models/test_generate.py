@@ -1,0 +1,110 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models import generate as generation
+from jaxtrain.models.generate import generate
+
+PROMPTS = [[5], [1, 2, 3, 4, 5, 6, 7], list(range(20))]
+
+
+def run(model, prompts=PROMPTS, max_new_tokens=20, seed=0, **options):
+    key = jax.random.key(seed)
+    steps = list(generate(model, prompts, max_new_tokens=max_new_tokens, key=key, **options))
+    assert all(step.dtype == np.int32 for step in steps)
+    return np.array(steps).T.tolist()
+
+
+def uncached(forward, model, prompt, count):
+    """Greedy tokens from a full pass each, with the documented window."""
+    limit = model.config.max_len
+    context, out = prompt[-limit:], []
+    for _ in range(count):
+        logits = forward(model, np.array([context + [0] * (limit - len(context))] * 2))
+        out.append(int(np.asarray(logits)[0, len(context) - 1].argmax()))
+        context = [*context, out[-1]]
+        if len(context) > limit:
+            context = context[-(limit * 3 // 4) :]
+    return out
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_cached_equals_uncached_for_ragged_prompts_and_past_max_len(tiny, forward, family):
+    expected = [uncached(forward, tiny(family), prompt, 20) for prompt in PROMPTS]
+    assert run(tiny(family, dropout=0.5), temperature=0) == expected
+
+
+def test_a_cache_that_grows_loses_nothing(tiny, forward, monkeypatch):
+    monkeypatch.setattr(generation, "_MIN_BUCKET", 8)
+    monkeypatch.setattr(generation, "_MAX_ROOM", 2)
+    assert run(tiny(), [[5]], 14, temperature=0) == [uncached(forward, tiny(), [5], 14)]
+
+
+def test_a_row_ends_before_its_stop_token_and_the_stream_with_the_last_row(tiny):
+    free = run(tiny())
+    stops = [free[0][3], free[1][6], free[2][9]]
+    ends = [min(row.index(stop) for stop in stops if stop in row) for row in free]
+    assert len(set(ends)) > 1
+    expected = [row[:end] + [-1] * (max(ends) - end) for row, end in zip(free, ends, strict=True)]
+    assert run(tiny(), stop_ids=stops) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 2.0}, {"top_k": 3}, {"top_p": 0.6}, {"vocab_limit": 5, "top_k": 99}],
+)
+def test_tokens_are_drawn_with_the_models_probabilities(tiny, forward, options):
+    logits = np.asarray(forward(tiny(), np.full((2, 16), 5)))[0, 0]
+    expected = np.exp(logits / options.get("temperature", 1))
+    expected[options.get("vocab_limit", 37) :] = 0
+    order = np.argsort(-expected)
+    reach = np.searchsorted(np.cumsum(expected[order]) / expected.sum(), options.get("top_p", 2))
+    expected[order[min(options.get("top_k", 37), reach + 1) :]] = 0
+
+    drawn = np.ravel(run(tiny(), [[5]] * 4000, 1, **options))
+    shares = np.bincount(drawn, minlength=37) / len(drawn)
+    np.testing.assert_allclose(shares, expected / expected.sum(), atol=0.025)
+    assert not shares[expected == 0].any()
+
+
+def test_the_key_decides_the_sample_and_a_tiny_temperature_is_greedy(tiny):
+    assert run(tiny(), seed=1) == run(tiny(), seed=1) != run(tiny(), seed=2)
+    assert run(tiny(), temperature=1e-45) == run(tiny(), temperature=0)
+
+
+def test_other_prompts_lengths_and_weights_do_not_recompile(tiny, caplog):
+    run(tiny())
+    other = jax.tree.map(lambda x: jax.device_put(np.asarray(x) * 2), tiny())
+    with jax.log_compiles():
+        run(other, [[1, 2], [3], [4, 5, 6]], 7, temperature=0.7)
+    assert "Compiling" not in caplog.text
+
+
+def test_sharded_parameters_give_the_same_tokens(tiny):
+    mesh = Mesh(np.array(jax.devices()), ("fsdp",))
+
+    def shard(x):
+        spec = (
+            PartitionSpec(None, "fsdp") if x.ndim == 2 and x.shape[1] % 4 == 0 else PartitionSpec()
+        )
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    assert run(jax.tree.map(shard, tiny())) == run(tiny())
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"temperature": -1}, ConfigError, "temperature is -1"),
+        ({"temperature": float("nan")}, ConfigError, "temperature is nan"),
+        ({"top_k": 0}, ConfigError, "top_k is 0"),
+        ({"top_p": 1.5}, ConfigError, "top_p is 1.5"),
+        ({"prompts": [[1], []]}, DataError, "Prompt 2 has no tokens"),
+        ({"prompts": [[37]]}, DataError, "Prompt 1 has token id 37"),
+    ],
+)
+def test_bad_arguments_are_refused_at_the_call(tiny, options, error, message):
+    with pytest.raises(error, match=message):
+        generate(tiny(), **{"prompts": [[1]]} | options, max_new_tokens=1, key=jax.random.key(0))
