@@ -15,6 +15,7 @@ BLOCK = 256
 _HIDDEN = -1e30
 
 
+@functools.partial(jax.jit, static_argnames=("causal", "block"))  # Traced once for all layers.
 def attention(
     q: jax.Array,
     k: jax.Array,
@@ -121,8 +122,8 @@ def _block_scores(
     """The scores of query block `i` against key block `j`."""
     size = k.shape[-2]
     index = jnp.arange(size)
-    pair = (None, None) if segments is None else (segments[i], segments[j])
-    return _scores(q[i], k[j], _visible(i * size + index, j * size + index, *pair, causal))
+    q_ids, k_ids = (None, None) if segments is None else (segments[i], segments[j])
+    return _scores(q[i], k[j], _visible(i * size + index, j * size + index, q_ids, k_ids, causal))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,7 +1,6 @@
 """The small parts of a transformer. Each computes in the dtype of its input and parameters."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -46,28 +45,6 @@ class Norm(nnx.Module):
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
         y *= self.scale[...]
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
-
-
-def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
-    """Zeroes a share `rate` of `x` and scales up the rest. Without a key, does nothing."""
-    if key is None or rate == 0:
-        return x
-    return jnp.where(_hash_bits(key, x.shape) >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)
-
-
-def _hash_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Random uint32s: each element's index, scrambled by two keyed rounds of MurmurHash3's mixer.
-
-    This fuses into the operation that uses it. On a CPU, `jax.random` is a loop for each mask,
-    which is slow to compile and to run.
-    """
-    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    for word in jax.random.key_data(key)[-2:]:
-        bits ^= word
-        bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
-        bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
-    return bits
 
 
 def rotation(positions: jax.Array, head_dim: int, theta: float) -> Rotation:

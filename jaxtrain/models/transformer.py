@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import jax
@@ -12,7 +12,8 @@ from flax import nnx
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.attention import attention
-from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, dropout, rotate, rotation
+from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, rotate, rotation
+from jaxtrain.models.noise import dropout, normal
 
 # Takes q, k and v as `[batch, length, heads, head_dim]`, and gives an array shaped like q.
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -121,13 +122,13 @@ def _norm(config: TransformerConfig) -> Norm:
 class Block(nnx.Module):
     """A pre-norm block: attention, then a feed-forward layer, each added to its input."""
 
-    def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
+    def __init__(self, config: TransformerConfig, keys: Iterator[jax.Array]) -> None:
+        """Takes up to seven of `keys`, one for each matrix."""
         self.config = config
-        keys = iter(jax.random.split(key, 7))
         residual_std = config.init_std / math.sqrt(2 * config.num_layers)
 
         def linear(inputs: int, outputs: int, std: float = config.init_std) -> Linear:
-            return Linear(std * jax.random.normal(next(keys), (inputs, outputs)), bias=config.bias)
+            return Linear(normal(next(keys), (inputs, outputs), std), bias=config.bias)
 
         def qk_norm() -> Norm | None:
             if not config.qk_norm:
@@ -186,23 +187,23 @@ class Transformer(nnx.Module):
     def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
         self.config = config
         self.deterministic = False
-        keys = iter(jax.random.split(key, config.num_layers + 3))
+        keys = iter(jax.random.split(key, 7 * config.num_layers + 3))
 
-        def normal(*shape: int) -> jax.Array:
-            return config.init_std * jax.random.normal(next(keys), shape)
+        def matrix(*shape: int) -> jax.Array:
+            return normal(next(keys), shape, config.init_std)
 
-        self.embed_tokens = nnx.Param(normal(config.vocab_size, config.d_model))
+        self.embed_tokens = nnx.Param(matrix(config.vocab_size, config.d_model))
         self.embed_positions = (
-            nnx.Param(normal(config.max_len, config.d_model))
+            nnx.Param(matrix(config.max_len, config.d_model))
             if config.positions == "learned"
             else None
         )
-        self.blocks = nnx.List([Block(config, next(keys)) for _ in range(config.num_layers)])
+        self.blocks = nnx.List([Block(config, keys) for _ in range(config.num_layers)])
         self.final_norm = _norm(config)
         self.head = (
             None
             if config.tie_embeddings
-            else Linear(normal(config.d_model, config.vocab_size), bias=False)
+            else Linear(matrix(config.d_model, config.vocab_size), bias=False)
         )
 
     def __call__(
@@ -246,7 +247,7 @@ class Transformer(nnx.Module):
                 )
             positions = jnp.arange(length)[None]
         if attends is None:
-            causal = functools.partial(attention, causal=True, segment_ids=segment_ids)
+            causal: Attend = functools.partial(attention, causal=True, segment_ids=segment_ids)
             attends = [causal] * config.num_layers
         keys: list[jax.Array | None] = [None] * (2 * config.num_layers + 1)
         if key is not None and config.dropout and not self.deterministic:

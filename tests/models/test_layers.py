@@ -1,25 +1,7 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
-from jaxtrain.models.layers import Norm, dropout
-
-
-@pytest.mark.parametrize("rate", [0.1, 0.9])
-def test_dropout_drops_its_rate_and_keeps_the_mean(rate):
-    out = np.asarray(dropout(jnp.ones((1024, 256)), rate, jax.random.key(0)))
-    assert (out == 0).mean() == pytest.approx(rate, abs=0.003)
-    np.testing.assert_allclose(out[out != 0], 1 / (1 - rate), rtol=1e-6)
-
-
-def test_dropout_masks_are_independent_across_keys_rows_and_columns():
-    keys = [jax.random.key(seed) for seed in range(4)] + list(jax.random.split(jax.random.key(0)))
-    masks = np.array([dropout(jnp.ones((256, 256)), 0.5, key) > 0 for key in keys])
-    for series in (masks.reshape(len(keys), -1), masks[0], masks[0].T):
-        scores = np.corrcoef(series)[np.triu_indices(len(series), 1)] * series.shape[1] ** 0.5
-        assert np.abs(scores).max() < 5
-        assert 0.5 < scores.std() < 1.5
+from jaxtrain.models.layers import Norm
 
 
 def test_norm_statistics_are_float32_for_half_precision_input():
