@@ -8,8 +8,13 @@ from pathlib import Path
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+
+# The heap fragments, and ends up holding several copies of a step's buffer. Beyond this size that
+# costs gigabytes, and the step is so long that fresh pages add little to it.
+LARGEST_KEPT_MB = 128
 
 # About as many tokens as a core can work on before its activations fall out of cache.
 _TOKENS_PER_DEVICE = 512
@@ -18,11 +23,11 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(largest_mb: int = LARGEST_KEPT_MB) -> None:
     """Stops glibc from handing a step's buffers to the kernel, which must zero them for the next.
 
-    Call it before any thread starts. It does nothing without glibc, or if the user has tuned the
-    allocator through the environment.
+    Blocks of up to `largest_mb` (below 2,048) are kept. Call it before any thread starts. It does
+    nothing without glibc, or if the user has tuned the allocator through the environment.
     """
     tuned = any(name.startswith("MALLOC_") for name in os.environ)
     if tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
@@ -30,7 +35,8 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
+    if not mallopt(_M_MMAP_THRESHOLD, largest_mb << 20):
+        mallopt(_M_MMAP_MAX, 0)  # Older glibc refuses a threshold above 32 MB.
     mallopt(_M_TRIM_THRESHOLD, -1)
     # Other arenas are limited to 64 MB a block, and map anything larger afresh each time.
     mallopt(_M_ARENA_MAX, 1)

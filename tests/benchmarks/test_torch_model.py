@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.step_time import named_weights
+from jaxtrain.core.compile import make_train_step
+from jaxtrain.core.optimizers import optimizer
+from jaxtrain.core.state import TrainState
+from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.models.transformer import Transformer, TransformerConfig
+
+torch = pytest.importorskip("torch")
+
+from benchmarks.torch_model import TorchTransformer, make_torch_step  # noqa: E402
+
+GPT2 = {"positions": "learned", "norm": "layernorm", "activation": "gelu", "bias": True}
+LLAMA = {"num_kv_heads": 2, "tie_embeddings": False}
+SETTINGS = {"lr": 3e-3, "weight_decay": 0.1, "betas": (0.9, 0.99), "clip_norm": 0.5}
+
+
+def twins(length, std, **shape):
+    config = TransformerConfig(50, length, d_model=32, num_heads=4, num_layers=2, d_ff=48, **shape)
+    rng = np.random.default_rng(0)
+    model = jax.tree.map(
+        lambda x: jax.device_put(rng.normal(x.ndim == 1, std, x.shape).astype("f")),
+        jax.eval_shape(lambda: Transformer(config, jax.random.key(0))),
+    )
+    return model, TorchTransformer(config, named_weights(model))
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """PyTorch's threads spin, which is very slow on cores that other tests are using."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+# The longer rows take the blocked path through attention.
+@pytest.mark.parametrize(("shape", "length"), [(GPT2, 24), (LLAMA, 259)], ids=["gpt2", "llama"])
+def test_fifty_steps_match_pytorch(shape, length):
+    model, twin = twins(length, 0.1, **shape)
+    state = TrainState.create(model, optimizer("adamw", schedule="constant", **SETTINGS))
+    step, torch_step = make_train_step(language_model_loss), make_torch_step(twin, **SETTINGS)
+    rng = np.random.default_rng(0)
+    ours, theirs = [], []
+    for _ in range(50):
+        text = (rng.integers(1, 3, (4, length + 1)).cumsum(1) % 50).astype(np.int32)
+        mask = rng.random((4, length)) < 0.8
+        batch = {"inputs": text[:, :-1], "targets": text[:, 1:], "mask": mask}
+        state, metrics = step(state, batch)
+        ours.append(float(metrics["loss"]))
+        theirs.append(float(torch_step(batch)))
+    np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
+    assert ours[-1] < ours[0] - 0.5
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        GPT2 | {"activation": "gelu_tanh", "bias": False, "norm_eps": 0.1},
+        LLAMA | {"activation": "relu2", "qk_norm": True, "head_dim": 12, "rope_theta": 50.0},
+    ],
+)
+def test_the_other_options_give_pytorchs_logits(shape):
+    model, twin = twins(12, 0.3, **shape)
+    tokens = np.random.default_rng(0).integers(0, 50, (2, 12))
+    expected = twin(torch.from_numpy(tokens)).detach()
+    np.testing.assert_allclose(jax.jit(lambda m: m(tokens))(model), expected, atol=1e-4)
