@@ -1,3 +1,39 @@
-"""A functional JAX/Flax training library."""
+"""A functional JAX/Flax training library.
+
+Each name loads on first use, so importing the package touches no device and no JAX setting.
+"""
+
+import importlib
+from typing import Any
 
 __version__ = "0.1.0"
+
+_PUBLIC = {
+    "core.state": ["TrainState"],
+    "core.loss": ["Loss"],
+    "core.step": ["train_step", "compute_gradients", "apply_gradients", "eval_step", "Gradients"],
+    "core.compile": ["make_train_step", "make_eval_step"],
+    "core.optimizers": ["optimizer"],
+    "core.sharding": ["make_mesh", "shard_state", "create_sharded"],
+    "data.loader": ["TaskLoader"],
+    "errors": [
+        "JaxtrainError",
+        "ConfigError",
+        "DataError",
+        "CheckpointError",
+        "NonFiniteError",
+        "Interrupted",
+    ],
+}
+_MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jaxtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxtrain.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,182 @@
+"""The steps compiled: `jit`, buffer donation and sharding around the pure functions."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxtrain.core import step as pure
+from jaxtrain.core.loss import Batch, Loss, LossFn, is_scalar
+from jaxtrain.core.model_def import Parts, named_leaves
+from jaxtrain.core.placement import place_batch, without_text
+from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings
+from jaxtrain.core.state import TrainState
+from jaxtrain.core.step import Gradients, Metrics
+
+_MANY_SHAPES = 12
+
+
+class _CompiledStep:
+    """What the compiled steps share: they place their inputs, and explain common mistakes."""
+
+    def __init__(self, loss_fn: LossFn, mesh: Mesh | None, *, train: bool) -> None:
+        self._loss_fn, self._mesh, self._train = loss_fn, mesh, train
+        self._result: Any = None
+        self._shapes: set[tuple] = set()
+
+    def metric_names(self, state: TrainState, batch: Batch) -> list[str]:
+        """The names of the loss's own metrics, found without computing anything."""
+        result = self._abstract_result(state, without_text(batch))
+        return list(result.metrics) if isinstance(result, Loss) else []
+
+    def _abstract_result(self, state: TrainState, batch: Batch) -> Any:
+        def result(state: TrainState, batch: Batch) -> Any:
+            parts = Parts(state.params, state.frozen, state.model_state)
+            key = jax.random.key(0)
+            return pure.call_loss(state, parts, batch, key, self._loss_fn, train=self._train)[1]
+
+        if self._result is None:
+            self._result = jax.eval_shape(result, state, batch)
+        return self._result
+
+    def _place_state(self, state: TrainState) -> tuple[TrainState, Mesh | None]:
+        if isinstance(state.step, jax.core.Tracer):
+            return state, None
+        if isinstance(state.step, jax.Array) and state.step.is_deleted():
+            raise RuntimeError(
+                "This state was donated to an earlier step, and its arrays are gone. Go on with "
+                "the state that the step returned: `state, metrics = step(state, batch)`. To keep "
+                "an old one, copy it first with `jax.tree.map(jnp.copy, state)`."
+            )
+        mesh = self._mesh or mesh_of(state)
+        scalars = (state.step, state.lr_scale, state.skip_streak)
+        on_mesh = all(getattr(getattr(x, "sharding", None), "mesh", None) == mesh for x in scalars)
+        return state if mesh is None or on_mesh else shard_state(state, mesh), mesh
+
+    def _place(self, state: TrainState, batch: Batch) -> tuple[TrainState, Batch, Mesh | None]:
+        state, mesh = self._place_state(state)
+        batch = without_text(batch)
+        maskable = not is_scalar(self._abstract_result(state, batch))
+        batch = place_batch(batch, mesh, maskable=maskable)
+        shapes = tuple(map(np.shape, jax.tree.leaves(batch)))
+        if shapes not in self._shapes and len(self._shapes) <= _MANY_SHAPES:
+            self._shapes.add(shapes)
+            if len(self._shapes) == _MANY_SHAPES:
+                latest = {name: np.shape(leaf) for name, leaf in named_leaves(batch).items()}
+                warnings.warn(
+                    f"The step has been compiled for {_MANY_SHAPES} batch shapes, the latest "
+                    f"{latest}. Pad to a few lengths, for example with TaskLoader(pad_to=...).",
+                    stacklevel=3,
+                )
+        return state, batch, mesh
+
+
+class TrainStep(_CompiledStep):
+    """`train_step`, compiled whole and as its two halves. See `make_train_step`."""
+
+    def __init__(self, loss_fn: LossFn, mesh: Mesh | None, donate: bool, **options: Any) -> None:
+        super().__init__(loss_fn, mesh, train=True)
+        options["loss_fn"] = loss_fn
+        self._whole = _jit(functools.partial(pure.train_step, **options), donate)
+        self._first_half = _jit(functools.partial(pure.compute_gradients, **options), False)
+        self._second_half = _jit(pure.apply_gradients, donate)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        state, batch, mesh = self._place(state, batch)
+        return self._whole(mesh, state, batch)
+
+    def compute_gradients(self, state: TrainState, batch: Batch) -> Gradients:
+        """The first half. It donates nothing."""
+        state, batch, mesh = self._place(state, batch)
+        return self._first_half(mesh, state, batch)
+
+    def apply_gradients(
+        self, state: TrainState, gradients: Gradients
+    ) -> tuple[TrainState, Metrics]:
+        """The second half. It donates the state, and not the gradients."""
+        state, mesh = self._place_state(state)
+        return self._second_half(mesh, state, gradients)
+
+    def trace(self, state: TrainState, batch: Batch) -> Any:
+        """The whole step traced and not run, to `.lower()` it or read its costs."""
+        state, batch, mesh = self._place(state, batch)
+        return self._whole.trace(mesh, state, batch)
+
+
+class EvalStep(_CompiledStep):
+    """`eval_step`, compiled. See `make_eval_step`."""
+
+    def __init__(self, loss_fn: LossFn, mesh: Mesh | None, **options: Any) -> None:
+        super().__init__(loss_fn, mesh, train=False)
+        self._step = _jit(functools.partial(pure.eval_step, loss_fn=loss_fn, **options), False)
+
+    def __call__(self, state: TrainState, batch: Batch, index: int = 0) -> Metrics:
+        state, batch, mesh = self._place(state, batch)
+        return self._step(mesh, state, batch, index)
+
+
+def make_train_step(
+    loss_fn: LossFn,
+    accumulation: int = 1,
+    *,
+    mesh: Mesh | None = None,
+    compute_dtype: DTypeLike | None = None,
+    donate: bool = True,
+    per_row: bool = False,
+) -> TrainStep:
+    """Compiles `train_step` into `step(state, batch) -> (state, metrics)`.
+
+    The state passed in is donated: its arrays are gone after the call, unless `donate` is False.
+    The state and the rows are laid out on `mesh`, by default the one that the state is on.
+    With several processes, each passes its own rows. String fields stay on the host.
+    """
+    options = {"accumulation": accumulation, "compute_dtype": compute_dtype, "per_row": per_row}
+    return TrainStep(loss_fn, mesh, donate, **options)
+
+
+def make_eval_step(
+    loss_fn: LossFn,
+    *,
+    mesh: Mesh | None = None,
+    compute_dtype: DTypeLike | None = None,
+    per_row: bool = False,
+) -> EvalStep:
+    """Compiles `eval_step` into `step(state, batch, index=0) -> metrics`."""
+    return EvalStep(loss_fn, mesh, compute_dtype=compute_dtype, per_row=per_row)
+
+
+def _jit(function: Callable[..., Any], donate: bool) -> Any:
+    """`function(state, ...)` as a jitted function of `(mesh, state, ...)`."""
+
+    def on_mesh(mesh: Mesh | None, state: TrainState, *arguments: Any) -> Any:
+        if mesh is None:
+            return function(state, *arguments)
+        with use_mesh(mesh):
+            return _pin(function(state, *arguments), state_shardings(state, mesh), mesh)
+
+    on_mesh.__name__ = getattr(function, "func", function).__name__
+    return jax.jit(on_mesh, static_argnums=0, donate_argnums=(1,) if donate else ())
+
+
+def use_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """Lets the model that is being traced see the mesh, for its own annotations."""
+    if mesh is None:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def _pin(result: Any, layout: TrainState, mesh: Mesh) -> Any:
+    """Keeps the state's layout from step to step, and gives every process all of the metrics."""
+    whole = NamedSharding(mesh, PartitionSpec())
+    shardings: Any = whole
+    if isinstance(result, Gradients):
+        shardings = Gradients(layout.params, layout.model_state, whole)  # type: ignore[arg-type]
+    elif isinstance(result, tuple):
+        shardings = (layout, whole)
+    return jax.lax.with_sharding_constraint(result, shardings)

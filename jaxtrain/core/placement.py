@@ -1,0 +1,86 @@
+"""Moves a host batch onto the devices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxtrain.core.loss import Batch, count_rows, task_ids
+from jaxtrain.core.sharding import ROW_AXES, row_shards
+
+
+def without_text(batch: Batch) -> Batch:
+    """The batch less the fields that cannot go to a device: strings and other objects."""
+    if not isinstance(batch, Mapping):
+        return batch
+    return {name: without_text(value) for name, value in batch.items() if not _is_text(value)}
+
+
+def _is_text(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_text, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "OSU"
+    return isinstance(value, str | bytes)
+
+
+def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
+    """This process's rows as part of a global batch, split over the mesh.
+
+    Args:
+        batch: `[local rows, ...]` host arrays. Arrays on a device already are left alone.
+        mesh: None leaves the placing to `jit`.
+        maskable: whether the loss has a value per row. If so, padding rows are added until the
+            rows divide by the mesh. If not, padding rows are removed, and a
+            batch that then does not divide runs whole on every device.
+    """
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch)):
+        return batch
+    processes = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
+    shards = 1 if mesh is None else row_shards(mesh)
+    if not maskable:
+        if processes > 1:
+            # Only the whole batch shows whether some process holds padding.
+            batch = _rows(batch, lambda x: multihost_utils.process_allgather(x, tiled=True))
+        if (tasks := task_ids(batch)) is not None and (tasks < 0).any():
+            batch = _rows(batch, lambda x: x[tasks >= 0])
+        if mesh is None:
+            return batch
+        split = count_rows(batch) % shards == 0
+        return jax.tree.map(lambda x: _from_whole(x, _sharding(mesh, x, split)), batch)
+    if task_ids(batch) is not None:
+        batch = _pad(batch, -count_rows(batch) % max(shards // processes, 1))
+    if mesh is None:
+        return batch
+    split = count_rows(batch) * processes % shards == 0
+    if processes == 1:
+        return jax.device_put(batch, jax.tree.map(lambda x: _sharding(mesh, x, split), batch))
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(_sharding(mesh, x, True), x), batch
+    )
+
+
+def _rows(batch: Batch, change: Any) -> Batch:
+    return jax.tree.map(lambda x: change(x) if np.ndim(x) else x, batch)
+
+
+def _pad(batch: Batch, extra: int) -> Batch:
+    if not extra:
+        return batch
+    # Copies of a real row, because rows of zeros can give NaN gradients.
+    batch = _rows(batch, lambda x: np.concatenate([x, np.repeat(x[:1], extra, axis=0)]))
+    batch["task_id"][-extra:] = -1
+    return batch
+
+
+def _sharding(mesh: Mesh, leaf: Any, split: bool) -> NamedSharding:
+    by_rows = split and np.ndim(leaf) > 0
+    return NamedSharding(mesh, PartitionSpec(ROW_AXES) if by_rows else PartitionSpec())
+
+
+def _from_whole(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    array = np.asarray(leaf)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])

@@ -1,0 +1,225 @@
+"""The training and evaluation steps: pure functions of a state and a batch."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from jaxtrain.core.accumulation import accumulate
+from jaxtrain.core.loss import Batch, LossFn, RowSums, to_sums
+from jaxtrain.core.model_def import Parts, Tree
+from jaxtrain.core.optimizers import logged_rate
+from jaxtrain.core.state import TrainState
+
+Metrics = dict[str, Any]
+_TRAINING, _EVALUATION = 0, 1
+
+
+class Gradients(NamedTuple):
+    """What `compute_gradients` hands to `apply_gradients`.
+
+    Attributes:
+        grads: the gradient of the batch's mean loss, shaped like `state.params`.
+        model_state: the model's state after the forward pass.
+        metrics: `loss`, `weight`, `grad_norm` and the loss's own metrics.
+    """
+
+    grads: Tree
+    model_state: Tree
+    metrics: Metrics
+
+
+def train_step(
+    state: TrainState,
+    batch: Batch,
+    *,
+    loss_fn: LossFn,
+    accumulation: int = 1,
+    compute_dtype: DTypeLike | None = None,
+    axis_name: str | None = None,
+    per_row: bool = False,
+) -> tuple[TrainState, Metrics]:
+    """One optimizer step. Works under `jit`, `pmap`, `shard_map`, `vmap` and `scan`.
+
+    Args:
+        state: the state before the step.
+        batch: a pytree of `[rows, ...]` arrays. Rows whose `task_id` is -1 get no weight.
+        loss_fn: `loss_fn(model, batch, key)` gives `[rows]` losses, a scalar mean or a `Loss`.
+            If it has a parameter named `train`, that is True here and False in evaluation.
+        accumulation: how many microbatches the rows are split into, to save memory.
+        compute_dtype: the dtype that `loss_fn` gets the parameters in, such as bfloat16.
+        axis_name: the `pmap` or `shard_map` axis that the rows are split over.
+        per_row: adds the undivided `RowSums` to the metrics, as `rows`.
+
+    Returns:
+        The next state, and scalars: `loss`, `weight`, `grad_norm`, `skipped`, `skip_streak`,
+        the loss's own metrics, and `lr` if the optimizer came from `jaxtrain.optimizer`.
+    """
+    gradients = compute_gradients(
+        state,
+        batch,
+        loss_fn=loss_fn,
+        accumulation=accumulation,
+        compute_dtype=compute_dtype,
+        axis_name=axis_name,
+        per_row=per_row,
+    )
+    return apply_gradients(state, gradients)
+
+
+def compute_gradients(
+    state: TrainState,
+    batch: Batch,
+    *,
+    loss_fn: LossFn,
+    accumulation: int = 1,
+    compute_dtype: DTypeLike | None = None,
+    axis_name: str | None = None,
+    per_row: bool = False,
+) -> Gradients:
+    """The first half of `train_step`, with the same arguments."""
+    step_key = _key(state, _TRAINING, state.step, axis_name)
+    params, frozen = _cast((state.params, state.frozen), compute_dtype)
+    model_state = state.model_state
+    if axis_name is not None:
+        params, model_state = _per_replica((params, model_state), axis_name)
+
+    def microbatch(model_state: Tree, rows: Batch, index: Any) -> tuple[Tree, Tree, RowSums]:
+        def objective(params: Tree) -> tuple[jax.Array, tuple[Tree, RowSums]]:
+            key = jax.random.fold_in(step_key, index)
+            parts = Parts(params, frozen, model_state)
+            model, result = call_loss(state, parts, rows, key, loss_fn, train=True)
+            total, sums = to_sums(result, rows)
+            changed = state.model_def.split(model).model_state
+            return total, (_cast_like(changed, model_state), sums)
+
+        grads, (changed, sums) = jax.grad(objective, has_aux=True)(params)
+        return _cast_like(grads, state.params), changed, sums
+
+    grads, model_state, sums = accumulate(microbatch, params, model_state, batch, accumulation)
+    if axis_name is not None:
+        grads = jax.lax.psum(grads, axis_name)
+        model_state = jax.tree.map(lambda x: _agree(x, axis_name), model_state)
+    metrics = _summarize(sums, axis_name, per_row)
+    grads = jax.tree.map(lambda grad: _mean(grad, metrics["weight"]), grads)
+    return Gradients(grads, model_state, {**metrics, "grad_norm": optax.tree.norm(grads)})
+
+
+def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState, Metrics]:
+    """The second half of `train_step`.
+
+    A non-finite loss or gradient, or a batch of no weight, advances `step` and leaves the
+    parameters, the model's state, the optimizer and the average as they were.
+    """
+    grads, model_state, metrics = gradients
+    # The norm is taken again because the caller may have replaced the gradients.
+    finite = jnp.isfinite(metrics["loss"] + metrics["weight"] + optax.tree.norm(grads))
+    empty = metrics["weight"] == 0
+
+    tx = optax.with_extra_args_support(state.tx)
+    updates, opt_state = tx.update(grads, state.opt_state, state.params, step=state.step)
+    params = optax.apply_updates(state.params, optax.tree.scale(state.lr_scale, updates))
+    params, opt_state_kept, model_state, ema = optax.tree.where(
+        finite & ~empty,
+        (params, opt_state, model_state, _average(state, params)),
+        (state.params, state.opt_state, state.model_state, state.ema),
+    )
+    streak = jnp.where(empty, state.skip_streak, jnp.where(finite, 0, state.skip_streak + 1))
+
+    metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
+    if (rate := logged_rate(opt_state)) is not None:
+        metrics["lr"] = rate * state.lr_scale
+    state = state.replace(
+        step=state.step + 1,
+        params=params,
+        model_state=model_state,
+        opt_state=opt_state_kept,
+        ema=ema,
+        skip_streak=streak,
+    )
+    return state, metrics
+
+
+def eval_step(
+    state: TrainState,
+    batch: Batch,
+    index: int | jax.Array = 0,
+    *,
+    loss_fn: LossFn,
+    compute_dtype: DTypeLike | None = None,
+    axis_name: str | None = None,
+    per_row: bool = False,
+) -> Metrics:
+    """The `loss`, `weight` and metrics of a batch: in eval mode, with the EMA if there is one.
+
+    The key depends on the seed and on `index`, the batch's number, and not on the step, so a
+    loss that draws noise draws the same at every evaluation. Other arguments: see `train_step`.
+    """
+    key = _key(state, _EVALUATION, index, axis_name)
+    params = state.params if state.ema is None else state.ema
+    parts = Parts(*_cast((params, state.frozen), compute_dtype), state.model_state)
+    _, result = call_loss(state, parts, batch, key, loss_fn, train=False)
+    return _summarize(to_sums(result, batch)[1], axis_name, per_row)
+
+
+def call_loss(
+    state: TrainState, parts: Parts, batch: Batch, key: jax.Array, loss_fn: LossFn, *, train: bool
+) -> tuple[Any, Any]:
+    """Assembles the model and calls `loss_fn`. Gives the model, as the call left it, too."""
+    streams_key, loss_key = jax.random.split(key)
+    model = state.model_def.merge(parts, streams_key, train=train)
+    mode = {"train": train} if "train" in inspect.signature(loss_fn).parameters else {}
+    return model, loss_fn(model, batch, loss_key, **mode)
+
+
+def _key(state: TrainState, purpose: int, number: Any, axis_name: str | None) -> jax.Array:
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), purpose)
+    key = jax.random.fold_in(key, number)
+    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+
+
+def _summarize(rows: RowSums, axis_name: str | None, per_row: bool) -> Metrics:
+    sums = jax.tree.map(jnp.sum, rows.sums)
+    if axis_name is not None:
+        sums = jax.lax.psum(sums, axis_name)
+    metrics: Metrics = {name: _mean(total, weight) for name, (total, weight) in sums.items()}
+    metrics["weight"] = sums["loss"][1]
+    return {**metrics, "rows": rows} if per_row else metrics
+
+
+def _mean(total: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
+
+
+def _average(state: TrainState, params: Tree) -> Tree:
+    if state.ema_decay is None:
+        return None
+    rate: Any = 1 - state.ema_decay
+    if state.ema_warmup:
+        rate = jnp.maximum(rate, 9 / (10 + state.step))
+    return jax.tree.map(lambda mean, new: mean + rate * (new - mean), state.ema, params)
+
+
+def _cast(tree: Tree, dtype: DTypeLike | None) -> Tree:
+    return tree if dtype is None else optax.tree.cast(tree, dtype)
+
+
+def _cast_like(tree: Tree, like: Tree) -> Tree:
+    return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, other.dtype), tree, like)
+
+
+def _per_replica(tree: Tree, axis_name: str) -> Tree:
+    """Under `shard_map`, gradients of replicated values come summed already; under `pmap` not.
+
+    Marking the values as varying makes both give each replica's own gradient.
+    """
+    return jax.lax.pcast(tree, axis_name, to="varying")
+
+
+def _agree(leaf: jax.Array, axis_name: str) -> jax.Array:
+    """One value for all replicas, whose batch statistics would otherwise drift apart."""
+    is_float = jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return jax.lax.pmean(leaf, axis_name) if is_float else jax.lax.pmax(leaf, axis_name)
