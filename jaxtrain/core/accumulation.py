@@ -27,7 +27,7 @@ def accumulate(
         raise ConfigError(f"accumulation is {count}. It must be at least 1.")
     rows = count_rows(batch)
     count = min(count, rows)
-    if count == 1:
+    if count <= 1:
         return microbatch(model_state, batch, 0)
     even = rows - rows % count
 
@@ -37,11 +37,7 @@ def accumulate(
     def add(carry: tuple[Tree, Tree], index: jax.Array) -> tuple[tuple[Tree, Tree], RowSums]:
         part = select(lambda x: x[:even].reshape(even // count, count, *x.shape[1:])[:, index])
         grads, model_state, sums = microbatch(carry[1], part, index)
-        # A part of no weight, such as all padding, must add nothing, not even a NaN.
-        weighted = sums.sums["loss"][1].sum() != 0
-        return optax.tree.where(
-            weighted, (optax.tree.add(carry[0], grads), model_state), carry
-        ), sums
+        return (optax.tree.add(carry[0], grads), model_state), sums
 
     zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, "float32")), params)
     (grads, model_state), sums = jax.lax.scan(add, (zeros, model_state), jnp.arange(count))

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -25,8 +26,10 @@ _MANY_SHAPES = 12
 class _CompiledStep:
     """What the compiled steps share: they place their inputs, and explain common mistakes."""
 
-    def __init__(self, loss_fn: LossFn, mesh: Mesh | None, *, train: bool) -> None:
-        self._loss_fn, self._mesh, self._train = loss_fn, mesh, train
+    def __init__(
+        self, loss_fn: LossFn, mesh: Mesh | None, dtype: DTypeLike | None, *, train: bool
+    ) -> None:
+        self._loss_fn, self._mesh, self._dtype, self._train = loss_fn, mesh, dtype, train
         self._result: Any = None
         self._shapes: set[tuple] = set()
 
@@ -37,7 +40,8 @@ class _CompiledStep:
 
     def _abstract_result(self, state: TrainState, batch: Batch) -> Any:
         def result(state: TrainState, batch: Batch) -> Any:
-            parts = Parts(state.params, state.frozen, state.model_state)
+            params, frozen = optax.tree.cast((state.params, state.frozen), self._dtype)
+            parts = Parts(params, frozen, state.model_state)
             key = jax.random.key(0)
             return pure.call_loss(state, parts, batch, key, self._loss_fn, train=self._train)[1]
 
@@ -81,7 +85,7 @@ class TrainStep(_CompiledStep):
     """`train_step`, compiled whole and as its two halves. See `make_train_step`."""
 
     def __init__(self, loss_fn: LossFn, mesh: Mesh | None, donate: bool, **options: Any) -> None:
-        super().__init__(loss_fn, mesh, train=True)
+        super().__init__(loss_fn, mesh, options["compute_dtype"], train=True)
         options["loss_fn"] = loss_fn
         self._whole = _jit(functools.partial(pure.train_step, **options), donate)
         self._first_half = _jit(functools.partial(pure.compute_gradients, **options), False)
@@ -113,7 +117,7 @@ class EvalStep(_CompiledStep):
     """`eval_step`, compiled. See `make_eval_step`."""
 
     def __init__(self, loss_fn: LossFn, mesh: Mesh | None, **options: Any) -> None:
-        super().__init__(loss_fn, mesh, train=False)
+        super().__init__(loss_fn, mesh, options["compute_dtype"], train=False)
         self._step = _jit(functools.partial(pure.eval_step, loss_fn=loss_fn, **options), False)
 
     def __call__(self, state: TrainState, batch: Batch, index: int = 0) -> Metrics:

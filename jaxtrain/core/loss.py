@@ -89,15 +89,16 @@ def to_sums(result: Any, batch: Batch) -> tuple[jax.Array, RowSums]:
             "mean, or jaxtrain.Loss(total, weight, metrics={...}) to report metrics too."
         )
     real = jnp.ones(rows, bool) if tasks is None else tasks >= 0
-    loss = result if isinstance(result, Loss) else None
-    if loss is None:
+    if isinstance(result, Loss):
+        loss = result
+    else:
         per_row = jnp.broadcast_to(result, rows) if is_scalar(result) else jnp.asarray(result)
         loss = Loss(per_row, jnp.ones(rows))
 
     def by_row(name: str, value: Any) -> jax.Array:
         value = jnp.asarray(value, jnp.float32)
         if value.shape == () and is_scalar(result):
-            return jnp.where(jnp.arange(rows) == 0, value, 0)
+            return jnp.where((jnp.arange(rows) == 0) & real.any(), value, 0)
         if value.shape != (rows,):
             raise ValueError(
                 f"loss_fn gave {name} of shape {value.shape} for a batch of {rows} rows. It must "
@@ -112,8 +113,14 @@ def to_sums(result: Any, batch: Batch) -> tuple[jax.Array, RowSums]:
             raise ValueError(f"The metric name {name!r} is one of jaxtrain's own. Choose another.")
         what = f"the metric {name!r}"
         if isinstance(metric, tuple):
+            if len(metric) != 2:
+                raise ValueError(f"As a tuple, {what} must be (total, weight).")
             sums[name] = by_row(what, metric[0]), by_row(f"a weight for {what}", metric[1])
         else:
             sums[name] = by_row(what, metric), weight
     objective = sums["loss"][0].sum() if loss.fused_total is None else loss.fused_total
+    if np.shape(objective):
+        raise ValueError(
+            f"loss_fn gave a fused_total of shape {np.shape(objective)}. It must be a scalar."
+        )
     return objective, RowSums(sums, None if is_scalar(result) else tasks)

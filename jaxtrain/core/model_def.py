@@ -138,7 +138,7 @@ def _describe_pytree(model: Any, selected: Callable[[str, Any], bool]) -> Pytree
     kinds = []
     for path, leaf in jax.tree.leaves_with_path(model):
         name = path_name(path)
-        if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+        if not (hasattr(leaf, "shape") or isinstance(leaf, int | float)):
             raise ConfigError(
                 f"The model holds a {type(leaf).__name__} at {name or 'its root'}. Pass an NNX "
                 "module or a pytree of arrays; for Linen, the variables that `init` returns."

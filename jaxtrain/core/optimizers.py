@@ -56,6 +56,10 @@ def optimizer(
     """
     if decay_on not in ("matrices", "all"):
         raise ConfigError(f"decay_on is {decay_on!r}. Choose matrices or all.")
+    sizes = {"lr": lr, "min_lr": min_lr, "weight_decay": weight_decay, "clip_norm": clip_norm}
+    for key, value in {**sizes, "warmup_steps": warmup_steps, "decay_steps": decay_steps}.items():
+        if value is not None and value < 0:
+            raise ConfigError(f"{key} is {value}. It must be at least 0.")
     rate_at = make_schedule(
         schedule,
         lr,

@@ -31,13 +31,13 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     """This process's rows as part of a global batch, split over the mesh.
 
     Args:
-        batch: `[local rows, ...]` host arrays. Arrays on a device already are left alone.
+        batch: `[local rows, ...]` arrays. Traced ones, and those that span processes, stay as is.
         mesh: None leaves the placing to `jit`.
         maskable: whether the loss has a value per row. If so, padding rows are added until the
             rows divide by the mesh. If not, padding rows are removed, and a
             batch that then does not divide runs whole on every device.
     """
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch)):
+    if not all(map(_is_local, jax.tree.leaves(batch))):
         return batch
     processes = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
     shards = 1 if mesh is None else row_shards(mesh)
@@ -45,22 +45,34 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
         if processes > 1:
             # Only the whole batch shows whether some process holds padding.
             batch = _rows(batch, lambda x: multihost_utils.process_allgather(x, tiled=True))
-        if (tasks := task_ids(batch)) is not None and (tasks < 0).any():
-            batch = _rows(batch, lambda x: x[tasks >= 0])
-        if mesh is None:
-            return batch
-        split = count_rows(batch) % shards == 0
-        return jax.tree.map(lambda x: _from_whole(x, _sharding(mesh, x, split)), batch)
-    if task_ids(batch) is not None:
+        batch = _unpad(batch)
+    elif task_ids(batch) is not None:
         batch = _pad(batch, -count_rows(batch) % max(shards // processes, 1))
     if mesh is None:
         return batch
-    split = count_rows(batch) * processes % shards == 0
-    if processes == 1:
-        return jax.device_put(batch, jax.tree.map(lambda x: _sharding(mesh, x, split), batch))
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(_sharding(mesh, x, True), x), batch
-    )
+    if maskable and processes > 1:
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(_sharding(mesh, x, True), x), batch
+        )
+    split = count_rows(batch) % shards == 0
+    shardings = jax.tree.map(lambda x: _sharding(mesh, x, split), batch)
+    if processes > 1:
+        return jax.tree.map(_from_whole, batch, shardings)
+    return jax.device_put(batch, shardings)
+
+
+def _is_local(leaf: Any) -> bool:
+    if isinstance(leaf, jax.core.Tracer):
+        return False
+    return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable
+
+
+def _unpad(batch: Batch) -> Batch:
+    if (tasks := task_ids(batch)) is None:
+        return batch
+    real = jax.device_get(tasks) >= 0
+    # A batch of nothing but padding keeps its rows; it has no weight, so the step skips it.
+    return batch if real.all() or not real.any() else _rows(batch, lambda x: x[real])
 
 
 def _rows(batch: Batch, change: Any) -> Batch:

@@ -25,6 +25,12 @@ def make_schedule(
         raise ConfigError(f"schedule is {name!r}. Choose one of: {', '.join(SCHEDULES)}.")
     if name != "constant" and decay_steps is None:
         raise ConfigError(f"A {name} schedule needs decay_steps, the step at which it ends.")
+    if name != "constant" and min_lr > lr:
+        raise ConfigError(
+            f"min_lr ({min_lr}) is above lr ({lr}), so the rate would rise. Lower it."
+        )
+    if not 0 <= decay_fraction <= 1:
+        raise ConfigError(f"decay_fraction is {decay_fraction}. It must be from 0 to 1.")
     end = decay_steps or 0
     start = max(warmup_steps, end - round(decay_fraction * end) if name == "wsd" else 0)
     length = max(end - start, 1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxtrain.core.model_def import ModelDef, Parts, Trainable, Tree, describe
@@ -89,10 +90,10 @@ class TrainState:
         )
 
     def replace(self, **changes: Any) -> "TrainState":
-        """A state with some fields changed. Python numbers become arrays, so nothing recompiles."""
+        """A state with some fields changed. Numbers become arrays like the old: no recompiling."""
         for name in changes.keys() & {"step", "lr_scale", "skip_streak"}:
-            if isinstance(changes[name], int | float):
-                changes[name] = jnp.asarray(changes[name], getattr(self, name).dtype)
+            if isinstance(changes[name], int | float | np.number):
+                changes[name] = jnp.full_like(getattr(self, name), changes[name])
         return dataclasses.replace(self, **changes)
 
     @property

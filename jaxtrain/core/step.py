@@ -97,6 +97,14 @@ def compute_gradients(
             return total, (_cast_like(changed, model_state), sums)
 
         grads, (changed, sums) = jax.grad(objective, has_aux=True)(params)
+        # A microbatch or replica of no weight, such as all padding, adds nothing, not even a NaN.
+        total, weight = sums.sums["loss"]
+        grads, changed, total = optax.tree.where(
+            weight.sum() == 0,
+            (optax.tree.zeros_like(grads), model_state, jnp.zeros_like(total)),
+            (grads, changed, total),
+        )
+        sums = sums._replace(sums={**sums.sums, "loss": (total, weight)})
         return _cast_like(grads, state.params), changed, sums
 
     grads, model_state, sums = accumulate(microbatch, params, model_state, batch, accumulation)
@@ -160,7 +168,8 @@ def eval_step(
     """
     key = _key(state, _EVALUATION, index, axis_name)
     params = state.params if state.ema is None else state.ema
-    parts = Parts(*_cast((params, state.frozen), compute_dtype), state.model_state)
+    params, frozen = _cast((params, state.frozen), compute_dtype)
+    parts = Parts(params, frozen, state.model_state)
     _, result = call_loss(state, parts, batch, key, loss_fn, train=False)
     return _summarize(to_sums(result, batch)[1], axis_name, per_row)
 
@@ -216,6 +225,8 @@ def _per_replica(tree: Tree, axis_name: str) -> Tree:
 
     Marking the values as varying makes both give each replica's own gradient.
     """
+    if axis_name not in jax.sharding.get_abstract_mesh().manual_axes:
+        return tree  # A `vmap` axis.
     return jax.lax.pcast(tree, axis_name, to="varying")
 
 
