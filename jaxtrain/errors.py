@@ -1,6 +1,7 @@
 """The errors that jaxtrain raises on purpose. Each message names the cause and what to do."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -36,3 +37,9 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice nearest to `name`; or nothing."""
     nearest = difflib.get_close_matches(name, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that users' text cannot drive a terminal."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -36,6 +36,8 @@ class TokenRows:
     A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
     """
 
+    batched = True  # The loader may read many rows at once, with `take`.
+
     tokens: TokenFile
     seq_len: int
     start: int = 0

@@ -1,0 +1,69 @@
+"""`jaxtrain eval`."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+from jaxtrain.cli import runtime
+from jaxtrain.cli.source import open_source
+from jaxtrain.config.schema import Task
+from jaxtrain.config.sources import task_name
+from jaxtrain.errors import ConfigError, printable
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Prints the `val/` figures of a checkpoint."""
+    config = runtime.tune_cpu(open_source(arguments.source))
+    runtime.start_jax()
+    import jax
+
+    from jaxtrain.core.sharding import make_mesh
+    from jaxtrain.recipes import assembly
+    from jaxtrain.recipes.loading import load_state
+    from jaxtrain.recipes.recipe import make_recipe
+    from jaxtrain.training import checkpoint, checkpoint_shelf
+    from jaxtrain.training.trainer import Trainer
+
+    folder = checkpoint_shelf.find(Path(config.run_dir), arguments.checkpoint)
+    if arguments.data is not None:
+        # The file is read as the run's own was, if the run had just one.
+        first, *others = config.data.tasks.values() or [Task(path=arguments.data)]
+        like = (
+            {} if others else first.model_dump(exclude={"path", "val_path", "weight", "encoding"})
+        )
+        task = Task(path=arguments.data, val_path=arguments.data, **like)
+        config = config.changed(data={"tasks": {task_name(arguments.data): task}})
+    recipe = make_recipe(config)
+    if not recipe.val_tasks:
+        raise ConfigError(f"{arguments.source} has no validation data. Pass --data PATH.")
+    if arguments.data is None:
+        stored = checkpoint.read_info(folder)["callbacks"].get("RunRecord", {})
+        if changed := [k for k, v in stored.items() if recipe.fingerprints.get(k, v) != v]:
+            raise ConfigError(
+                f"The content of {', '.join(changed)} has changed since the run, so its held-out "
+                "part is no longer the same. Pass --data PATH to evaluate on a whole file."
+            )
+
+    # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
+    count = math.gcd(jax.device_count(), config.data.batch_size)
+    mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
+    loader = assembly.val_loader(config, recipe, recipe.val_tasks)
+    results = Trainer(
+        load_state(folder, recipe.init_model, mesh, config.seed),
+        recipe.loss_fn,
+        loader,
+        loader,
+        recipe.callbacks,
+        compute_dtype=assembly.compute_dtype(config),
+        predict_fn=recipe.predict_fn,
+        metrics=recipe.metrics,
+        perplexity=recipe.perplexity,
+    ).evaluate()
+    if jax.process_index() != 0:
+        return
+    if arguments.json:
+        print(json.dumps({k: v if math.isfinite(v) else None for k, v in results.items()}))
+    else:
+        for key, value in results.items():
+            print(printable(f"{key}  {value if isinstance(value, int) else f'{value:.6g}'}"))

@@ -1,0 +1,80 @@
+"""`jaxtrain generate`."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.cli import runtime
+from jaxtrain.cli.source import open_source
+from jaxtrain.config.schema import Config
+from jaxtrain.config.sources import resolve
+from jaxtrain.errors import ConfigError, printable
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Prints text samples as they come. With `--out`, writes each sample to a file as well."""
+    if arguments.num_samples < 1 or not 0 <= arguments.seed < 2**31:
+        raise ConfigError("--num-samples must be 1 or more, and --seed from 0 to 2**31 - 1.")
+    given = {
+        key: getattr(arguments, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p")
+    }
+    options = {key: value for key, value in given.items() if value is not None}
+    config = resolve({"samples": options}, under=open_source(arguments.source))
+    runtime.start_jax()
+    from jaxtrain.training.callbacks.samples import write_samples
+
+    samples = list((_from_text_model if config.recipe == "lm" else _from_recipe)(config, arguments))
+    if arguments.out is not None:
+        Path(arguments.out).mkdir(parents=True, exist_ok=True)
+        write_samples(Path(arguments.out) / "sample", samples)
+    elif not all(isinstance(sample, str) for sample in samples):
+        raise ConfigError("This run's samples are not text. Pass --out DIR to write them to files.")
+
+
+def _from_text_model(config: Config, arguments: argparse.Namespace) -> Iterator[str]:
+    import jax
+
+    from jaxtrain.recipes import lm, lm_text
+    from jaxtrain.recipes.loading import load
+
+    tokenizer = lm.stored_tokenizer(config.run_dir)
+    if tokenizer is None:
+        raise ConfigError(
+            f"{config.run_dir} was trained on ready-made tokens and has no tokenizer. Copy the "
+            "tokenizer.json that made them into that folder."
+        )
+    model = load(config.run_dir, arguments.checkpoint)
+    for number in range(arguments.num_samples):
+        key = jax.random.fold_in(jax.random.key(arguments.seed), number)
+        stream = lm_text.stream_text(model, tokenizer, arguments.prompt, key, config.samples)
+        pieces = [arguments.prompt]
+        _show("---\n" * bool(number) + arguments.prompt)
+        for piece in stream:
+            pieces.append(piece)
+            _show(piece)
+        _show("\n")
+        yield "".join(pieces)
+
+
+def _from_recipe(config: Config, arguments: argparse.Namespace) -> Iterator[Any]:
+    import jax
+
+    from jaxtrain.recipes.loading import load_model
+    from jaxtrain.recipes.recipe import make_recipe
+    from jaxtrain.training.checkpoint_shelf import find
+
+    recipe = make_recipe(config)
+    if recipe.sample_fn is None:
+        raise ConfigError(f"The recipe {config.recipe} has no sample_fn to generate with.")
+    model = load_model(find(Path(config.run_dir), arguments.checkpoint), recipe.init_model)
+    prompts = [arguments.prompt] * arguments.num_samples
+    for sample in jax.device_get(recipe.sample_fn(model, prompts, jax.random.key(arguments.seed))):
+        if isinstance(sample, str):
+            _show(f"{sample}\n")
+        yield sample
+
+
+def _show(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

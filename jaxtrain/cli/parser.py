@@ -1,0 +1,65 @@
+"""The command line's grammar. It imports nothing heavy, so `--help` answers at once."""
+
+import argparse
+from collections.abc import Sequence
+
+from jaxtrain import __version__
+
+_COMMANDS = {
+    "train": "train a model, or go on with the run in run_dir",
+    "eval": "evaluate a run on its validation data, or on --data",
+    "generate": "sample from a run",
+}
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The arguments, with `command`. Without a command, `train` is meant."""
+    top = argparse.ArgumentParser(
+        prog="jaxtrain",
+        description="Trains JAX models. Without a command, the arguments are those of train.",
+    )
+    top.add_argument("--version", action="version", version=f"jaxtrain {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(name, help=text, description=f"{text.capitalize()}.")
+        for name, text in _COMMANDS.items()
+    }
+    _add_config(parsers["train"])
+    _add_source(parsers["eval"])
+    parsers["eval"].add_argument("--data", metavar="PATH", help="evaluate on all of this instead")
+    parsers["eval"].add_argument("--json", action="store_true", help="print one JSON object")
+    _add_source(parsers["generate"])
+    _add_sampling(parsers["generate"])
+
+    first = arguments[0] if arguments else "--help"
+    if first in ("-h", "--help", "--version") or not (
+        first[:1] == "-" or "=" in first or first in parsers
+    ):
+        top.parse_args(
+            [first]
+        )  # Prints the help, the version or the choice of commands, and exits.
+    command, rest = (first, arguments[1:]) if first in parsers else ("train", arguments)
+    return parsers[command].parse_intermixed_args(rest, argparse.Namespace(command=command))
+
+
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML config; every key has a default")
+    parser.add_argument("--data", metavar="PATH", help="a file, folder or glob: the only task")
+    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="sets a config key")
+
+
+def _add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a run folder")
+    parser.add_argument("--checkpoint", default="latest", help="latest (default), best or a step")
+
+
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", default="", metavar="TEXT", help="the text to continue")
+    add("--max-new-tokens", type=int, metavar="N", help="default: the run's samples.max_new_tokens")
+    add("--temperature", type=float, metavar="T", help="0 is greedy")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
+    add("--seed", type=int, default=0, metavar="N")
+    add("--num-samples", type=int, default=1, metavar="N")
+    add("--out", metavar="DIR", help="write the samples into this folder too")

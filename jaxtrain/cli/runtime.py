@@ -1,0 +1,52 @@
+"""Process-wide JAX settings, made before JAX touches a device."""
+
+import importlib.util
+import logging
+import math
+import os
+
+from jaxtrain.cli import cpu
+from jaxtrain.config.schema import Config
+from jaxtrain.data.cache import cache_root
+
+logger = logging.getLogger(__name__)
+
+
+def start_jax() -> None:
+    """Turns the persistent compilation cache on, unless the user has set it up."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def tune_cpu(config: Config) -> Config:
+    """Applies the CPU tuning if it is due, and gives the config with the device count used."""
+    if not config.cpu.tune or not _will_use_cpu():
+        return config
+    cpu.keep_freed_memory()
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in flags:
+        return config
+    sizes = list(config.mesh.model_dump().values())
+    batch_size, accumulation = config.data.batch_size, config.train.accumulation or 1
+    devices = config.cpu.devices
+    if sizes != [-1, 1, 1]:
+        devices = devices or max(1, min(abs(math.prod(sizes)), cpu.usable_cores()))
+    elif devices is None or batch_size % (devices * accumulation):
+        devices = cpu.pick_device_count(batch_size, accumulation)
+    import jax
+
+    try:
+        jax.config.update("jax_num_cpu_devices", devices)
+    except RuntimeError:  # The caller's own code has started JAX already.
+        return config
+    return config.changed(cpu={"devices": devices})
+
+
+def _will_use_cpu() -> bool:
+    """Known without starting JAX, after which the tuning would come too late."""
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms.split(",")[0].strip() == "cpu"
+    return not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))

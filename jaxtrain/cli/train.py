@@ -1,0 +1,71 @@
+"""`jaxtrain train`."""
+
+import argparse
+import logging
+from typing import TYPE_CHECKING
+
+from jaxtrain.cli import console, cpu, runtime, settings
+from jaxtrain.config.schema import Config
+
+if TYPE_CHECKING:
+    from jaxtrain.recipes.recipe import Recipe
+    from jaxtrain.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Trains to the config's length, and prints the last figures."""
+    config = runtime.tune_cpu(settings.training_config(arguments))
+    runtime.start_jax()
+    # Imported only now, so that a wrong config is reported without waiting for JAX.
+    from jaxtrain.core.sharding import make_mesh, row_shards
+    from jaxtrain.recipes import assembly
+    from jaxtrain.recipes.recipe import make_recipe
+
+    mesh = make_mesh(**config.mesh.model_dump())
+    recipe = make_recipe(config)
+    config = recipe.config or config
+    accumulation = config.train.accumulation or 1
+    is_tuned = config.cpu.tune and mesh.devices.flat[0].platform == "cpu"
+    if config.train.accumulation is None and recipe.row_tokens and is_tuned:
+        accumulation = cpu.pick_accumulation(
+            config.data.batch_size, recipe.row_tokens, row_shards(mesh)
+        )
+    trainer = assembly.make_trainer(config, recipe, mesh, accumulation)
+    _announce(config, recipe, trainer, accumulation)
+    if config.model.pretrained and not settings.is_resume(config.run_dir):
+        trainer.load_model(config.model.pretrained)
+
+    console.exit_on_second_interrupt()
+    trainer.fit(steps=config.train.steps, epochs=config.train.epochs)
+    if trainer.is_main_process:
+        loss = trainer.val_results.get("val/loss")
+        figure = "" if loss is None else f", val/loss {loss:.4f}"
+        ending = "stopped early" if trainer.step < trainer.total_steps else "finished"
+        print(f"The run is {ending} at step {trainer.step}{figure}: {config.run_dir}")
+
+
+def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation: int) -> None:
+    import jax
+
+    from jaxtrain.recipes.assembly import compute_dtype
+
+    devices, state = trainer.mesh.devices, trainer.state
+    precision = "float32" if compute_dtype(config) is None else "bfloat16"
+    logger.info("Devices: %d x %s, in %s", devices.size, devices.flat[0].device_kind, precision)
+    trained, frozen = (
+        sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.frozen)
+    )
+    logger.info(
+        "Model: %s parameters%s", f"{trained:,}", f", and {frozen:,} frozen" if frozen else ""
+    )
+    for line in recipe.summary:
+        logger.info("Data: %s", line)
+    logger.info(
+        "Batches: %d of %s rows a step, in %d microbatch(es); %s steps an epoch",
+        config.data.batch_size,
+        f"{trainer.loader.sampler.total_rows:,}",
+        accumulation,
+        f"{trainer.steps_per_epoch:,}",
+    )

@@ -1,0 +1,200 @@
+"""Every config key, with its type and its default. `docs/config.md` says what each means."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _interval(value: Any) -> Any:
+    for item in value if isinstance(value, list) else [value]:
+        if not re.fullmatch(r"\d+\s*(steps?|epochs?)?", str(item).strip().lower()):
+            raise ValueError("give a number of steps, 'N epochs', a list of both, or 0 for never")
+    return value
+
+
+_Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**31)]
+_Float = Annotated[float, BeforeValidator(_no_bool)]
+Count = Annotated[_Int, Field(ge=1)]
+Whole = Annotated[_Int, Field(ge=0)]
+Positive = Annotated[_Float, Field(gt=0)]
+NonNegative = Annotated[_Float, Field(ge=0)]
+Fraction = Annotated[_Float, Field(ge=0, lt=1)]
+Share = Annotated[_Float, Field(ge=0, le=1)]
+Interval = Annotated[Any, PlainValidator(_interval)]
+Text = Annotated[str, Field(min_length=1)]
+Mode = Literal["min", "max"]
+
+
+class Section(BaseModel):
+    """A group of keys. An unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Task(Section):
+    path: Text | list[Text]
+    val_path: Text | list[Text] | None = None
+    weight: NonNegative | dict[Whole, NonNegative] = 1.0
+    encoding: Text = "auto"
+    pad_id: Whole | None = 0
+    dtype: Text = "uint16"
+
+
+class Data(Section):
+    tasks: dict[Text, Task] = {}
+    val_fraction: Fraction = 0.1
+    strategy: Literal["balanced", "round_robin", "random"] = "balanced"
+    temperature: _Float | None = None
+    batch_size: Count = 8
+    seq_len: Count | None = None
+    shuffle: bool = True
+    drop_last: bool = True
+    workers: Whole = 0
+    prefetch: Whole = 2
+
+
+class Tokenizer(Section):
+    kind: Literal["bpe", "char", "byte"] = "bpe"
+    vocab_size: Count = 4096
+    path: Text | None = None
+
+
+class Model(Section):
+    d_model: Count = 128
+    num_heads: Count = 4
+    num_layers: Count = 4
+    d_ff: Count | None = None
+    num_kv_heads: Count | None = None
+    head_dim: Count | None = None
+    vocab_size: Count | None = None
+    max_len: Count | None = None
+    positions: Literal["rotary", "learned"] = "rotary"
+    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
+    activation: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
+    qk_norm: bool = False
+    tie_embeddings: bool = True
+    bias: bool = False
+    dropout: Fraction = 0.0
+    norm_eps: Positive = 1e-5
+    rope_theta: Positive = 10000.0
+    init_std: Positive = 0.02
+    pretrained: Text | None = None
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    lr: NonNegative = 2e-3
+    weight_decay: NonNegative = 0.1
+    decay_on: Literal["matrices", "all"] = "matrices"
+    clip_norm: NonNegative | None = 1.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    eps: Positive = 1e-8
+    momentum: Fraction | None = None
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    warmup_steps: Whole | None = None
+    decay_steps: Count | None = None
+    min_lr_ratio: Share | None = None
+    decay_fraction: Share = 0.2
+
+
+class Train(Section):
+    steps: Count | None = None
+    epochs: Count | None = None
+    accumulation: Count | None = None
+    precision: Literal["auto", "float32", "fp32", "bfloat16", "bf16"] = "auto"
+    ema_decay: Fraction | None = None
+    ema_warmup: bool = False
+    log_every: Interval = 50
+    eval_every: Interval = "1 epoch"
+    max_skipped: Count = 5
+    tensorboard: bool = True
+    progress_bar: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_length(cls, given: Any) -> Any:
+        is_open = isinstance(given, dict) and given.get("steps") is given.get("epochs") is None
+        return {**given, "steps": 1000} if is_open else given
+
+
+class Checkpoint(Section):
+    every: Interval = "1 epoch"
+    every_minutes: NonNegative = 10.0
+    keep_last: Whole = 2
+    keep_best: Whole = 1
+    keep_every: Interval = 0
+    monitor: Text | None = None
+    mode: Mode = "min"
+
+
+class EarlyStopping(Section):
+    patience: Whole = 10
+    min_delta: NonNegative = 0.0
+    monitor: Text | None = None
+    mode: Mode = "min"
+
+
+class Samples(Section):
+    every: Interval = 500
+    count: Count = 4
+    prompts: Annotated[list[str], Field(min_length=1)] | None = None
+    max_new_tokens: Count = 100
+    temperature: NonNegative = 0.8
+    top_k: Count | None = None
+    top_p: Annotated[_Float, Field(gt=0, le=1)] | None = None
+
+
+class Mesh(Section):
+    data: _Int = -1
+    fsdp: _Int = 1
+    tensor: _Int = 1
+
+
+class Cpu(Section):
+    tune: bool = True
+    devices: Count | None = None
+
+
+class Config(Section):
+    """A whole config. A recipe of the user's gets this object."""
+
+    recipe: Text = "lm"
+    recipe_args: dict[str, Any] = {}
+    run_dir: Text = "runs/default"
+    seed: Whole = 0
+    data: Data = Data()
+    tokenizer: Tokenizer = Tokenizer()
+    model: Model = Model()
+    optimizer: Optimizer = Optimizer()
+    train: Train = Train()
+    checkpoint: Checkpoint = Checkpoint()
+    early_stopping: EarlyStopping | None = None
+    samples: Samples = Samples()
+    mesh: Mesh = Mesh()
+    cpu: Cpu = Cpu()
+    callbacks: list[dict[str, Any]] = []
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        if self.recipe != "lm" and ":" not in self.recipe:
+            raise ValueError(f"recipe is {self.recipe!r}. Use lm, or module:function for your own")
+        for number, entry in enumerate(self.callbacks):
+            if not isinstance(entry.get("target"), str):
+                raise ValueError(f"callbacks.{number} needs a target, such as module:Class")
+        return self
+
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """A copy with some keys set, as in `config.changed(data={"seq_len": 64})`."""
+        updates = {
+            name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()
+        }
+        return self.model_copy(update=updates)

@@ -1,0 +1,158 @@
+"""Builds one config from its sources: the stored run, the file, `--data`, and overrides."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.config import yaml_text
+from jaxtrain.config.schema import Config
+from jaxtrain.config.validation import validate
+from jaxtrain.errors import ConfigError
+
+Keys = dict[str, Any]
+
+BUILTIN = "builtin:"
+_PATH_KEYS = ("path", "val_path", "run_dir", "pretrained")
+# Null means "work it out" for these, and a resume must work out what the first run did.
+_WORKED_OUT = {
+    ("data", "seq_len"),
+    ("model", "d_ff"),
+    ("model", "vocab_size"),
+    ("model", "max_len"),
+    ("optimizer", "warmup_steps"),
+    ("optimizer", "decay_steps"),
+    ("cpu", "devices"),
+}
+
+
+def read_settings(file: str | None, data: str | None = None, overrides: Sequence[str] = ()) -> Keys:
+    """The keys that the user has set, not yet validated. A later source wins."""
+    settings = _read(Path(file)) if file is not None else {}
+    if data is not None:
+        settings = _merge(settings, {"data": {"tasks": {task_name(data): {"path": data}}}})
+        settings["data"]["tasks"] = {task_name(data): {"path": data}}
+    given: Keys = {}
+    for override in overrides:
+        given = _merge(given, _parse_override(override), lengths_clear=False)
+    settings = _merge(settings, _one_length(given, "The command line"))
+    if settings.get("run_dir") is None and (named := data or file):
+        settings["run_dir"] = f"runs/{task_name(named)}"
+    return settings
+
+
+def task_name(path: str) -> str:
+    """A short name for a file, folder or glob, fit for a key and for a folder."""
+    stem = Path(path.removeprefix(BUILTIN)).absolute().name.split(".")[0]
+    return "".join(c for c in stem if c.isalnum() or c in "_- ").strip() or "data"
+
+
+def resolve(settings: Keys, under: Config | Keys | None = None) -> Config:
+    """A validated config with absolute paths. Keys that are not set come from `under`."""
+    base = as_plain(under) if isinstance(under, Config) else under or {}
+    merged = _merge(base, settings, keep_worked_out=True)
+    data = settings.get("data")
+    if isinstance(data, dict) and isinstance(tasks := data.get("tasks"), dict):
+        # The user's list of tasks is the list, though each one's keys may come from `under`.
+        merged["data"]["tasks"] = {name: merged["data"]["tasks"][str(name)] for name in tasks}
+    return _with_absolute_paths(validate(merged))
+
+
+def read_stored(run_dir: Path) -> Config:
+    """The config of a run, wherever its folder has been moved."""
+    if not (run_dir / "config.yaml").exists():
+        raise ConfigError(
+            f"{run_dir} has no config.yaml: it was trained from Python. Build its model there, and "
+            "pass it to jaxtrain.load(run_dir, model=...) or to a Trainer."
+        )
+    return validate({**_read(run_dir / "config.yaml"), "run_dir": str(run_dir.absolute())})
+
+
+def as_plain(config: Config) -> Keys:
+    """The config as dicts, lists, numbers and text."""
+    plain = config.model_dump()
+    plain["optimizer"]["betas"] = list(plain["optimizer"]["betas"])
+    return plain
+
+
+def _read(path: Path) -> Keys:
+    settings = yaml_text.read_file(path)
+    if not isinstance(settings, dict | None):
+        raise ConfigError(f"{path} is not a config: it must hold `key: value` lines.")
+    # A section whose keys are all commented out reads as null.
+    sections = {name for name, f in Config.model_fields.items() if f.default is not None}
+    kept = {k: v for k, v in (settings or {}).items() if v is not None or k not in sections}
+    return _one_length(kept, str(path))
+
+
+def _one_length(settings: Keys, source: str) -> Keys:
+    train = settings.get("train")
+    if isinstance(train, dict) and None not in (train.get("steps"), train.get("epochs")):
+        raise ConfigError(f"{source} sets both train.steps and train.epochs. Keep one.")
+    return settings
+
+
+def _parse_override(override: str) -> Keys:
+    dotted, equals, text = override.partition("=")
+    path = dotted.strip().split(".")
+    if not equals or not all(path) or len(path) > yaml_text.MAX_DEPTH:
+        raise ConfigError(f"{override!r} is not an override. Write it as key.path=value.")
+    is_literal = path[-1] in _PATH_KEYS and text != "null" and not text.startswith(("[", '"', "'"))
+    value = text if is_literal else yaml_text.parse(text, f"The override {dotted}")
+    for key in reversed(path):
+        value = {key: value}
+    return value
+
+
+def _merge(
+    base: Keys,
+    later: Keys,
+    at: tuple[str, ...] = (),
+    *,
+    lengths_clear: bool = True,
+    keep_worked_out: bool = False,
+) -> Keys:
+    merged = dict(base)
+    if lengths_clear and at == ("train",) and (later.get("steps") or later.get("epochs")):
+        merged.pop("steps", None), merged.pop("epochs", None)
+    for key, value in later.items():
+        path = (*at, str(key))
+        is_schedule = len(path) == 4 and path[:2] == ("data", "tasks") and key == "weight"
+        if at == ("data", "tasks"):
+            key = str(key)
+        if isinstance(value, dict) and not is_schedule:
+            inner = merged.get(key)
+            merged[key] = _merge(
+                inner if isinstance(inner, dict) else {},
+                value,
+                path,
+                lengths_clear=lengths_clear,
+                keep_worked_out=keep_worked_out,
+            )
+        elif not (keep_worked_out and value is None and path in _WORKED_OUT):
+            merged[key] = value
+    return merged
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the stored config means the same files from any working directory."""
+
+    def absolute(path: Any) -> Any:
+        if isinstance(path, list):
+            return [absolute(item) for item in path]
+        if path is None or path.startswith(BUILTIN):
+            return path
+        return os.path.abspath(os.path.expanduser(path))
+
+    tasks = {
+        name: task.model_copy(
+            update={"path": absolute(task.path), "val_path": absolute(task.val_path)}
+        )
+        for name, task in config.data.tasks.items()
+    }
+    config = config.changed(
+        data={"tasks": tasks}, tokenizer={"path": absolute(config.tokenizer.path)}
+    )
+    if config.model.pretrained and os.path.exists(absolute(config.model.pretrained)):
+        config = config.changed(model={"pretrained": absolute(config.model.pretrained)})
+    return config.model_copy(update={"run_dir": absolute(config.run_dir)})

@@ -1,0 +1,74 @@
+"""Checks settings against the schema, and words what is wrong for the person who wrote them."""
+
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxtrain.config.schema import Config, Section
+from jaxtrain.errors import ConfigError, did_you_mean
+
+_MOST_PROBLEMS = 8
+
+
+def validate(settings: dict[str, Any]) -> Config:
+    """Raises a ConfigError with a line for each wrong key."""
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for found in error.errors():
+            key = ".".join(_real_path(settings, found["loc"], found["type"] == "missing"))
+            # A value that fits no member of a union is reported once for each.
+            problems.setdefault(key, _describe(key, found))
+        raise ConfigError("\n".join(list(problems.values())[:_MOST_PROBLEMS])) from None
+
+
+def all_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
+    """Every key of the schema, dotted, with NAME for a task's name."""
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                is_named = typing.get_origin(field.annotation) is dict
+                keys += all_keys(kind, f"{prefix}{name}.{'NAME.' if is_named else ''}")
+    return keys
+
+
+def _real_path(value: Any, location: Sequence[Any], is_missing: bool) -> list[str]:
+    """The location without the names that pydantic adds for the members of a union."""
+    path = []
+    for part in location:
+        is_index = isinstance(value, list) and isinstance(part, int) and part < len(value)
+        if is_index or (isinstance(value, dict) and part in value):
+            value = value[part]
+        elif not is_missing:
+            continue
+        path.append(str(part))
+    return path
+
+
+def _describe(key: str, found: Any) -> str:
+    message = found["msg"].removeprefix("Value error, ")
+    if found["type"] == "extra_forbidden":
+        return f"{key} is not a config key.{_nearest(key)}"
+    if found["type"] == "missing":
+        return f"{key} must be set."
+    if found["type"] == "model_type":
+        message = "it must be a group of keys, such as {key: value}"
+    if not key:
+        return f"{message}."
+    return f"{key} is {found['input']!r:.80}: {message.replace('Input should', 'it should')}."
+
+
+def _nearest(key: str) -> str:
+    parent, _, name = key.rpartition(".")
+    keys = all_keys()
+    if parent.startswith("data.tasks."):
+        keys = [known.replace("data.tasks.NAME", parent) for known in keys]
+    siblings = {k.rpartition(".")[2]: k for k in keys if k.rpartition(".")[0] == parent}
+    if elsewhere := [known for known in keys if known.endswith(f".{name}")]:
+        return f" Did you mean {' or '.join(elsewhere)}?"
+    return did_you_mean(name, siblings) or f" The keys here are: {', '.join(siblings)}."

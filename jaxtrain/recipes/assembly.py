@@ -1,0 +1,142 @@
+"""From a config and its recipe to a `Trainer`. The same for every recipe."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from jaxtrain.config.schema import Config
+from jaxtrain.core.optimizers import optimizer
+from jaxtrain.core.sharding import check_batch_size, create_sharded
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.loader import TaskLoader
+from jaxtrain.errors import ConfigError
+from jaxtrain.recipes.recipe import Recipe, call_target
+from jaxtrain.recipes.run_record import RunRecord
+from jaxtrain.training.callbacks.callback import Callback
+from jaxtrain.training.callbacks.defaults import default_callbacks
+from jaxtrain.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) -> Trainer:
+    """A trainer with the config's callbacks, whose state was created on `mesh`."""
+    check_batch_size(config.data.batch_size, accumulation, mesh)
+    loader = train_loader(config, recipe)
+    config = work_out_schedule(config, len(loader))
+    callbacks = _callbacks(config, recipe)
+    return Trainer(
+        create_sharded(lambda: initial_state(config, recipe), mesh),
+        recipe.loss_fn,
+        loader,
+        val_loader(config, recipe, recipe.val_tasks) if recipe.val_tasks else None,
+        callbacks,
+        config.run_dir,
+        accumulation=accumulation,
+        compute_dtype=compute_dtype(config),
+        mesh=mesh,
+        predict_fn=recipe.predict_fn,
+        metrics=recipe.metrics,
+        perplexity=recipe.perplexity,
+        **config.train.model_dump(include={"log_every", "eval_every", "max_skipped"}),
+    )
+
+
+def train_loader(config: Config, recipe: Recipe) -> TaskLoader:
+    """The recipe's tasks, mixed as the config says."""
+    data = config.data
+    names = recipe.tasks if isinstance(recipe.tasks, Mapping) else ()
+    options = data.model_dump(
+        include={"strategy", "temperature", "shuffle", "drop_last", "workers", "prefetch"}
+    )
+    options["weights"] = {name: task.weight for name, task in data.tasks.items() if name in names}
+    options |= recipe.loader_options
+    return TaskLoader(recipe.tasks, data.batch_size, seed=config.seed, **options)
+
+
+def val_loader(config: Config, recipe: Recipe, tasks: Any) -> TaskLoader:
+    """A loader for evaluation, which collates as the training loader does."""
+    shared = recipe.loader_options.keys() & {"collate_fn", "pad_to", "pad_value"}
+    return TaskLoader(
+        tasks, config.data.batch_size, **{k: recipe.loader_options[k] for k in shared}
+    )
+
+
+def total_steps(config: Config, steps_per_epoch: int) -> int:
+    """The run's length in steps."""
+    return config.train.steps or (config.train.epochs or 1) * steps_per_epoch
+
+
+def work_out_schedule(config: Config, steps_per_epoch: int) -> Config:
+    """Fixes the schedule's lengths, so that extending the run later never lifts the rate."""
+    settings, steps = config.optimizer, total_steps(config, steps_per_epoch)
+    decay_steps = settings.decay_steps or steps
+    if settings.schedule != "constant" and steps > decay_steps:
+        if not _final_ratio(config):
+            raise ConfigError(
+                f"The learning rate reaches 0 at step {decay_steps} (optimizer.decay_steps), so "
+                f"the steps from there to {steps} would learn nothing. Set optimizer.decay_steps="
+                f"{steps} to stretch the schedule, or optimizer.min_lr_ratio above 0."
+            )
+        logger.info(
+            "From step %d (optimizer.decay_steps) the rate stays at its floor.", decay_steps
+        )
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = 0 if settings.schedule == "constant" else min(decay_steps // 20, 1000)
+    return config.changed(optimizer={"decay_steps": decay_steps, "warmup_steps": warmup})
+
+
+def _final_ratio(config: Config) -> float:
+    ratio = config.optimizer.min_lr_ratio
+    return (0.1 if config.optimizer.schedule == "cosine" else 0.0) if ratio is None else ratio
+
+
+def initial_state(config: Config, recipe: Recipe) -> TrainState:
+    """The state at step 0, of a config whose schedule has been worked out."""
+    settings = config.optimizer.model_dump(exclude={"min_lr_ratio"})
+    tx: optax.GradientTransformation = optimizer(
+        min_lr=settings["lr"] * _final_ratio(config), **settings
+    )
+    # Steps fold 0 and 1 into the seed's key; the initial weights must not share those streams.
+    key = jax.random.fold_in(jax.random.key(config.seed), 2)
+    return TrainState.create(
+        recipe.init_model(key),
+        tx,
+        seed=config.seed,
+        ema_decay=config.train.ema_decay,
+        ema_warmup=config.train.ema_warmup,
+        trainable=recipe.trainable,
+    )
+
+
+def compute_dtype(config: Config) -> Any:
+    """bfloat16, or None for the parameters' own float32."""
+    precision = config.train.precision
+    is_half = jax.default_backend() != "cpu" if precision == "auto" else precision[0] == "b"
+    return jnp.bfloat16 if is_half else None
+
+
+def _callbacks(config: Config, recipe: Recipe) -> list[Callback]:
+    own = list(recipe.callbacks)
+    for number, entry in enumerate(config.callbacks):
+        arguments = {key: value for key, value in entry.items() if key != "target"}
+        own.append(call_target(entry["target"], f"callbacks.{number}", arguments=arguments))
+    samples = None
+    if recipe.sample_fn and config.samples.every:
+        samples = config.samples.model_dump(include={"every", "count"})
+        prompts = config.samples.prompts or recipe.prompts
+        samples |= {"sample_fn": recipe.sample_fn, "prompts": prompts, "seed": config.seed}
+    defaults = default_callbacks(
+        checkpoint=config.checkpoint.model_dump(),
+        early_stopping=config.early_stopping.model_dump() if config.early_stopping else None,
+        samples=samples,
+        tensorboard=config.train.tensorboard,
+        progress_bar=config.train.progress_bar,
+    )
+    return [RunRecord(config, recipe), *defaults, *own]

@@ -1,0 +1,39 @@
+"""Data that needs no download, for `path: builtin:NAME`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from jaxtrain.config.sources import BUILTIN
+from jaxtrain.data.cache import cached
+from jaxtrain.errors import ConfigError
+
+
+def _python_manual() -> str:
+    from pydoc_data.topics import topics
+
+    # Several topics repeat whole paragraphs, which would put training text in the held-out tail.
+    paragraphs = (part for text in topics.values() for part in text.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+_MAKERS: dict[str, tuple[str, Callable[[], str]]] = {"python-manual": (".txt", _python_manual)}
+
+
+def locate(path: str | list[str] | None) -> str | list[str] | None:
+    """`path` with each built-in name replaced by a file in the cache."""
+    if isinstance(path, list):
+        return [str(locate(item)) for item in path]
+    if path is None or not path.startswith(BUILTIN):
+        return path
+    name = path.removeprefix(BUILTIN)
+    if name not in _MAKERS:
+        choices = ", ".join(BUILTIN + known for known in _MAKERS)
+        raise ConfigError(f"{path} is no built-in data. The choices: {choices}.")
+    suffix, make = _MAKERS[name]
+    text = make()
+
+    def write(folder: Path) -> dict:
+        (folder / f"{name}{suffix}").write_text(text, encoding="utf-8")
+        return {}
+
+    return str(cached("builtin", [name, text], write).folder / f"{name}{suffix}")

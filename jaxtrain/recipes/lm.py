@@ -1,0 +1,117 @@
+"""The `lm` recipe: a causal transformer that learns to predict the next token."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from jaxtrain.config.schema import Config
+from jaxtrain.data.lm_tasks import PreparedTasks, TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.errors import ConfigError
+from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.models.transformer import Transformer, TransformerConfig
+from jaxtrain.recipes import builtin_data, lm_text
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.training.run_folder import saved_steps
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+def language_model(config: Config) -> Recipe:
+    """Prepares the tasks' tokens, and sizes the model to them."""
+    specs = task_specs(config)
+    tokenizer = _choose_tokenizer(config, specs)
+    data = config.data
+    prepared = prepare_tasks(
+        specs, tokenizer, seq_len=data.seq_len, val_fraction=data.val_fraction, seed=config.seed
+    )
+    config = _work_out_sizes(config, prepared)
+    fingerprints = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
+    for name, info in prepared.info.items():
+        fingerprints[f"data.tasks.{name}.path"] = info.fingerprint
+        fingerprints[f"data.tasks.{name}.val_path"] = info.val_fingerprint
+    has_samples = tokenizer is not None and config.samples.every
+    return Recipe(
+        functools.partial(Transformer, model_shape(config)),
+        language_model_loss,
+        prepared.train,
+        prepared.val or None,
+        lm_text.sampler(tokenizer, config.samples) if tokenizer else None,
+        prompts=lm_text.default_prompts(prepared, config.samples.count) if has_samples else None,
+        perplexity=True,
+        row_tokens=prepared.seq_len,
+        config=config,
+        files={TOKENIZER_FILE: tokenizer.to_json()} if tokenizer else {},
+        fingerprints=fingerprints,
+        summary=[
+            f"{name}: {info.train_tokens:,} training and {info.val_tokens:,} validation tokens"
+            for name, info in prepared.info.items()
+        ],
+    )
+
+
+def task_specs(config: Config) -> list[TaskSpec]:
+    """The config's tasks, as the data readers take them."""
+    specs = []
+    for name, task in config.data.tasks.items():
+        keys = task.model_dump(exclude={"weight"})
+        keys |= {key: builtin_data.locate(keys[key]) for key in ("path", "val_path")}
+        specs.append(TaskSpec(name, **keys))
+    return specs
+
+
+def model_shape(config: Config) -> TransformerConfig:
+    """The transformer of a config whose sizes have been worked out."""
+    names = {field.name for field in dataclasses.fields(TransformerConfig)}
+    return TransformerConfig(**config.model.model_dump(include=names))
+
+
+def stored_tokenizer(run_dir: str | Path) -> Tokenizer | None:
+    """A run's tokenizer. A run on ready-made tokens may have none."""
+    file = Path(run_dir) / TOKENIZER_FILE
+    return Tokenizer.from_file(file) if file.exists() else None
+
+
+def _choose_tokenizer(config: Config, specs: list[TaskSpec]) -> Tokenizer | None:
+    own = stored_tokenizer(config.run_dir) if saved_steps(Path(config.run_dir)) else None
+    path = config.tokenizer.path
+    # A run keeps its own copy, so the named file need not outlive the first start.
+    named = Tokenizer.from_file(path) if path and (own is None or Path(path).exists()) else None
+    if (
+        own is None
+        and config.model.pretrained
+        and (theirs := stored_tokenizer(config.model.pretrained))
+    ):
+        if named and named.fingerprint != theirs.fingerprint:
+            raise ConfigError(
+                f"tokenizer.path is not the tokenizer that {config.model.pretrained} was trained "
+                "with. Leave it out: model.pretrained brings its own."
+            )
+        return theirs
+    return (
+        named
+        or own
+        or make_tokenizer(
+            specs,
+            kind=config.tokenizer.kind,
+            vocab_size=config.tokenizer.vocab_size,
+            val_fraction=config.data.val_fraction,
+        )
+    )
+
+
+def _work_out_sizes(config: Config, prepared: PreparedTasks) -> Config:
+    model = config.model
+    for key, least, what in (
+        ("vocab_size", prepared.vocab_size, "the data's vocabulary has"),
+        ("max_len", prepared.seq_len, "a row (data.seq_len) has"),
+    ):
+        if (given := getattr(model, key)) is not None and given < least:
+            raise ConfigError(f"model.{key} is {given}, but {what} {least} tokens. Raise it.")
+    # A gated layer has three matrices, not two, so a narrower one holds as many weights.
+    d_ff = (3 if model.activation == "swiglu" else 4) * model.d_model
+    sizes = {"vocab_size": prepared.vocab_size, "max_len": prepared.seq_len, "d_ff": d_ff}
+    return config.changed(
+        data={"seq_len": prepared.seq_len},
+        model={key: getattr(model, key) or size for key, size in sizes.items()},
+    )

@@ -1,0 +1,38 @@
+"""Keeps a run's config and files in its folder, and its data's hashes in its checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.config import yaml_text
+from jaxtrain.config.changes import refusal
+from jaxtrain.config.schema import Config
+from jaxtrain.config.sources import as_plain
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.training.callbacks.callback import Callback
+from jaxtrain.training.run_folder import write_file
+from jaxtrain.training.trainer import Trainer
+
+
+class RunRecord(Callback):
+    """Writes only once the folder is locked and the resume is accepted."""
+
+    def __init__(self, config: Config, recipe: Recipe) -> None:
+        self._config, self._recipe = config, recipe
+        self._text = yaml_text.dump(as_plain(config))
+
+    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+        now = self._recipe.fingerprints
+        changed = [key for key in state if key in now and now[key] != state[key]]
+        if changed:
+            reasons = [f"{key}: the content is not what the run has used" for key in changed]
+            raise refusal(self._config.run_dir, reasons)
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if trainer.is_main_process:
+            for name, text in {**self._recipe.files, "config.yaml": self._text}.items():
+                write_file(Path(self._config.run_dir) / name, text)
+        if trainer.step == 0:
+            trainer.log_text("config", self._text)
+
+    def on_save_checkpoint(self, trainer: Trainer) -> dict[str, str | None]:
+        return dict(self._recipe.fingerprints)

@@ -1,0 +1,1 @@
+"""Host-side hooks around the step, and the built-in callbacks."""

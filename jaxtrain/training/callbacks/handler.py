@@ -1,0 +1,123 @@
+"""Calls each hook on the callbacks that implement it, and moves their saved state."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from jaxtrain.errors import CheckpointError, ConfigError, did_you_mean
+from jaxtrain.training import plain_data
+from jaxtrain.training.callbacks.callback import GRADIENT_HOOKS, HOOKS, Callback, Logger
+
+logger = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=Callback)
+
+_OTHER_TRAINERS = {
+    f"on_{theirs}_{their_edge}": f"on_{ours}_{edge}"
+    for theirs, ours in {
+        "epoch": "train_epoch",
+        "batch": "train_batch",
+        "step": "train_batch",
+        "validation": "evaluate",
+        "valid": "evaluate",
+        "fit": "train",
+    }.items()
+    for their_edge, edge in (("begin", "begin"), ("start", "begin"), ("end", "end"))
+}
+
+
+def check_hook_name(name: str, owner: str) -> None:
+    """Raises a ConfigError, naming the right hook, unless `name` is one of the 25."""
+    if name not in HOOKS:
+        advice = did_you_mean(_OTHER_TRAINERS.get(name, name), HOOKS)
+        raise ConfigError(f"{owner}: {name} is not a hook, so it would never be called.{advice}")
+
+
+class CallbackHandler:
+    """Dispatches hooks to `callbacks`, in their order, with `trainer` as the first argument.
+
+    Attributes:
+        uses_gradients: whether any callback needs the step to run as its two halves.
+        stateful_calls: counts calls into callbacks that save state. While it stands still,
+            none of them can have moved.
+    """
+
+    def __init__(self, callbacks: Iterable[Callback], trainer: Any) -> None:
+        self._trainer = trainer
+        self._named: dict[str, Callback] = {}
+        self._methods: dict[str, list[tuple[Callable[..., Any], bool]]] = {
+            hook: [] for hook in (*HOOKS, "log")
+        }
+        self.stateful_calls = 0
+        for callback in callbacks:
+            self._add(callback)
+        self.uses_gradients = any(self._methods[hook] for hook in GRADIENT_HOOKS)
+
+    def _add(self, callback: Callback) -> None:
+        if not isinstance(callback, Callback):
+            raise ConfigError(
+                f"{callback!r} is not an instance of jaxtrain.Callback. Subclass it and pass an "
+                "instance, or attach a function with jaxtrain.on(hook)."
+            )
+        kind = type(callback).__name__
+        for name in dir(callback):
+            if name.startswith("on_") and callable(getattr(callback, name, None)):
+                check_hook_name(name, kind)
+        wanted = name = callback.callback_name or kind
+        number = 1
+        while name in self._named:
+            number += 1
+            name = f"{wanted}#{number}"
+        self._named[name] = callback
+        is_stateful = _implements(callback, "on_save_checkpoint")
+        for hook in (*HOOKS, "log") if isinstance(callback, Logger) else HOOKS:
+            if _implements(callback, hook):
+                self._methods[hook].append((getattr(callback, hook), is_stateful))
+
+    def __iter__(self) -> Iterator[Callback]:
+        return iter(self._named.values())
+
+    def of_type(self, kind: type[C]) -> list[C]:
+        """The callbacks that are instances of `kind`."""
+        return [callback for callback in self if isinstance(callback, kind)]
+
+    def fire(self, hook: str, *arguments: Any) -> None:
+        """Calls `hook` on each callback. An error ends the round, and is raised as itself."""
+        for method, is_stateful in self._methods[hook]:
+            self.stateful_calls += is_stateful
+            method(self._trainer, *arguments)
+
+    def fire_despite_errors(self, hook: str, *arguments: Any) -> Exception | None:
+        """Calls `hook` on every callback, whatever the others raise. Gives the first error."""
+        first = None
+        for method, _ in self._methods[hook]:
+            try:
+                method(self._trainer, *arguments)
+            except Exception as error:
+                logger.warning("%s failed: %r", getattr(method, "__qualname__", hook), error)
+                first = first or error
+        return first
+
+    def collect_state(self) -> dict[str, Any]:
+        """Fires `on_save_checkpoint`, and gives a JSON-ready copy of the results by name."""
+        states = {}
+        for name, callback in self._named.items():
+            state = callback.on_save_checkpoint(self._trainer)
+            try:
+                states[name] = plain_data.encode(state)
+            except TypeError as error:
+                raise CheckpointError(f"{name}.on_save_checkpoint: {error}") from None
+        return states
+
+    def restore_state(self, states: Mapping[str, Any]) -> None:
+        """Fires `on_load_checkpoint`, but not for a callback that expects state and is new."""
+        for name, callback in self._named.items():
+            if name in states:
+                callback.on_load_checkpoint(self._trainer, plain_data.decode(states[name]))
+            elif not _implements(callback, "on_save_checkpoint"):
+                callback.on_load_checkpoint(self._trainer, None)
+
+
+def _implements(callback: Callback, hook: str) -> bool:
+    method = getattr(callback, hook)
+    return getattr(method, "__func__", method) is not getattr(Logger, hook)

@@ -1,0 +1,102 @@
+"""`ModelCheckpoint`: when to save, and which checkpoints to keep."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+from jaxtrain.errors import ConfigError
+from jaxtrain.training.callbacks.monitor import Monitor
+from jaxtrain.training.intervals import Every, Interval
+
+if TYPE_CHECKING:
+    from jaxtrain.training.trainer import Trainer
+
+
+class ModelCheckpoint(Monitor):
+    """Asks for saves into the run folder. With several, whatever any of them keeps is kept.
+
+    Args:
+        every: the interval of regular saves.
+        every_minutes: also saves when this long has passed since the last save; 0 for never.
+        keep_last: how many of the newest to keep. The very newest always stays, to resume from.
+        keep_best: how many of the best to keep. A new one is saved whatever the intervals.
+        keep_every: the interval of checkpoints that are kept for good.
+        monitor, mode: what is best; see `Monitor`.
+        load_best: gives `trainer.state` the best weights when the run ends without an error.
+    """
+
+    def __init__(
+        self,
+        every: Every = "1 epoch",
+        *,
+        every_minutes: float = 10,
+        keep_last: int = 2,
+        keep_best: int = 1,
+        keep_every: Every = 0,
+        monitor: str | None = None,
+        mode: str = "min",
+        load_best: bool = False,
+    ) -> None:
+        super().__init__(monitor, mode)
+        if min(keep_last, keep_best) < 0 or (load_best and not keep_best):
+            raise ConfigError(
+                "keep_last and keep_best cannot be negative, and load_best needs a best."
+            )
+        self.every = Interval.parse(every, "every")
+        self.keep_every = Interval.parse(keep_every, "keep_every")
+        self.every_minutes, self.load_best = every_minutes, load_best
+        self.keep_last, self.keep_best = keep_last, keep_best
+        self._ranking: list[tuple[float, int]] = []
+        self._for_good: list[int] = []
+        self._saved_at = time.monotonic()
+
+    @property
+    def best_steps(self) -> list[int]:
+        """The steps of the best checkpoints, the very best first."""
+        return [step for _, step in self._ranking]
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """The steps that must stay however old they are."""
+        return self.best_steps + self._for_good
+
+    def on_after_trainer_initialized(self, trainer: Trainer) -> None:
+        if trainer.run_dir is None:
+            raise ConfigError("ModelCheckpoint has nowhere to save. Give the Trainer a run_dir.")
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        place = trainer.step, trainer.steps_per_epoch
+        if for_good := self.keep_every.due(*place):
+            self._for_good.append(trainer.step)
+        is_late = 0 < 60 * self.every_minutes <= time.monotonic() - self._saved_at
+        if for_good or is_late or self.every.due(*place):
+            trainer.request_save()
+
+    def observe(self, trainer: Trainer, value: float) -> None:
+        if math.isfinite(value):
+            entry = (self.cost(value), trainer.step)
+            self._ranking = sorted([*self._ranking, entry])[: self.keep_best]
+            if entry in self._ranking:
+                trainer.request_save()
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self.load_best and self._ranking and trainer.run_dir and trainer.exception is None:
+            trainer.load_model(trainer.run_dir, self.best_steps[0])
+
+    def on_save_checkpoint(self, trainer: Trainer) -> dict[str, Any]:
+        self._saved_at = time.monotonic()
+        own = {"ranking": [list(entry) for entry in self._ranking], "for_good": self._for_good}
+        return super().on_save_checkpoint(trainer) | own
+
+    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+        super().on_load_checkpoint(trainer, state)
+        self._for_good = state["for_good"]
+        if self.watches_same(state):
+            self._ranking = [(cost, step) for cost, step in state["ranking"]][: self.keep_best]
+        else:  # What was best by the old measure is not ours to throw away.
+            self._for_good += [step for _, step in state["ranking"]]

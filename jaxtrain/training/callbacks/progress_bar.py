@@ -1,0 +1,105 @@
+"""`ProgressBar`: a live bar on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import datetime
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from jaxtrain.errors import printable
+from jaxtrain.training.callbacks.callback import Logger
+from jaxtrain.training.tally import perplexity
+
+if TYPE_CHECKING:
+    from jaxtrain.training.trainer import Trainer
+
+
+class ProgressBar(Logger):
+    """Shows the run on standard error, with a line for each epoch, evaluation and sample.
+
+    The bar shows the loss of one step back, so that it never waits for the device.
+    """
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._first: tuple[float, int] | None = None
+        self._epoch_began = time.monotonic()
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._first, self._epoch_began = None, time.monotonic()
+        console = Console(stderr=True)
+        if trainer.is_main_process and console.is_terminal:
+            text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+            self._bar = Progress(
+                text,
+                BarColumn(bar_width=None),
+                console=console,
+                transient=True,
+                refresh_per_second=2,
+                redirect_stdout=False,
+            )
+            self._bar.add_task("compiling", total=trainer.total_steps, completed=trainer.step)
+            self._bar.start()
+
+    def on_train_epoch_begin(self, trainer: Trainer) -> None:
+        self._epoch_began = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        # The clock starts after the first step, which is mostly compilation.
+        self._first = self._first or (time.monotonic(), trainer.step)
+        if self._bar:
+            status = self._status(trainer, trainer.recent_loss)
+            self._bar.update(self._bar.task_ids[0], completed=trainer.step, description=status)
+
+    def log(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+        if "train/loss" in values and not self._bar:
+            self._print(trainer, self._status(trainer, values["train/loss"]))
+        if "train/epoch_loss" in values:
+            loss, took = (
+                _loss(trainer, values["train/epoch_loss"]),
+                time.monotonic() - self._epoch_began,
+            )
+            self._print(trainer, f"epoch {trainer.epoch + 1} done  mean {loss}  in {took:.1f} s")
+        if "val/loss" in values:
+            figures = {k: v for k, v in values.items() if not k.startswith("val/tokens")}
+            if sum(key.startswith("val/loss/") for key in figures) == 1:  # The one task is all.
+                figures = {key: value for key, value in figures.items() if key.count("/") == 1}
+            shown = "  ".join(f"{key} {value:.5g}" for key, value in figures.items())
+            self._print(trainer, f"step {trainer.step}  {shown}")
+
+    def log_text(self, trainer: Trainer, tag: str, text: str) -> None:
+        if tag == "samples/0":
+            self._print(trainer, f"--- sample at step {trainer.step} ---\n{text}\n---")
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = None
+
+    def _status(self, trainer: Trainer, loss: float | None) -> str:
+        epochs = -(-trainer.total_steps // trainer.steps_per_epoch)
+        parts = [
+            f"epoch {trainer.epoch + 1}/{epochs}",
+            f"step {trainer.step}/{trainer.total_steps}",
+        ]
+        if loss is not None:
+            parts.append(_loss(trainer, loss))
+        if self._first and trainer.step > self._first[1]:
+            seconds = (time.monotonic() - self._first[0]) / (trainer.step - self._first[1])
+            left = datetime.timedelta(seconds=round(seconds * (trainer.total_steps - trainer.step)))
+            parts += [f"{1000 * seconds:.0f} ms/step", f"{left} left"]
+        return "  ".join(parts)
+
+    def _print(self, trainer: Trainer, text: str) -> None:
+        if trainer.is_main_process:
+            console = self._bar.console if self._bar else Console(stderr=True)
+            console.out(printable(text), highlight=False)
+
+
+def _loss(trainer: Trainer, loss: float) -> str:
+    return f"loss {loss:.4f}" + (f"  ppl {perplexity(loss):.5g}" if trainer.perplexity else "")

@@ -1,0 +1,113 @@
+"""`SampleGenerator`: shows what the model makes of fixed prompts as it learns."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxtrain.errors import ConfigError
+from jaxtrain.training import processes
+from jaxtrain.training.callbacks.callback import Callback
+from jaxtrain.training.intervals import Every, Interval
+from jaxtrain.training.run_folder import write_file
+
+if TYPE_CHECKING:
+    from jaxtrain.training.trainer import Trainer
+
+SampleFn = Callable[[Any, Sequence[Any], jax.Array], Sequence[Any]]
+"""`sample_fn(model, prompts, key)`: a string, a uint8 image or another array for each prompt."""
+
+
+class SampleGenerator(Callback):
+    """Samples at an interval and at the run's last step, into files and to the loggers.
+
+    It uses the averaged weights if there are any, and a key of its own that never changes.
+
+    Args:
+        sample_fn: see `SampleFn`. Every process calls it.
+        every: the interval; 0 for never.
+        prompts: by default the first `count` validation rows, as dicts, or else training rows.
+        seed: makes the key.
+        sample_dir: by default `samples/` in the run folder.
+    """
+
+    def __init__(
+        self,
+        sample_fn: SampleFn,
+        every: Every = 500,
+        *,
+        prompts: Sequence[Any] | None = None,
+        count: int = 4,
+        seed: int = 0,
+        sample_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.sample_fn, self.every = sample_fn, Interval.parse(every, "every")
+        self.prompts, self.count, self.seed = prompts, count, seed
+        self.sample_dir = None if sample_dir is None else Path(sample_dir).absolute()
+
+    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        is_on = self.every.steps or self.every.epochs
+        is_last = trainer.step == trainer.total_steps
+        if self.every.due(trainer.step, trainer.steps_per_epoch) or (is_on and is_last):
+            self.sample(trainer)
+
+    def sample(self, trainer: Trainer) -> None:
+        """Samples now."""
+        if self.prompts is None:
+            self.prompts = _first_rows(trainer, self.count)
+        samples = self.sample_fn(trainer.state.ema_model, self.prompts, jax.random.key(self.seed))
+        samples = [samples] if isinstance(samples, str) else list(jax.device_get(samples))
+        folder = self.sample_dir or (trainer.run_dir and trainer.run_dir / "samples")
+        if not trainer.is_main_process:
+            return
+        for number, sample in enumerate(samples):
+            if isinstance(sample, str):
+                trainer.log_text(f"samples/{number}", sample)
+            elif _is_image(sample):
+                trainer.log_image(f"samples/{number}", sample)
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_samples(folder / f"step_{trainer.step:08d}", samples)
+
+
+def _is_image(sample: Any) -> bool:
+    is_bytes = isinstance(sample, np.ndarray) and sample.dtype == np.uint8 and sample.ndim >= 2
+    return is_bytes and sample.shape[2:] in ((), (1,), (3,), (4,))
+
+
+def write_samples(stem: Path, samples: Sequence[Any]) -> None:
+    """Writes texts to `STEM.txt`, images to `STEM_N.png` and other arrays to `STEM_N.npy`."""
+    from PIL import Image
+
+    texts = []
+    for number, sample in enumerate(samples):
+        if _is_image(sample):
+            pixels = sample[..., 0] if sample.shape[2:] == (1,) else sample
+            Image.fromarray(pixels).save(f"{stem}_{number}.png")
+        elif isinstance(sample, np.ndarray | np.generic):
+            np.save(f"{stem}_{number}.npy", sample, allow_pickle=False)
+        else:
+            text = sample if isinstance(sample, str) else json.dumps(sample, default=str)
+            texts.append(f"--- sample {number} ---\n{text}\n")
+    if texts:
+        write_file(stem.with_suffix(".txt"), "\n".join(texts))
+
+
+def _first_rows(trainer: Trainer, count: int) -> list[dict[str, Any]]:
+    """Process 0's choice, so that all processes sample from the same prompts."""
+    if count < 1:
+        raise ConfigError(f"SampleGenerator: count is {count}. It must be at least 1.")
+    loader = next(iter(trainer.evaluator.loaders.values())) if trainer.evaluator else trainer.loader
+    rows: list[dict[str, Any]] = []
+    for batch in loader.sweep():
+        for row in np.flatnonzero(batch["task_id"] >= 0):
+            rows.append(jax.tree.map(lambda x, row=row: x[row] if np.ndim(x) else x, batch))
+        if len(rows) >= count:
+            break
+    return processes.gather(rows[:count])[0]

@@ -1,0 +1,46 @@
+"""Which devices a trainer uses, and how it takes a state onto them."""
+
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxtrain.core.sharding import check_batch_size, make_mesh, mesh_of, state_shardings
+from jaxtrain.core.state import TrainState
+
+logger = logging.getLogger(__name__)
+
+
+def choose_mesh(mesh: Mesh | None, state: TrainState, batch_size: int, accumulation: int) -> Mesh:
+    """The given mesh, else the state's, else data parallelism over all that the batch allows."""
+    mesh = mesh or mesh_of(state)
+    if mesh is None:
+        count = available = jax.device_count()
+        if jax.process_count() == 1:
+            rows = batch_size // max(accumulation, 1)
+            count = max(n for n in range(1, available + 1) if rows % n == 0)
+        if count < available:
+            logger.warning(
+                "Using %d of %d devices. To use all, make batch_size a multiple of %d.",
+                *(count, available, available * accumulation),
+            )
+        mesh = make_mesh(data=count)
+    check_batch_size(batch_size, max(accumulation, 1), mesh)
+    return mesh
+
+
+def adopt_state(state: TrainState, mesh: Mesh) -> TrainState:
+    """The state laid out on `mesh` and safe to donate: no array in it stands twice."""
+    seen: set[int] = set()
+
+    def adopt(leaf: Any, sharding: Any) -> jax.Array:
+        if getattr(leaf, "sharding", None) != sharding:
+            return jax.device_put(leaf, sharding, may_alias=False)
+        if id(leaf) in seen:
+            return jnp.copy(leaf)
+        seen.add(id(leaf))
+        return leaf
+
+    return jax.tree.map(adopt, state, state_shardings(state, mesh))

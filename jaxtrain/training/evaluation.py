@@ -1,0 +1,132 @@
+"""One pass over the validation sets, in which every row counts once."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxtrain.core.compile import EvalStep, use_mesh
+from jaxtrain.core.placement import place_batch, without_text
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.loader import TaskLoader
+from jaxtrain.errors import ConfigError
+from jaxtrain.training import processes
+from jaxtrain.training.tally import Tally, perplexity
+
+
+class Metric(Protocol):
+    """A figure that is no mean, such as macro-F1 or BLEU. It runs on the host."""
+
+    def reset(self) -> None:
+        """Forgets all rows."""
+
+    def update(self, predictions: Any, batch: dict[str, Any]) -> None:
+        """Takes `predict_fn`'s result and its batch: every process's rows, with no padding."""
+
+    def compute(self) -> float | Mapping[str, float]:
+        """One figure, logged as `val/NAME`, or several, as `val/NAME/KEY`."""
+
+
+class Evaluator:
+    """Evaluates states on one loader or on several named ones."""
+
+    def __init__(
+        self,
+        step: EvalStep,
+        loaders: TaskLoader | Mapping[str, TaskLoader],
+        mesh: Mesh,
+        predict_fn: Callable[[Any, Any], Any] | None,
+        metrics: Mapping[str, Metric],
+        with_perplexity: bool,
+    ) -> None:
+        if bool(metrics) != (predict_fn is not None):
+            raise ConfigError("predict_fn and metrics go together: pass both, or neither.")
+        self.loaders = dict(loaders) if isinstance(loaders, Mapping) else {"": loaders}
+        self.metrics = metrics
+        self._step, self._mesh, self._with_perplexity = step, mesh, with_perplexity
+
+        def predict(state: TrainState, batch: Any) -> Any:
+            with use_mesh(mesh):
+                return predict_fn and predict_fn(state.ema_model, batch)
+
+        self._predict = jax.jit(predict, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    def task_names(self) -> list[str]:
+        """The names that figures by task are logged under."""
+        return [name for group in self.loaders for name in self._names(group)]
+
+    def metric_names(self, state: TrainState) -> list[str]:
+        """The names of the loss's own metrics in evaluation."""
+        return self._step.metric_names(state, next(self._batches())[1])
+
+    def run(
+        self,
+        state: TrainState,
+        limit: int | None = None,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> dict[str, float] | None:
+        """The `val/` figures of the first `limit` batches; None if it was `interrupted`."""
+        tally, unread = Tally(), []
+        for metric in self.metrics.values():
+            metric.reset()
+        for index, (group, batch) in enumerate(itertools.islice(self._batches(), limit)):
+            if interrupted():
+                return None
+            unread.append((self._step(state, batch, index)["rows"], self._names(group)))
+            if self.metrics:
+                self._update_metrics(state, batch)
+            if len(unread) > 1:  # Reading one batch behind keeps the device busy.
+                tally.add(*unread.pop(0))
+        tally.add(*unread.pop())
+
+        results = {**tally.means("val"), **tally.weights("val")}
+        if self._with_perplexity and "val/loss" in results:
+            results["val/perplexity"] = perplexity(results["val/loss"])
+        for name, metric in self.metrics.items():
+            value = metric.compute()
+            if isinstance(value, Mapping):
+                results |= {f"val/{name}/{key}": float(part) for key, part in value.items()}
+            else:
+                results[f"val/{name}"] = float(value)
+        return results
+
+    def _batches(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        return (
+            (group, batch) for group, loader in self.loaders.items() for batch in loader.sweep()
+        )
+
+    def _names(self, group: str) -> list[str]:
+        tasks = self.loaders[group].task_names
+        if not group:
+            return tasks
+        return [group] if len(tasks) == 1 else [f"{group}/{task}" for task in tasks]
+
+    def _update_metrics(self, state: TrainState, batch: dict[str, Any]) -> None:
+        placed = place_batch(without_text(batch), self._mesh, maskable=True)
+        predictions = jax.device_get(self._predict(state, placed))
+        parts = processes.gather(batch)
+        whole = jax.tree.map(lambda *x: np.concatenate(x), *parts) if parts[1:] else batch
+        real = whole["task_id"] >= 0
+        rows = len(placed["task_id"])
+
+        def unpadded(values: Any) -> np.ndarray:
+            if np.shape(values)[:1] != (rows,):
+                raise ValueError(
+                    f"predict_fn gave an array of shape {np.shape(values)} for a batch of {rows} "
+                    "rows. Each of its results needs one entry per row."
+                )
+            # Each process's rows may have been padded further, to divide by its devices.
+            by_process = values.reshape(len(parts), -1, *values.shape[1:])
+            return np.concatenate(by_process[:, : len(batch["task_id"])])[real]
+
+        predictions = jax.tree.map(unpadded, predictions)
+        whole = jax.tree.map(
+            lambda x: np.asarray(x)[real] if np.ndim(x) else x,
+            whole,
+            is_leaf=lambda x: isinstance(x, list),
+        )
+        for metric in self.metrics.values():
+            metric.update(predictions, whole)

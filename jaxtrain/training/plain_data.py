@@ -1,0 +1,72 @@
+"""Callback state as JSON that comes back exactly as it went in, with no pickle."""
+
+import base64
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+_TAG = "__type__"
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def encode(value: Any) -> Any:
+    """A deep copy that `json.dumps` accepts. Arrays come back from `decode` as NumPy's.
+
+    Raises:
+        TypeError: for anything but numbers, text, bytes, arrays and the usual containers.
+    """
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _encode_array(np.asarray(value))
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [encode(item) for item in value]
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and key != _TAG for key in value):
+            return {key: encode(item) for key, item in value.items()}
+        return {_TAG: "dict", "items": [[encode(k), encode(v)] for k, v in value.items()]}
+    if isinstance(value, bytes):
+        return {_TAG: "bytes", "data": base64.b64encode(value).decode()}
+    if isinstance(value, collections.deque):
+        return {_TAG: "deque", "items": encode(list(value)), "maxlen": value.maxlen}
+    for name, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return {_TAG: name, "items": encode(list(value))}
+    raise TypeError(
+        f"a {type(value).__name__} cannot be stored. Use numbers, text, arrays, and lists, "
+        "tuples, sets or dicts of them."
+    )
+
+
+def _encode_array(array: np.ndarray) -> dict[str, Any]:
+    if array.dtype.kind in "OSU":
+        return {_TAG: "objects", "items": encode(array.ravel().tolist()), "shape": array.shape}
+    data = base64.b64encode(array.tobytes()).decode()
+    return {_TAG: "array", "dtype": array.dtype.name, "shape": array.shape, "data": data}
+
+
+def decode(value: Any) -> Any:
+    """The inverse of `encode`."""
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    match value.get(_TAG):
+        case None:
+            return {key: decode(item) for key, item in value.items()}
+        case "dict":
+            return dict(decode(value["items"]))
+        case "bytes":
+            return base64.b64decode(value["data"])
+        case "deque":
+            return collections.deque(decode(value["items"]), value["maxlen"])
+        case "objects":
+            return np.fromiter(decode(value["items"]), object).reshape(value["shape"])
+        case "array":
+            flat = np.frombuffer(base64.b64decode(value["data"]), np.dtype(value["dtype"]))
+            return flat.reshape(value["shape"]).copy()[()]
+        case name:
+            return _SEQUENCES[name](decode(value["items"]))

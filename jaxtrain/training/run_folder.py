@@ -1,0 +1,115 @@
+"""The run folder: its format version, its lock, and safe writes into it. Imports no JAX."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxtrain import __version__
+from jaxtrain.errors import CheckpointError, ConfigError
+
+FORMAT = 1
+MARKER = "run.json"
+_OUR_NAMES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "tokenizer.json",
+    "checkpoints",
+    "tensorboard",
+    "samples",
+)
+
+
+def stamp() -> dict[str, Any]:
+    """The keys that say who wrote a folder or a checkpoint."""
+    return {"format": FORMAT, "jaxtrain": __version__}
+
+
+def check_format(file: Path) -> None:
+    """Refuses a JSON file stamped with a later format. Damage is for the caller to find."""
+    try:
+        stored = json.loads(file.read_bytes())
+        newer = stored["format"] > FORMAT
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return
+    if newer:
+        raise CheckpointError(
+            f"{file.parent} has format {stored['format']}, written by jaxtrain "
+            f"{stored.get('jaxtrain', '(version unknown)')}. This is jaxtrain {__version__}, "
+            f"which reads formats up to {FORMAT}. Upgrade jaxtrain to open it."
+        )
+
+
+def is_run(folder: Path) -> bool:
+    """Whether `folder` is a run folder. Raises CheckpointError for one of a later format."""
+    check_format(folder / MARKER)
+    return (folder / MARKER).is_file()
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """The steps that a run has checkpoints for, whole or not, oldest first."""
+    names = {path.name.removesuffix(".replaced") for path in folder.glob("checkpoints/*")}
+    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+
+
+def claim(folder: Path) -> contextlib.ExitStack:
+    """Creates or opens a run folder, and locks it until the result is closed.
+
+    The lock is the operating system's, so it ends with the process however that dies.
+    """
+    if not is_run(folder) and (taken := [n for n in _OUR_NAMES if (folder / n).exists()]):
+        raise ConfigError(
+            f"run_dir {folder} is no jaxtrain run (it has no {MARKER}), yet it holds "
+            f"{', '.join(taken)}, which a run would overwrite. Choose another run_dir."
+        )
+    held = contextlib.ExitStack()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        if not is_run(folder):
+            write_file(folder / MARKER, json.dumps(stamp()) + "\n")
+    except filelock.Timeout:
+        raise CheckpointError(
+            f"{folder} is locked: another run is writing to it. Wait for that one to end, or "
+            "choose another run_dir."
+        ) from None
+    except OSError as error:
+        held.close()
+        raise ConfigError(f"run_dir {folder} cannot be written: {error}") from error
+    return held
+
+
+def write_file(path: Path, text: str) -> None:
+    """Replaces a file in one move, so that a kill leaves either the old or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or `path-2`, `path-3` and so on: the first that does not exist."""
+    candidate, number = path, 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.name}-{number}")
+    return candidate

@@ -1,0 +1,302 @@
+"""`Trainer`: what users and callbacks see of a run. The order of events is in `loop.py`."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxtrain.core.compile import make_eval_step, make_train_step
+from jaxtrain.core.loss import LossFn
+from jaxtrain.core.optimizers import logged_rate
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.loader import TaskLoader
+from jaxtrain.errors import ConfigError
+from jaxtrain.training import processes, run_folder
+from jaxtrain.training.callbacks.callback import Callback, Logger
+from jaxtrain.training.callbacks.defaults import with_essentials
+from jaxtrain.training.callbacks.handler import CallbackHandler
+from jaxtrain.training.callbacks.monitor import Monitor
+from jaxtrain.training.devices import adopt_state, choose_mesh
+from jaxtrain.training.evaluation import Evaluator, Metric
+from jaxtrain.training.intervals import Every, Interval
+from jaxtrain.training.loop import Loop
+from jaxtrain.training.monitored_keys import check_monitors, default_key
+from jaxtrain.training.progress import Progress
+from jaxtrain.training.saver import Saver
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+class Trainer:
+    """Runs the compiled step over a loader, with evaluation, callbacks and exact resume.
+
+    Args:
+        state: the state to start from. One that is on `mesh` already is donated, not copied.
+        loss_fn: as for `train_step`.
+        loader: the training batches.
+        val_loader: one loader, or several by name.
+        callbacks: None means `default_callbacks()`. With a `run_dir`, a `ModelCheckpoint` and a
+            `JSONLLogger` are added unless the list has them.
+        run_dir: where the run is kept. Without it nothing is written.
+        accumulation: microbatches in a step.
+        compute_dtype: the dtype that `loss_fn` gets the parameters in.
+        mesh: by default the state's own, or else data parallelism over all devices.
+        log_every, eval_every: steps, `"N epochs"`, a list of both, or 0 for the last step only.
+        predict_fn: `predict_fn(model, batch)` gives `[rows, ...]` arrays for `metrics`.
+        metrics: host-side objects with `reset`, `update` and `compute`, by name.
+        sanity_batches: validation batches that run before a new run's first step.
+        max_skipped: this many non-finite steps in a row end the run with a NonFiniteError.
+        perplexity: whether `exp(loss)` is worth reporting.
+
+    Attributes:
+        step: steps taken. `epoch` and `batch_idx`, the place within it, count from 0.
+        batch: this process's rows of the current step, on the host.
+        metrics: the latest step's, as device scalars that wait for it only when read.
+        grads: the gradients, from `on_after_backward` to `on_before_zero_grad`.
+        epoch_metrics: the `train/` means of the latest finished epoch.
+        val_results: the `val/` figures of the latest evaluation.
+        recent_loss: a loss from one step back, as a float that costs no wait.
+        stop_reason, exception: why `fit` is ending early, if it is.
+    """
+
+    def __init__(
+        self,
+        state: TrainState,
+        loss_fn: LossFn,
+        loader: TaskLoader,
+        val_loader: TaskLoader | Mapping[str, TaskLoader] | None = None,
+        callbacks: Iterable[Callback] | None = None,
+        run_dir: PathLike | None = None,
+        *,
+        accumulation: int = 1,
+        compute_dtype: DTypeLike | None = None,
+        mesh: Mesh | None = None,
+        log_every: Every = 50,
+        eval_every: Every = "1 epoch",
+        predict_fn: Callable[[Any, Any], Any] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        sanity_batches: int = 2,
+        max_skipped: int = 5,
+        perplexity: bool = True,
+    ) -> None:
+        validation = val_loader.values() if isinstance(val_loader, Mapping) else [val_loader]
+        for given in (loader, *filter(None, validation)):
+            if not isinstance(given, TaskLoader):
+                raise ConfigError(
+                    f"A loader is a {type(given).__name__}. Exact resume needs batches by step: "
+                    "wrap the dataset as jaxtrain.TaskLoader(dataset, batch_size=...)."
+                )
+        self.loader = loader
+        self.run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        self.log_every = Interval.parse(log_every, "log_every")
+        self.eval_every = Interval.parse(eval_every, "eval_every")
+        self.sanity_batches, self.max_skipped = sanity_batches, max_skipped
+        self.perplexity = perplexity
+        self.process_index, self.is_main_process = jax.process_index(), jax.process_index() == 0
+        self.mesh = choose_mesh(mesh, state, loader.batch_size, accumulation)
+        self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), self)
+
+        options: Any = {"mesh": self.mesh, "compute_dtype": compute_dtype, "per_row": True}
+        self.train_step = make_train_step(loss_fn, accumulation, **options)
+        self.evaluator = None
+        if val_loader:
+            step = make_eval_step(loss_fn, **options)
+            self.evaluator = Evaluator(
+                step, val_loader, self.mesh, predict_fn, metrics or {}, perplexity
+            )
+        for monitor in self.callbacks.of_type(Monitor):
+            monitor.monitor = monitor.monitor or default_key(self)
+
+        self.batch: Any = None
+        self.batch_step = self.total_steps = self.epoch = self.batch_idx = 0
+        self.grads: Any = None
+        self.metrics: dict[str, Any] = {}
+        self.epoch_metrics: dict[str, float] = {}
+        self.val_results: dict[str, float] = {}
+        self.recent_loss: float | None = None
+        self.stop_reason: str | None = None
+        self.exception: BaseException | None = None
+        self.progress = Progress(step=int(state.step))
+        self.saver = Saver(self)
+        self._loop: Loop | None = None
+        self._is_current = False  # Whether memory, and not the run folder, says where the run is.
+        self._warned_of: set[str] = set()
+
+        self._state = state
+        self.callbacks.fire("on_setup_parallel_model")
+        self.state = self._state
+        self.callbacks.fire("on_after_trainer_initialized")
+
+    @property
+    def state(self) -> TrainState:
+        """The current state, which may be replaced. Its arrays die at the next step."""
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._state = adopt_state(state, self.mesh)
+
+    @property
+    def step(self) -> int:
+        """The number of steps taken, known without asking the device."""
+        return self.progress.step
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The length of the loader."""
+        return len(self.loader)
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The row numbers of `batch` within their tasks; -1 for padding."""
+        return self.loader.indices(self.batch_step)
+
+    @property
+    def lr(self) -> float | None:
+        """The latest step's rate times `state.lr_scale`, if the optimizer tells it."""
+        rate = logged_rate(self.state.opt_state)
+        return None if rate is None else float(np.asarray(rate) * np.asarray(self.state.lr_scale))
+
+    def fit(self, steps: int | None = None, epochs: int | None = None) -> TrainState:
+        """Trains until `steps` or `epochs` in total, going on from any checkpoint in `run_dir`.
+
+        Raises:
+            Interrupted: after SIGTERM or Ctrl-C, once the step is finished and saved.
+            NonFiniteError: after `max_skipped` non-finite steps in a row.
+            CheckpointError: if a save fails, the folder is in use, or every checkpoint is damaged.
+        """
+        length = steps if epochs is None else epochs
+        if length is None or (steps, epochs).count(None) != 1 or length < 0 or length % 1:
+            raise ConfigError(f"Give fit one whole number: steps ({steps}) or epochs ({epochs}).")
+        self.total_steps = int(length) * (1 if epochs is None else self.steps_per_epoch)
+        self.stop_reason = self.exception = None
+        with contextlib.ExitStack() as held:
+            is_new = not self._is_current
+            if (folder := self.run_dir) is not None:
+                processes.on_main(lambda: bool(held.enter_context(run_folder.claim(folder))))
+                is_new = is_new and not self.saver.resume(folder)
+            check_monitors(self)
+            if is_new and self.evaluator and self.sanity_batches:
+                self.callbacks.fire("on_sanity_check_begin")
+                results = self.evaluator.run(self.state, limit=self.sanity_batches)
+                self.callbacks.fire("on_sanity_check_end", results)
+            self._loop, self._is_current = Loop(self), False
+            try:
+                self._loop.run()
+            finally:
+                self._loop = None
+        # Hooks may change the state after the last save; a further `fit` must not train on that.
+        self._is_current = self.run_dir is None
+        return self.state
+
+    def evaluate(self) -> dict[str, float]:
+        """The `val/` figures over every validation row. Inside `fit`, they are logged too."""
+        return self.run_evaluation(interrupted=lambda: False) or {}
+
+    def stop(self, reason: str = "stop() was called") -> None:
+        """Ends `fit` after this step, which is logged, evaluated and saved."""
+        if self.stop_reason is None:
+            self.stop_reason = reason
+            logger.info("Stopping at step %d: %s.", self.step, reason)
+
+    def request_save(self) -> None:
+        """Asks for a checkpoint in the run folder, once this step's hooks have all run."""
+        self.saver.is_requested = True
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Sends numbers to every `Logger`. A key keeps the first value that it got at a step."""
+        fresh = {}
+        for key, value in values.items():
+            if key not in self.progress.logged:
+                fresh[key] = _number(key, value)
+            elif key not in self._warned_of:
+                self._warned_of.add(key)
+                logger.warning("%s is logged twice at step %d; the first stands.", key, self.step)
+        if fresh:
+            self.progress.logged += fresh
+            self.callbacks.fire("log", fresh)
+
+    def log_text(self, tag: str, text: str) -> None:
+        """Sends text to every `Logger` that can show it."""
+        for target in self.callbacks.of_type(Logger):
+            target.log_text(self, tag, text)
+
+    def log_image(self, tag: str, image: np.ndarray) -> None:
+        """Sends a uint8 `[height, width, channels]` image to every `Logger` that can show it."""
+        for target in self.callbacks.of_type(Logger):
+            target.log_image(self, tag, image)
+
+    def save_model(self, path: PathLike) -> None:
+        """Writes the weights alone to the folder `path`."""
+        self.saver.save_to(Path(path), weights_only=True)
+
+    def load_model(self, path: PathLike, checkpoint: int | str = "latest") -> None:
+        """Takes the weights alone from a saved model, a checkpoint or a run folder."""
+        self.saver.load_weights(self.saver.find(Path(path), checkpoint))
+
+    def save_checkpoint(self, path: PathLike) -> None:
+        """Writes the state, the loop's place and the callbacks' states to the folder `path`."""
+        self.saver.save_to(Path(path), weights_only=False)
+
+    def load_checkpoint(self, path: PathLike, checkpoint: int | str = "latest") -> None:
+        """Takes everything from a checkpoint or a run folder; `fit` then goes on from there."""
+        if self._loop is not None:
+            raise ConfigError("load_checkpoint cannot be called during fit; load_model can.")
+        folder = self.saver.find(Path(path), checkpoint)
+        self.saver.load(folder)
+        if self.run_dir and max(run_folder.saved_steps(self.run_dir), default=0) > self.step:
+            raise ConfigError(
+                f"{self.run_dir} has checkpoints later than step {self.step}, which going on from "
+                "there would overwrite. Load it into a trainer with another run_dir."
+            )
+        self._is_current = True
+
+    # The rest is for the loop and the saver.
+
+    def advance(self, state: TrainState) -> None:
+        """Takes the state that a step returned."""
+        self._state = state
+        self.progress.step += 1
+        self.progress.logged = []
+
+    def set_progress(self, progress: Progress) -> None:
+        """Puts the trainer where a checkpoint was taken."""
+        self.progress = progress
+        self.epoch, self.batch_idx = divmod(max(progress.step - 1, 0), self.steps_per_epoch)
+
+    def catch_up(self) -> None:
+        """Adds the steps that the host has not yet read to `progress`."""
+        if self._loop is not None:
+            self._loop.read_metrics()
+
+    def run_evaluation(self, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+        """`evaluate`, giving up with None as soon as `interrupted()` is true."""
+        if self.evaluator is None:
+            raise ConfigError("There is nothing to evaluate on. Give the Trainer a val_loader.")
+        self.callbacks.fire("on_evaluate_begin")
+        results = self.evaluator.run(self.state, interrupted=interrupted)
+        if results is not None:
+            self.val_results = results
+            self.callbacks.fire("on_evaluate_end", results)
+            if self._loop is not None:
+                self.log({k: v for k, v in results.items() if k not in self.progress.logged})
+        return results
+
+
+def _number(key: str, value: Any) -> float:
+    number = np.asarray(value)
+    if key == "step" or number.size != 1 or number.dtype.kind in "OSU":
+        raise ValueError(
+            f"trainer.log got {key!r}: {value!r:.60}. It takes single numbers, under any key but "
+            "'step'; see also log_text and log_image."
+        )
+    return int(number.item()) if number.dtype.kind in "biu" else float(number.item())
