@@ -32,7 +32,7 @@ def make_schedule(
     if not 0 <= decay_fraction <= 1:
         raise ConfigError(f"decay_fraction is {decay_fraction}. It must be from 0 to 1.")
     end = decay_steps or 0
-    start = max(warmup_steps, end - round(decay_fraction * end) if name == "wsd" else 0)
+    start = max(warmup_steps, end - max(round(decay_fraction * end), 1) if name == "wsd" else 0)
     length = max(end - start, 1)
     fall = {
         "cosine": optax.cosine_decay_schedule(1.0, length),
