@@ -26,6 +26,14 @@ _PUBLIC = {
     "training.callbacks.tensorboard": ["TensorBoardLogger"],
     "training.callbacks.progress_bar": ["ProgressBar"],
     "training.callbacks.samples": ["SampleGenerator"],
+    "training.callbacks.functions": ["on"],
+    "training.callbacks.learning_rate": ["LearningRateScheduler", "ReduceLROnPlateau"],
+    "training.callbacks.diagnostics": [
+        "GradientMonitor",
+        "MemoryMonitor",
+        "ThroughputMonitor",
+        "Profiler",
+    ],
     "recipes.recipe": ["Recipe"],
     "recipes.loading": ["load"],
     "errors": [

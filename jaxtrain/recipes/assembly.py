@@ -15,7 +15,7 @@ from jaxtrain.core.sharding import check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader import TaskLoader
 from jaxtrain.errors import ConfigError
-from jaxtrain.recipes.recipe import Recipe, call_target
+from jaxtrain.recipes.recipe import Recipe, call_target, import_target
 from jaxtrain.recipes.run_record import RunRecord
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.defaults import default_callbacks
@@ -126,6 +126,9 @@ def _callbacks(config: Config, recipe: Recipe) -> list[Callback]:
     own = list(recipe.callbacks)
     for number, entry in enumerate(config.callbacks):
         arguments = {key: value for key, value in entry.items() if key != "target"}
+        for key, value in arguments.items():
+            if key.endswith("_fn") and isinstance(value, str):
+                arguments[key] = import_target(value, f"callbacks.{number}.{key}")
         own.append(call_target(entry["target"], f"callbacks.{number}", arguments=arguments))
     samples = None
     if recipe.sample_fn and config.samples.every:

@@ -31,8 +31,11 @@ def choose_mesh(mesh: Mesh | None, state: TrainState, batch_size: int, accumulat
     return mesh
 
 
-def adopt_state(state: TrainState, mesh: Mesh) -> TrainState:
-    """The state laid out on `mesh` and safe to donate: no array in it stands twice."""
+def adopt_state(state: TrainState, mesh: Mesh, placed: TrainState | None) -> TrainState:
+    """The state laid out on `mesh` and safe to donate: no array in it stands twice.
+
+    `placed` is an earlier result, whose layout is reused: a callback may do this on every step.
+    """
     seen: set[int] = set()
 
     def adopt(leaf: Any, sharding: Any) -> jax.Array:
@@ -43,4 +46,6 @@ def adopt_state(state: TrainState, mesh: Mesh) -> TrainState:
         seen.add(id(leaf))
         return leaf
 
+    if placed is not None and jax.tree.structure(placed) == jax.tree.structure(state):
+        return jax.tree.map(lambda leaf, old: adopt(leaf, old.sharding), state, placed)
     return jax.tree.map(adopt, state, state_shardings(state, mesh))

@@ -5,6 +5,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from jaxtrain.errors import ConfigError, did_you_mean
+from jaxtrain.training.callbacks.functions import FunctionCallback
 from jaxtrain.training.callbacks.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def check_monitors(trainer: "Trainer") -> None:
     # A host-side metric may give several figures, whose names only `compute` knows.
     families = tuple(f"val/{name}/" for name in getattr(trainer.evaluator, "metrics", ()))
     has_own = any(
-        not type(c).__module__.startswith("jaxtrain.training") or hasattr(c, "function")
+        not type(c).__module__.startswith("jaxtrain.training") or isinstance(c, FunctionCallback)
         for c in trainer.callbacks
     )
     for monitor in wanted:

@@ -131,9 +131,9 @@ class Trainer:
         self._is_current = False  # Whether memory, and not the run folder, says where the run is.
         self._warned_of: set[str] = set()
 
-        self._state = state
+        self._state, self._is_placed = state, False
         self.callbacks.fire("on_setup_parallel_model")
-        self.state = self._state
+        self._state, self._is_placed = adopt_state(self._state, self.mesh, None), True
         self.callbacks.fire("on_after_trainer_initialized")
 
     @property
@@ -143,7 +143,7 @@ class Trainer:
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._state = adopt_state(state, self.mesh)
+        self._state = adopt_state(state, self.mesh, self._state) if self._is_placed else state
 
     @property
     def step(self) -> int:
