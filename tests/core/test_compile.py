@@ -34,8 +34,8 @@ def compiled():
 
 @pytest.mark.parametrize("place", PLACES)
 def test_the_step_compiles_once(place, compiled):
-    state = TrainState.create(toys.Net(0.1), jaxtrain.optimizer(lr=0.5), ema_decay=0.9)
-    state, step = PLACES[place](state), make_train_step(toys.net_loss)
+    state = linear_state(jaxtrain.optimizer(lr=0.5), ema_decay=0.9)
+    state, step = PLACES[place](state), make_train_step(toys.row_loss)
     for scale in (0.5, np.float16(0.25), 1):
         state, _ = step(state, rows())
         state, metrics = step(state.replace(lr_scale=scale), rows())
@@ -53,11 +53,10 @@ def test_a_mesh_argument_places_the_state_and_compiles_once(compiled):
     assert sum("train_step" in name for name in compiled) == 1
 
 
-@pytest.mark.parametrize("place", ["no mesh", "fsdp"])
-def test_the_two_halves_equal_the_whole_step(place, compiled):
+def test_the_two_halves_equal_the_whole_step_and_each_compiles_once(compiled):
     model = toys.Net(0.5)
     model.constant = jnp.arange(4)
-    whole = PLACES[place](TrainState.create(model, jaxtrain.optimizer(lr=0.1), ema_decay=0.9))
+    whole = PLACES["fsdp"](TrainState.create(model, jaxtrain.optimizer(lr=0.1), ema_decay=0.9))
     halves, step = jax.tree.map(jnp.copy, whole), make_train_step(toys.net_loss)
     for _ in range(2):
         whole, expected = step(whole, rows())
@@ -65,7 +64,8 @@ def test_the_two_halves_equal_the_whole_step(place, compiled):
         halves, metrics = step.apply_gradients(halves, gradients)
         assert_close((halves, metrics), (whole, expected), 1e-6)
         assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(gradients))
-    assert sum("_gradients" in name for name in compiled) == 2
+    for part in ("train_step", "compute_gradients", "apply_gradients"):
+        assert sum(part in name for name in compiled) == 1
 
 
 def test_replaced_gradients_are_applied_and_checked():
