@@ -1,6 +1,14 @@
 """Settings for the whole suite. They must be in place before JAX is imported."""
 
+import collections
+import contextlib
+import io
+import json
+import logging
 import os
+import sys
+import warnings
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,3 +30,68 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keeps tokens and compiled programs out of the developer's own cache."""
     os.environ["JAXTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+Result = collections.namedtuple("Result", "status out err")
+
+
+@contextlib.contextmanager
+def _process_state_restored():
+    """Undoes what a command sets for its whole process."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    logger = logging.getLogger("jaxtrain")
+    level = logger.level
+    names = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+    options = {name: getattr(jax.config, name) for name in names}
+    compilation_cache.reset_cache()
+    try:
+        with (
+            warnings.catch_warnings(),
+            mock.patch.multiple(logger, handlers=[], propagate=logger.propagate),
+            mock.patch.object(sys, "path", list(sys.path)),
+            mock.patch("jaxtrain.cli.cpu.keep_freed_memory"),  # It cannot be undone.
+        ):
+            yield
+    finally:
+        logger.setLevel(level)
+        for name, value in options.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+
+@pytest.fixture(scope="session")
+def command(private_cache):
+    """`command("eval", run, status=0)` runs a command in this process: (status, out, err).
+
+    It asserts the exit status, unless `status` is None.
+    """
+    from jaxtrain.main import main
+
+    def run(*arguments, status=0):
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            _process_state_restored(),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            try:
+                found = main([str(argument) for argument in arguments])
+            except SystemExit as ending:
+                found = ending.code
+        assert status in (None, found), err.getvalue()
+        return Result(found, out.getvalue(), err.getvalue())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def logged():
+    """`logged(run_dir, key)` gives a key of metrics.jsonl as {step: value}."""
+
+    def read(run_dir, key):
+        lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+        return {line["step"]: line[key] for line in lines if key in line}
+
+    return read

@@ -7,19 +7,21 @@ from pathlib import Path
 
 from jaxtrain.cli import runtime
 from jaxtrain.cli.source import open_source
-from jaxtrain.config.schema import Task
+from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import task_name
 from jaxtrain.errors import ConfigError, printable
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the `val/` figures of a checkpoint."""
+    if arguments.data == "":
+        raise ConfigError("--data is empty. Give a file, a folder or a glob.")
     config = runtime.tune_cpu(open_source(arguments.source))
     runtime.start_jax()
     import jax
 
     from jaxtrain.core.sharding import make_mesh
-    from jaxtrain.recipes import assembly
+    from jaxtrain.recipes import assembly, lm
     from jaxtrain.recipes.loading import load_state
     from jaxtrain.recipes.recipe import make_recipe
     from jaxtrain.training import checkpoint, checkpoint_shelf
@@ -27,14 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     folder = checkpoint_shelf.find(Path(config.run_dir), arguments.checkpoint)
     if arguments.data is not None:
-        # The file is read as the run's own was, if the run had just one.
-        first, *others = config.data.tasks.values() or [Task(path=arguments.data)]
-        like = (
-            {} if others else first.model_dump(exclude={"path", "val_path", "weight", "encoding"})
-        )
-        task = Task(path=arguments.data, val_path=arguments.data, **like)
-        config = config.changed(data={"tasks": {task_name(arguments.data): task}})
-    recipe = make_recipe(config)
+        config = _with_only(config, arguments.data)
+    is_whole = arguments.data is not None and config.recipe == "lm"
+    recipe = lm.evaluation_recipe(config) if is_whole else make_recipe(config)
     if not recipe.val_tasks:
         raise ConfigError(f"{arguments.source} has no validation data. Pass --data PATH.")
     if arguments.data is None:
@@ -67,3 +64,11 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         for key, value in results.items():
             print(printable(f"{key}  {value if isinstance(value, int) else f'{value:.6g}'}"))
+
+
+def _with_only(config: Config, path: str) -> Config:
+    """The config with `path` as its one task, read as the run's own was if it had just one."""
+    tasks = list(config.data.tasks.values())
+    like = tasks[0] if len(tasks) == 1 else Task(path=task_name(path))
+    task = like.model_copy(update={"path": path, "val_path": path, "encoding": "auto"})
+    return config.changed(data={"tasks": {task_name(path): task}})

@@ -1,16 +1,20 @@
 """`jaxtrain generate`."""
 
 import argparse
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxtrain.cli import runtime
 from jaxtrain.cli.source import open_source
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError, printable
+
+if TYPE_CHECKING:
+    from jaxtrain.recipes.recipe import Recipe
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,12 +26,16 @@ def run(arguments: argparse.Namespace) -> None:
     }
     options = {key: value for key, value in given.items() if value is not None}
     config = resolve({"samples": options}, under=open_source(arguments.source))
+    if arguments.out is not None:
+        try:
+            Path(arguments.out).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"--out {arguments.out} cannot be a folder: {error}") from None
     runtime.start_jax()
     from jaxtrain.training.callbacks.samples import write_samples
 
     samples = list((_from_text_model if config.recipe == "lm" else _from_recipe)(config, arguments))
     if arguments.out is not None:
-        Path(arguments.out).mkdir(parents=True, exist_ok=True)
         write_samples(Path(arguments.out) / "sample", samples)
     elif not all(isinstance(sample, str) for sample in samples):
         raise ConfigError("This run's samples are not text. Pass --out DIR to write them to files.")
@@ -69,11 +77,20 @@ def _from_recipe(config: Config, arguments: argparse.Namespace) -> Iterator[Any]
     if recipe.sample_fn is None:
         raise ConfigError(f"The recipe {config.recipe} has no sample_fn to generate with.")
     model = load_model(find(Path(config.run_dir), arguments.checkpoint), recipe.init_model)
-    prompts = [arguments.prompt] * arguments.num_samples
+    choices = [arguments.prompt] if arguments.prompt else _training_prompts(config, recipe)
+    prompts = list(itertools.islice(itertools.cycle(choices), arguments.num_samples))
     for sample in jax.device_get(recipe.sample_fn(model, prompts, jax.random.key(arguments.seed))):
         if isinstance(sample, str):
             _show(f"{sample}\n")
         yield sample
+
+
+def _training_prompts(config: Config, recipe: "Recipe") -> Sequence[Any]:
+    """Those that the recipe's `sample_fn` got during the run."""
+    tasks = recipe.val_tasks or recipe.tasks
+    rows = next(iter(tasks.values())) if isinstance(tasks, Mapping) else tasks
+    count = min(config.samples.count, len(rows))
+    return config.samples.prompts or recipe.prompts or [rows[index] for index in range(count)]
 
 
 def _show(text: str) -> None:

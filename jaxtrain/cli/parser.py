@@ -35,9 +35,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if first in ("-h", "--help", "--version") or not (
         first[:1] == "-" or "=" in first or first in parsers
     ):
-        top.parse_args(
-            [first]
-        )  # Prints the help, the version or the choice of commands, and exits.
+        # Prints the help, the version or the choice of commands, and exits.
+        top.parse_args([first])
     command, rest = (first, arguments[1:]) if first in parsers else ("train", arguments)
     return parsers[command].parse_intermixed_args(rest, argparse.Namespace(command=command))
 

@@ -1,7 +1,6 @@
 """Process-wide JAX settings, made before JAX touches a device."""
 
 import importlib.util
-import logging
 import math
 import os
 
@@ -9,14 +8,12 @@ from jaxtrain.cli import cpu
 from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import cache_root
 
-logger = logging.getLogger(__name__)
-
 
 def start_jax() -> None:
     """Turns the persistent compilation cache on, unless the user has set it up."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

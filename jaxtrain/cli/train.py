@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxtrain.cli import console, cpu, runtime, settings
 from jaxtrain.config.schema import Config
+from jaxtrain.errors import printable
 
 if TYPE_CHECKING:
     from jaxtrain.recipes.recipe import Recipe
@@ -37,13 +38,13 @@ def run(arguments: argparse.Namespace) -> None:
     if config.model.pretrained and not settings.is_resume(config.run_dir):
         trainer.load_model(config.model.pretrained)
 
-    console.exit_on_second_interrupt()
-    trainer.fit(steps=config.train.steps, epochs=config.train.epochs)
+    with console.exit_on_second_interrupt():
+        trainer.fit(steps=config.train.steps, epochs=config.train.epochs)
     if trainer.is_main_process:
         loss = trainer.val_results.get("val/loss")
         figure = "" if loss is None else f", val/loss {loss:.4f}"
-        ending = "stopped early" if trainer.step < trainer.total_steps else "finished"
-        print(f"The run is {ending} at step {trainer.step}{figure}: {config.run_dir}")
+        ending = "stopped early" if trainer.step < trainer.total_steps else "is finished"
+        print(printable(f"The run {ending} at step {trainer.step}{figure}: {config.run_dir}"))
 
 
 def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation: int) -> None:

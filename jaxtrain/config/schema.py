@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
 
 
 def _no_bool(value: Any) -> Any:
@@ -13,10 +21,21 @@ def _no_bool(value: Any) -> Any:
 
 
 def _interval(value: Any) -> Any:
-    for item in value if isinstance(value, list) else [value]:
-        if not re.fullmatch(r"\d+\s*(steps?|epochs?)?", str(item).strip().lower()):
-            raise ValueError("give a number of steps, 'N epochs', a list of both, or 0 for never")
+    return [_one_interval(x) for x in value] if isinstance(value, list) else _one_interval(value)
+
+
+def _one_interval(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():  # Such as 1e3.
+        value = int(value)
+    if not re.fullmatch(r"\d{1,12}\s*(steps?|epochs?)?", str(value).strip().lower()):
+        raise ValueError("give a number of steps, 'N epochs', a list of both, or 0 for never")
     return value
+
+
+def _no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it must not hold a NUL character")
+    return text
 
 
 _Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**31)]
@@ -28,7 +47,7 @@ NonNegative = Annotated[_Float, Field(ge=0)]
 Fraction = Annotated[_Float, Field(ge=0, lt=1)]
 Share = Annotated[_Float, Field(ge=0, le=1)]
 Interval = Annotated[Any, PlainValidator(_interval)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
 Mode = Literal["min", "max"]
 
 
@@ -187,6 +206,8 @@ class Config(Section):
     def _check_targets(self) -> Self:
         if self.recipe != "lm" and ":" not in self.recipe:
             raise ValueError(f"recipe is {self.recipe!r}. Use lm, or module:function for your own")
+        if self.recipe == "lm" and self.recipe_args:
+            raise ValueError("recipe_args is for a recipe of your own; lm takes none")
         for number, entry in enumerate(self.callbacks):
             if not isinstance(entry.get("target"), str):
                 raise ValueError(f"callbacks.{number} needs a target, such as module:Class")

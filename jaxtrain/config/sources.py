@@ -52,8 +52,10 @@ def resolve(settings: Keys, under: Config | Keys | None = None) -> Config:
     base = as_plain(under) if isinstance(under, Config) else under or {}
     merged = _merge(base, settings, keep_worked_out=True)
     data = settings.get("data")
-    if isinstance(data, dict) and isinstance(tasks := data.get("tasks"), dict):
-        # The user's list of tasks is the list, though each one's keys may come from `under`.
+    tasks = data.get("tasks") if isinstance(data, dict) else None
+    # Tasks given with their paths are the whole list, though their other keys may come from
+    # `under`. Without paths, as in `data.tasks.a.weight=2`, they only adjust that list.
+    if isinstance(tasks, dict) and any(isinstance(t, dict) and "path" in t for t in tasks.values()):
         merged["data"]["tasks"] = {name: merged["data"]["tasks"][str(name)] for name in tasks}
     return _with_absolute_paths(validate(merged))
 
@@ -98,7 +100,7 @@ def _parse_override(override: str) -> Keys:
     if not equals or not all(path) or len(path) > yaml_text.MAX_DEPTH:
         raise ConfigError(f"{override!r} is not an override. Write it as key.path=value.")
     is_literal = path[-1] in _PATH_KEYS and text != "null" and not text.startswith(("[", '"', "'"))
-    value = text if is_literal else yaml_text.parse(text, f"The override {dotted}")
+    value: Any = text if is_literal else yaml_text.parse(text, f"The override {dotted}")
     for key in reversed(path):
         value = {key: value}
     return value
@@ -114,7 +116,7 @@ def _merge(
 ) -> Keys:
     merged = dict(base)
     if lengths_clear and at == ("train",) and (later.get("steps") or later.get("epochs")):
-        merged.pop("steps", None), merged.pop("epochs", None)
+        merged = {key: value for key, value in merged.items() if key not in ("steps", "epochs")}
     for key, value in later.items():
         path = (*at, str(key))
         is_schedule = len(path) == 4 and path[:2] == ("data", "tasks") and key == "weight"

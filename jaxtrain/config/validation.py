@@ -53,6 +53,8 @@ def _real_path(value: Any, location: Sequence[Any], is_missing: bool) -> list[st
 def _describe(key: str, found: Any) -> str:
     message = found["msg"].removeprefix("Value error, ")
     if found["type"] == "extra_forbidden":
+        if "." in found["loc"][-1]:
+            return f"{key}: dots join keys on the command line only. In a file, nest the keys."
         return f"{key} is not a config key.{_nearest(key)}"
     if found["type"] == "missing":
         return f"{key} must be set."

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
 
 from jaxtrain.errors import ConfigError
@@ -14,6 +14,7 @@ from jaxtrain.errors import ConfigError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+_MAX_DIGITS = 100
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -26,7 +27,14 @@ _BOMS = (
 class _Constructor(SafeConstructor):
     """Leaves dates as text: `run_dir: 2025-01-31` is a name."""
 
+    def construct_yaml_int(self, node: Any) -> Any:
+        # Python cannot print a number of thousands of digits, not even in an error.
+        if len(node.value) > _MAX_DIGITS:
+            raise ValueError(f"a number has more than {_MAX_DIGITS} digits")
+        return super().construct_yaml_int(node)
 
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_yaml_int)
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
@@ -47,6 +55,8 @@ def read_file(path: Path) -> Any:
         raise ConfigError(f"{path} line {line} is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise ConfigError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip():
+        raise ConfigError(f"The config {path} is empty. For the defaults, leave --config out.")
     return parse(text, str(path))
 
 
@@ -60,12 +70,15 @@ def parse(text: str, source: str) -> Any:
             return yaml.load(text)
     except ConfigError:
         raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+    except Exception as error:  # Odd tags and escapes raise all kinds besides YAMLError.
         mark = getattr(error, "problem_mark", None)
         where = f"{source} line {mark.line + 1}" if mark else source
         problem = " ".join(str(getattr(error, "problem", None) or error).split())[:300]
         if "'\\t'" in problem:
             problem += " (indent with spaces, not tabs)"
+        elif "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            problem += f" (line {line} has a no-break space: use a plain one)"
         raise ConfigError(f"{where} is not valid YAML: {problem}") from None
 
 

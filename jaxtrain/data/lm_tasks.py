@@ -18,7 +18,7 @@ from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.data.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
 from jaxtrain.errors import ConfigError, DataError
 
-__all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_tasks"]
+__all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_tasks", "whole_task"]
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +108,7 @@ def prepare_tasks(
     for spec in specs:
         with _naming(spec):
             train, val = tasks[spec.name].prepare(tokenizer, seq_len, seed)
+            tasks[spec.name].check_trainable(train)
             val = _usable(val, spec)
         prepared.train[spec.name] = train.rows
         if val:
@@ -119,6 +120,23 @@ def prepare_tasks(
             val_tokens=val.targets if val else 0,
         )
     return prepared
+
+
+def whole_task(
+    spec: TaskSpec, tokenizer: Tokenizer | None, *, seq_len: int, vocab_size: int
+) -> TokenRows:
+    """All of `spec.path` as rows to evaluate a model of `vocab_size` on. One target is enough."""
+    files = find_files(spec.path)
+    task = _reader(files)(spec, files, [], 0.0)
+    part, _ = task.prepare(tokenizer, seq_len, 0)
+    if (task.largest_id or 0) >= vocab_size:
+        raise DataError(
+            f"{name_files(files)} holds the id {task.largest_id}, outside the model's vocabulary "
+            f"of {vocab_size}. Give tokens from the tokenizer that the model was trained with."
+        )
+    if not part.targets:
+        raise DataError(f"{name_files(files)} is too short: it has no token to predict.")
+    return part.rows
 
 
 @contextmanager

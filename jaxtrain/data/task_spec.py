@@ -43,12 +43,11 @@ def windows(tokens: TokenFile, start: int, stop: int, seq_len: int, fingerprint:
     return Part(TokenRows(tokens, seq_len, start, stop), max(stop - start - 1, 0), fingerprint)
 
 
-def require_one_window(train: Part, files: Sequence[Path]) -> Part:
-    """Returns `train`, unless it cannot fill a single row."""
+def require_one_window(train: Part, files: Sequence[Path]) -> None:
+    """Raises a DataError if `train` cannot fill a single row."""
     if train.targets < train.rows.seq_len:
         raise DataError(
             f"{name_files(files)} is too short: its training part has {train.targets} tokens to "
             f"predict, and one row takes {train.rows.seq_len}. Lower data.seq_len or "
             "data.val_fraction, or add data."
         )
-    return train

@@ -52,9 +52,13 @@ class TextTask:
         if tokenizer.eot_id is None and len(self._files) > 1:
             logger.warning("The tokenizer has no end-of-text token, so nothing separates the files")
         return (
-            require_one_window(_tokenize(train, tokenizer, seq_len), self._files),
+            _tokenize(train, tokenizer, seq_len),
             _tokenize(val, tokenizer, seq_len) if val else None,
         )
+
+    def check_trainable(self, train: Part) -> None:
+        """Raises a DataError if the training part is too small to train on."""
+        require_one_window(train, self._files)
 
 
 def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:

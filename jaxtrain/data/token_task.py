@@ -55,6 +55,12 @@ class TokenTask:
                     *(self._spec.name, array.columns, seq_len),
                 )
         train, val = self._split(self._train, self._val_fraction, seq_len, seed)
+        if self._val:
+            return train, self._split(self._val, 0.0, seq_len, seed)[0]
+        return train, val if self._val_fraction else None
+
+    def check_trainable(self, train: Part) -> None:
+        """Raises a DataError if the training part is too small to train on."""
         if not self._train.columns:
             require_one_window(train, self._files)
         elif not train.targets:
@@ -62,9 +68,6 @@ class TokenTask:
                 f"{name_files(self._files)} has nothing to train on: every target is the padding "
                 f"id {self._spec.pad_id}. Set pad_id, or lower data.val_fraction."
             )
-        if self._val:
-            return train, self._split(self._val, 0.0, seq_len, seed)[0]
-        return train, val if self._val_fraction else None
 
     def _split(
         self, array: TokenArray, fraction: float, seq_len: int, seed: int

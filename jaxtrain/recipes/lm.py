@@ -5,7 +5,13 @@ import functools
 from pathlib import Path
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.lm_tasks import PreparedTasks, TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.lm_tasks import (
+    PreparedTasks,
+    TaskSpec,
+    make_tokenizer,
+    prepare_tasks,
+    whole_task,
+)
 from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm_loss import language_model_loss
@@ -48,6 +54,18 @@ def language_model(config: Config) -> Recipe:
             for name, info in prepared.info.items()
         ],
     )
+
+
+def evaluation_recipe(config: Config) -> Recipe:
+    """A stored run's model, with the whole of each task as its validation data."""
+    shape, tokenizer = model_shape(config), stored_tokenizer(config.run_dir)
+    seq_len = config.data.seq_len or shape.max_len
+    tasks = {
+        spec.name: whole_task(spec, tokenizer, seq_len=seq_len, vocab_size=shape.vocab_size)
+        for spec in task_specs(config)
+    }
+    init_model = functools.partial(Transformer, shape)
+    return Recipe(init_model, language_model_loss, tasks, tasks, perplexity=True)
 
 
 def task_specs(config: Config) -> list[TaskSpec]:

@@ -20,6 +20,9 @@ _PROMPT_TOKENS = 16
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """A prompt's ids. An empty one starts from end-of-text, as a new document does."""
+    # Python turns the undecodable bytes of an argument into lone surrogates.
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise ConfigError(f"The prompt {prompt!r:.60} is not UTF-8. Set the terminal to UTF-8.")
     ids = tokenizer.encode(prompt.replace("\r\n", "\n"))
     if not ids and tokenizer.eot_id is None:
         raise ConfigError(

@@ -1,0 +1,164 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from jaxtrain.config import sources, validation, yaml_text
+from jaxtrain.errors import ConfigError
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    file = tmp_path_factory.mktemp("config") / "run.yaml"
+
+    def load(text, *overrides, data=None, under=None):
+        file.write_bytes(text if isinstance(text, bytes) else (text or "{}").encode())
+        return sources.resolve(sources.read_settings(str(file), data, overrides), under)
+
+    return load
+
+
+def test_exponents_are_numbers_in_a_file_and_in_an_override(load):
+    assert load("optimizer: {lr: 1e-4}").optimizer.lr == 0.0001
+    config = load("", "optimizer.lr=1e-4", "train.steps=1e4", "train.log_every=1e3")
+    assert config.optimizer.lr == 0.0001
+    assert repr((config.train.steps, config.train.log_every)) == "(10000, 1000)"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optimizer: {weigth_decay: 0}", "optimizer.weigth_decay .* mean weight_decay"),
+        ("data: {tasks: {a: {path: x, wieght: 1}}}", "data.tasks.a.wieght .* mean weight"),
+        ("lr: 1", "mean optimizer.lr"),
+        ("optimizer.lr: 1", "nest the keys"),
+        ("seed: 1\nseed: 2", 'line 2 .*duplicate key "seed"'),
+        ("model:\n\tbias: true", "line 2 .*tabs"),
+        ("data: {tasks: {a: {weight: 1}}}", "data.tasks.a.path must be set"),
+        ("data: {batch_size: true}", "data.batch_size is True"),
+        ("optimizer: {lr: .nan}", "optimizer.lr is nan"),
+        ("checkpoint: {mode: mn}", "'min' or 'max'"),
+        ("train: {log_every: often}", "train.log_every is 'often'"),
+        ("train: {steps: 1, epochs: 1}", "both train.steps and train.epochs"),
+        ("model: 3", "model is 3: .*group of keys"),
+        ("recipe: gpt", "module:function"),
+        ("recipe_args: {a: 1}", "lm takes none"),
+        ('run_dir: "a\\0"', "run_dir .*NUL"),
+        ("callbacks: [{a: 1}]", "callbacks.0 needs a target"),
+        ("- 1", "not a config"),
+        (b"", "is empty"),
+        ("seed:\xa01\nrecipe: lm", "line 1 has a no-break space"),
+        ("seed: !!python/name:os.sep", "not valid YAML"),
+        (b"seed: 1\n# caf\xe9", "line 2 is not UTF-8"),
+    ],
+)
+def test_a_mistake_is_named(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * (yaml_text.MAX_BYTES + 1), "over 1 MB"),
+        ("a: " + "[" * 100 + "]" * 100, "nested 32 deep"),
+        (LAUGHS, "50,000 values"),
+        ("recipe_args: &a {b: *a}", "limits"),
+        ("seed: 0x" + "f" * 5000, "100 digits"),
+    ],
+    ids=["size", "nesting", "aliases", "cycle", "digits"],
+)
+def test_limits(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_file_saved_on_windows_is_the_same_config(load, encoding):
+    text = "samples:\n  prompts: [红楼梦]\nmodel:\n  # bias: true\n"
+    assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
+
+
+@pytest.mark.parametrize(
+    ("stored", "file", "overrides", "length"),
+    [
+        ("", "", [], (1000, None)),
+        ("", "train: {epochs: 3}", [], (None, 3)),
+        ("", "train: {epochs: 3}", ["train.steps=5"], (5, None)),
+        ("", "train: {steps: 5}", ["train.epochs=3"], (None, 3)),
+        ("train: {epochs: 3}", "", [], (None, 3)),
+        ("train: {epochs: 3}", "train: {steps: 5}", [], (5, None)),
+    ],
+)
+def test_the_latest_length_clears_the_other(load, stored, file, overrides, length):
+    train = load(file, *overrides, under=load(stored)).train
+    assert (train.steps, train.epochs) == length
+
+
+@pytest.mark.parametrize("overrides", [["train.steps=1", "train.epochs=1"], ["seed"], ["a..b=1"]])
+def test_a_wrong_override_is_refused(load, overrides):
+    with pytest.raises(ConfigError, match=r"sets both|not an override"):
+        load("", *overrides)
+
+
+TWO_TASKS = "data: {tasks: {a: {path: a.txt}, b: {path: b.txt}}}"
+
+
+def test_data_replaces_the_tasks_and_paths_start_at_the_working_directory(load):
+    config = load(TWO_TASKS, data="books/c.txt")
+    assert {k: t.path for k, t in config.data.tasks.items()} == {
+        "c": str(Path.cwd() / "books/c.txt")
+    }
+    assert config.run_dir == str(Path.cwd() / "runs/c")
+
+
+def test_changing_one_stored_task_keeps_the_others(load):
+    tasks = load("", "data.tasks.a.weight={0: 1, 9: 3}", under=load(TWO_TASKS)).data.tasks
+    assert {name: task.weight for name, task in tasks.items()} == {"a": {0: 1, 9: 3}, "b": 1}
+
+
+@pytest.mark.parametrize("name", ["007", "1e3", "a: b #c", "2025-01-31"])
+def test_a_path_in_an_override_stays_text(load, name):
+    assert Path(load("", f"run_dir={name}").run_dir).name == name
+
+
+KEYS = [key.replace("NAME", "a") for key in validation.all_keys()]
+PIECES = [*"[]{}:,-?|>'\"#\n\t 1", ": ", "&a ", "*a", "<<", "null", "1e999", '"\\UFFFFFFFF"', "~a"]
+PIECES += ["!!set ", "!!binary ", "!!int ", "!!omap ", "!!bool ", "data", "tasks", "train", "path"]
+YAML_LIKE = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
+
+
+@settings(max_examples=200)
+@given(st.binary() | YAML_LIKE, st.lists(st.tuples(st.sampled_from(KEYS), YAML_LIKE), max_size=1))
+@example(b"%YAML 1.3\n---\n", [])
+@example(b"{[1]: 2, null: 3, 4: 5}", [])
+def test_any_input_gives_a_config_that_can_be_stored_or_a_config_error(load, text, overrides):
+    try:
+        config = load(text, *map("=".join, overrides))
+    except ConfigError:
+        return
+    assert load(yaml_text.dump(sources.as_plain(config))) == config
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
+def test_every_shipped_config_is_valid_and_has_its_own_run_folder(load, file):
+    assert Path(load(file.read_bytes()).run_dir).name == file.stem
+
+
+def test_the_reference_lists_every_key_with_its_default(load):
+    page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", page.partition("## Keys")[2], re.M))
+    keys = validation.all_keys()
+    groups = {key.rpartition(".")[0] for key in keys} - {"early_stopping"}
+    assert rows.keys() == set(keys) - groups
+    base = "data: {tasks: {NAME: {path: x}}}\nearly_stopping: {}"
+    for key, cell in rows.items():
+        if cell.startswith("`") and key != "early_stopping":
+            assert load(base, f"{key}={cell.strip('`')}") == load(base), key
