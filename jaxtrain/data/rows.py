@@ -33,6 +33,7 @@ class TokenRows:
 
     Without `spans`, the tokens from `start` to `stop` are cut into windows in which each but the
     first is a target once. Otherwise `spans` is a .npy file of each row's start and stop, `[n, 2]`.
+    With a `stride` below `seq_len`, whole windows start that many tokens apart, and overlap.
     A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
     """
 
@@ -44,11 +45,13 @@ class TokenRows:
     stop: int = 0
     spans: Path | None = None
     pad_id: int | None = None
+    stride: int | None = None
 
     def __len__(self) -> int:
         if self.spans:
             return len(self._spans)
-        return len(range(self.start, self.stop - 1, self.seq_len))
+        step = self.stride or self.seq_len
+        return len(range(self.start, self.stop - 1 - (self.seq_len - step), step))
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         """One row: `inputs` and `targets` as `int32[seq_len]`, and `mask` as `bool[seq_len]`."""
@@ -63,7 +66,7 @@ class TokenRows:
         if self.spans:
             starts, stops = self._spans[indices].T
         else:
-            starts = self.start + indices % count * self.seq_len
+            starts = self.start + indices % count * (self.stride or self.seq_len)
             stops = np.full_like(starts, self.stop)
         positions = starts[:, None] + np.arange(self.seq_len + 1)
         real = positions < stops[:, None]
