@@ -112,8 +112,8 @@ def test_generation_is_greedy_at_zero_and_else_follows_the_seed(command, run, tm
 def test_pretrained_brings_the_weights_the_shape_and_the_tokenizer(
     command, run, book, logged, tmp_path
 ):
-    keys = ["optimizer.lr=0", "train.steps=1", "samples.every=0", f"run_dir={tmp_path}"]
-    command("--data", book, f"model.pretrained={run}", *keys)
+    keys = ["optimizer={name: sgd, lr: 0}", "train.steps=1", "samples.every=0"]
+    command("--data", book, f"model.pretrained={run}", f"run_dir={tmp_path}", *keys)
     assert logged(tmp_path, "val/loss")[1] == pytest.approx(
         [*logged(run, "val/loss").values()][-1], 1e-5
     )
