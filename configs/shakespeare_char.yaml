@@ -7,6 +7,7 @@ data:
   val_fraction: 0.1
   batch_size: 12
   seq_len: 64
+  stride: 1 # Like nanoGPT, start a window anywhere.
 tokenizer: {kind: char}
 model:
   d_model: 128

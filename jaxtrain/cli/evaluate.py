@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
     count = math.gcd(jax.device_count(), config.data.batch_size)
+    if jax.process_count() > 1:
+        count = jax.device_count()
     mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
     loader = assembly.val_loader(config, recipe, recipe.val_tasks)
     results = Trainer(

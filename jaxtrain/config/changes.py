@@ -20,10 +20,12 @@ _FIXED = (
     "data.temperature",
     "data.batch_size",
     "data.seq_len",
+    "data.stride",
+    "data.pack",
     "data.shuffle",
     "data.drop_last",
 )
-_FREE = ("model.dropout",)
+_FREE = ("model.dropout", "model.attention", "model.remat", "model.scan_layers")
 
 
 def compare(stored: Config, config: Config) -> list[str]:

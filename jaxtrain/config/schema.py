@@ -75,6 +75,7 @@ class Data(Section):
     temperature: _Float | None = None
     batch_size: Count = 8
     seq_len: Count | None = None
+    stride: Count | None = None
     shuffle: bool = True
     drop_last: bool = True
     workers: Whole = 0
@@ -106,6 +107,9 @@ class Model(Section):
     norm_eps: Positive = 1e-5
     rope_theta: Positive = 10000.0
     init_std: Positive = 0.02
+    attention: Literal["auto", "portable", "cudnn", "splash"] = "auto"
+    remat: bool = False
+    scan_layers: bool = False
     pretrained: Text | None = None
 
 
@@ -166,6 +170,7 @@ class Samples(Section):
     every: Interval = 500
     count: Count = 4
     prompts: Annotated[list[str], Field(min_length=1)] | None = None
+    dir: Text | None = None
     max_new_tokens: Count = 100
     temperature: NonNegative = 0.8
     top_k: Count | None = None

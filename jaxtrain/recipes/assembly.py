@@ -135,6 +135,7 @@ def _callbacks(config: Config, recipe: Recipe) -> list[Callback]:
         samples = config.samples.model_dump(include={"every", "count"})
         prompts = config.samples.prompts or recipe.prompts
         samples |= {"sample_fn": recipe.sample_fn, "prompts": prompts, "seed": config.seed}
+        samples["sample_dir"] = config.samples.dir
     defaults = default_callbacks(
         checkpoint=config.checkpoint.model_dump(),
         early_stopping=config.early_stopping.model_dump() if config.early_stopping else None,

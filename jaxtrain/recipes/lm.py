@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.lm_tasks import (
@@ -12,6 +13,7 @@ from jaxtrain.data.lm_tasks import (
     prepare_tasks,
     whole_task,
 )
+from jaxtrain.data.rows import TokenRows
 from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm_loss import language_model_loss
@@ -40,7 +42,7 @@ def language_model(config: Config) -> Recipe:
     return Recipe(
         functools.partial(Transformer, model_shape(config)),
         language_model_loss,
-        prepared.train,
+        {name: _strided(rows, data.stride) for name, rows in prepared.train.items()},
         prepared.val or None,
         lm_text.sampler(tokenizer, config.samples) if tokenizer else None,
         prompts=lm_text.default_prompts(prepared, config.samples.count) if has_samples else None,
@@ -116,6 +118,17 @@ def _choose_tokenizer(config: Config, specs: list[TaskSpec]) -> Tokenizer | None
             val_fraction=config.data.val_fraction,
         )
     )
+
+
+def _strided(rows: Any, stride: int | None) -> Any:
+    """Overlapping training windows, for a task that is one running sequence."""
+    if stride is None or not isinstance(rows, TokenRows) or rows.spans:
+        return rows
+    if stride > rows.seq_len:
+        raise ConfigError(
+            f"data.stride is {stride}, which would skip text. Use {rows.seq_len} or less."
+        )
+    return dataclasses.replace(rows, stride=stride)
 
 
 def _work_out_sizes(config: Config, prepared: PreparedTasks) -> Config:
