@@ -65,6 +65,7 @@ class Writer:
                 partial / "arrays", args=ocp.args.PyTreeSave(_numbered(layout, arrays))
             )
         except Exception as error:
+            self._orbax = None
             raise _failure(folder, error) from error
         self._running = self._thread.submit(self._finish, partial, folder, text, then)
 
@@ -88,8 +89,9 @@ class Writer:
 
     def wait(self) -> None:
         """Waits for the save in progress, and raises its error if it fails."""
-        running, self._running = self._running, None
-        if running:
+        if running := self._running:
+            concurrent.futures.wait([running])  # Ctrl-C here must not make us forget the save.
+            self._running = None
             running.result()
 
 
@@ -136,6 +138,16 @@ def _some(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
+def check_replaceable(folder: Path) -> None:
+    """Refuses to save over anything but an empty folder, or a checkpoint and nothing else."""
+    names = {path.name for path in folder.glob("*")}
+    if folder.is_file() or (names and names != {INFO, checksums.SUMS, "arrays"}):
+        raise ConfigError(
+            f"{folder} holds files that are no part of a checkpoint, and saving would delete "
+            "them. Choose a new folder."
+        )
+
+
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. Raises CheckpointError for a later format."""
     check_format(folder / INFO)
@@ -149,8 +161,15 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 def select(state: TrainState, fields: Sequence[str] | None) -> dict[str, Any]:
     """A state's arrays by path: all of them, or those under `fields`."""
-    arrays = named_leaves(state)
-    return {n: x for n, x in arrays.items() if fields is None or n.split("/")[0] in fields}
+    return {
+        name: jax.random.key_data(x) if _is_key(x) else x
+        for name, x in named_leaves(state).items()
+        if fields is None or name.split("/")[0] in fields
+    }
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def restore(folder: Path, state: TrainState) -> TrainState:
@@ -178,7 +197,13 @@ def restore_weights(folder: Path, state: TrainState) -> TrainState:
 
 
 def _filled(state: TrainState, values: Mapping[str, Any]) -> TrainState:
-    return jax.tree.map_with_path(lambda path, old: values.get(path_name(path), old), state)
+    def fill(path: Any, old: Any) -> Any:
+        new = values.get(path_name(path), old)
+        if _is_key(old) and new is not old:
+            return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
+        return new
+
+    return jax.tree.map_with_path(fill, state)
 
 
 def _check_fit(

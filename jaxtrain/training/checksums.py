@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxtrain.training.run_folder import sync
 
-_SUMS = "SHA256SUMS"
+SUMS = "SHA256SUMS"
 
 
 def seal(folder: Path) -> None:
@@ -13,18 +13,18 @@ def seal(folder: Path) -> None:
     paths = sorted(folder.rglob("*"))
     lines = [f"{_hash(p)}  {p.relative_to(folder).as_posix()}\n" for p in paths if p.is_file()]
     listing = "".join(lines)
-    (folder / _SUMS).write_text(listing + _closing_line(listing), encoding="utf-8")
-    for path in (*paths, folder / _SUMS, folder):
+    (folder / SUMS).write_text(listing + _closing_line(listing), encoding="utf-8")
+    for path in (*paths, folder / SUMS, folder):
         sync(path)
 
 
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a sealed folder, in a few words; None if it is whole."""
-    if not (folder / _SUMS).is_file():
-        return f"{_SUMS} is missing"
-    *lines, closing = (folder / _SUMS).read_text("utf-8", "replace").splitlines(True) or [""]
+    if not (folder / SUMS).is_file():
+        return f"{SUMS} is missing"
+    *lines, closing = (folder / SUMS).read_text("utf-8", "replace").splitlines(True) or [""]
     if closing != _closing_line("".join(lines)):
-        return f"{_SUMS} is itself damaged"
+        return f"{SUMS} is itself damaged"
     for line in lines:
         expected, _, name = line.rstrip("\n").partition("  ")
         if not (folder / name).is_file():

@@ -29,6 +29,7 @@ class Loop:
         self.interrupted, self.stopping, self.saving = 0, False, False
         self.unread: list[tuple[int, dict[str, Any]]] = []
         self.streak = 0
+        self.last_state: Any = None  # Before `on_train_end`, whose changes are not saved.
         self.clock = (time.perf_counter(), trainer.step, trainer.progress.window.weight)
         self.boundary: tuple[int, Any] | None = None
 
@@ -40,9 +41,12 @@ class Loop:
                 self.fire("on_train_begin")
                 self.train()
                 trainer.saver.wait()
+                self.agree()
+                self.raise_if_interrupted()
             except BaseException as error:
                 self.fail(error)
                 raise
+            self.last_state = trainer.state
             if failure := trainer.callbacks.fire_despite_errors("on_train_end"):
                 raise failure
 
@@ -50,7 +54,11 @@ class Loop:
         trainer = self.trainer
         self.mark_boundary()
         self.agree()
-        if trainer.progress.pending:  # A signal cut the last step's evaluation short.
+        progress = trainer.progress
+        is_evaluated = trainer.evaluator is None or "val/tokens" in progress.logged
+        is_closed = not trainer.step or (is_evaluated and not progress.counts)
+        # A signal cut an evaluation short, or the run's length was lowered to where it stands.
+        if progress.pending or (self.is_last_step and not is_closed):
             self.finish_step()
         elif self.is_last_step and trainer.step:
             logger.info("The run is finished: it is at step %d. Nothing to train.", trainer.step)
@@ -75,7 +83,7 @@ class Loop:
             self.mark_boundary()
 
     def take_step(self, batches: Any) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
+        trainer = self.trainer
         self.fire("on_fetch_data_begin")
         trainer.batch, trainer.batch_step = next(batches), trainer.step
         self.fire("on_fetch_data_end")
@@ -101,14 +109,13 @@ class Loop:
         self.fire("on_train_batch_end", trainer.metrics)
         # Reading the step before waits for no work just launched, and bounds the device's queue.
         self.read_metrics(leave=1)
-        progress.pending = self.plan()
         self.agree(vote)
 
     def advance(self, state: Any, metrics: dict[str, Any]) -> None:
         trainer = self.trainer
         self.boundary = None
         trainer.advance(state)
-        trainer.metrics = _public(metrics)
+        trainer.metrics, trainer.progress.pending = _public(metrics), self.plan()
         self.unread.append((trainer.step, metrics))
 
     def plan(self) -> list[str]:
@@ -135,9 +142,13 @@ class Loop:
             self.check_finite(trainer.step, limit=trainer.step)
             self.agree()
         self.mark_boundary()
-        if self.saving or self.interrupted or self.is_last_step:
+        if self.saving or trainer.saver.is_due or self.interrupted or self.is_last_step:
             self.save()
         trainer.saver.check()
+        self.raise_if_interrupted()
+
+    def raise_if_interrupted(self) -> None:
+        trainer = self.trainer
         if self.interrupted:
             saved = "; run it again to go on" if trainer.saver.is_enabled else ""
             name = signal.Signals(self.interrupted).name
@@ -149,14 +160,14 @@ class Loop:
         pending = self.trainer.progress.pending
         self.read_metrics()
         while pending:
-            self.mark_boundary()
-            if pending[0] == "log":
-                self.log()
-            elif pending[0] == "end_epoch":
-                self.end_epoch()
-            elif not self.evaluate():
-                return
-            del pending[0]
+            if pending[0] == "evaluate":
+                self.mark_boundary()
+                if not self.evaluate():
+                    return
+                del pending[0]
+            else:
+                self.boundary = None  # These two empty their sums, so they cannot be redone.
+                (self.log if pending.pop(0) == "log" else self.end_epoch)()
 
     def read_metrics(self, leave: int = 0) -> None:
         trainer, progress = self.trainer, self.trainer.progress
@@ -239,24 +250,28 @@ class Loop:
 
     def save(self) -> None:
         self.read_metrics()
-        self.trainer.saver.save()
+        # Weights that give NaN must not push out the checkpoints from before the trouble.
+        self.trainer.saver.save(prune=not self.streak)
         self.mark_boundary()
 
     def mark_boundary(self) -> None:
         """Notes that the state and all callbacks agree on where the run stands."""
-        self.boundary = (self.trainer.callbacks.stateful_calls, id(self.trainer.state))
+        self.boundary = (self.trainer.callbacks.stateful_calls, self.trainer.state)
 
     def fail(self, error: BaseException) -> None:
         """Tells the callbacks, and saves what is safe to save. `error` stays the one raised."""
         trainer = self.trainer
         trainer.exception = error
-        at_boundary = self.boundary == (trainer.callbacks.stateful_calls, id(trainer.state))
+        calls, state = self.boundary or (None, None)
+        at_boundary = calls == trainer.callbacks.stateful_calls and state is trainer.state
         # Other processes may not have failed, and would never join a save.
         worth_saving = at_boundary and trainer.step > 0 and jax.process_count() == 1
-        # Weights that give NaN must not push out the checkpoints from before the trouble.
         worth_saving &= not isinstance(error, NonFiniteError | CheckpointError)
         trainer.callbacks.fire_despite_errors("on_exception", error)
         try:
+            if isinstance(error, Exception):
+                with contextlib.suppress(Exception):  # For a further `fit` from memory.
+                    self.read_metrics()
             if worth_saving and isinstance(error, Exception):
                 self.save()
             if isinstance(error, Exception | Interrupted):

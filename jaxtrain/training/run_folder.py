@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from jaxtrain.errors import CheckpointError, ConfigError
 FORMAT = 1
 MARKER = "run.json"
 _OUR_NAMES = (
+    MARKER,
     "config.yaml",
     "metrics.jsonl",
     "tokenizer.json",
@@ -47,13 +49,18 @@ def check_format(file: Path) -> None:
 def is_run(folder: Path) -> bool:
     """Whether `folder` is a run folder. Raises CheckpointError for one of a later format."""
     check_format(folder / MARKER)
-    return (folder / MARKER).is_file()
+    try:
+        # Other tools write a `run.json` too. A damaged one is ours if our checkpoints are there.
+        is_marked = b'"jaxtrain":' in (folder / MARKER).read_bytes()
+    except OSError:
+        return False
+    return is_marked or any(folder.glob("checkpoints/*/SHA256SUMS"))
 
 
 def saved_steps(folder: Path) -> list[int]:
     """The steps that a run has checkpoints for, whole or not, oldest first."""
     names = {path.name.removesuffix(".replaced") for path in folder.glob("checkpoints/*")}
-    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
 def claim(folder: Path) -> contextlib.ExitStack:
@@ -61,9 +68,10 @@ def claim(folder: Path) -> contextlib.ExitStack:
 
     The lock is the operating system's, so it ends with the process however that dies.
     """
-    if not is_run(folder) and (taken := [n for n in _OUR_NAMES if (folder / n).exists()]):
+    taken = [name for name in _OUR_NAMES if os.path.exists(folder / name)]
+    if taken and not is_run(folder):
         raise ConfigError(
-            f"run_dir {folder} is no jaxtrain run (it has no {MARKER}), yet it holds "
+            f"run_dir {folder} is no jaxtrain run, yet it holds "
             f"{', '.join(taken)}, which a run would overwrite. Choose another run_dir."
         )
     held = contextlib.ExitStack()

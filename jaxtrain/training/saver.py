@@ -1,15 +1,15 @@
 """Moves a trainer into a checkpoint and back, firing the hooks that go with it."""
 
+import contextlib
 import dataclasses
-import functools
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxtrain.errors import ConfigError
-from jaxtrain.training import checkpoint, checkpoint_shelf, processes
+from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.training import checkpoint, checkpoint_shelf, plain_data, processes, run_folder
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
 from jaxtrain.training.progress import Progress
 
@@ -20,42 +20,56 @@ logger = logging.getLogger(__name__)
 
 
 class Saver:
-    """A trainer's link to the disk. `ModelCheckpoint` callbacks decide what it keeps."""
+    """A trainer's link to the disk. `ModelCheckpoint` callbacks decide what it keeps.
+
+    Attributes:
+        is_requested: this process wants a save, which the others must hear of first.
+        is_due: every process wants a save at this step, and knows that the others do.
+    """
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
         self._writer = checkpoint.Writer()
         self.check, self.wait = self._writer.check, self._writer.wait
-        self.is_requested = False
+        self.is_requested = self.is_due = False
 
     @property
     def is_enabled(self) -> bool:
         """Whether there is a run folder to save into."""
         return self._trainer.run_dir is not None
 
-    def save(self) -> None:
+    def save(self, *, prune: bool = True) -> None:
         """Starts a checkpoint in the run folder. Older ones are pruned once it is whole."""
-        trainer, self.is_requested = self._trainer, False
-        if trainer.run_dir is None:
+        trainer, self.is_requested, self.is_due = self._trainer, False, False
+        if (run_dir := trainer.run_dir) is None:
             return
-        info = self._describe()
         policies = trainer.callbacks.of_type(ModelCheckpoint)
-        info["best"] = policies[0].best_steps
-        prune = functools.partial(
-            checkpoint_shelf.prune,
-            trainer.run_dir,
-            max(policy.keep_last for policy in policies),
-            {step for policy in policies for step in policy.kept_steps},
-        )
-        folder = checkpoint_shelf.path_of(trainer.run_dir, trainer.step)
-        self._writer.save(folder, checkpoint.select(trainer.state, None), info, then=prune)
+        for policy in policies:
+            policy.note_save(trainer.step)
+        info = self._describe() | {"best": policies[0].best_steps}
+        keep_last = max(policy.keep_last for policy in policies)
+        kept = {step for policy in policies for step in policy.kept_steps}
+
+        def then() -> None:
+            if prune:
+                checkpoint_shelf.prune(run_dir, keep_last, kept)
+
+        folder = checkpoint_shelf.path_of(run_dir, trainer.step)
+        self._writer.save(folder, checkpoint.select(trainer.state, None), info, then)
+
+    def saved_steps(self) -> list[int]:
+        """The steps that the run folder has checkpoints for, the same for all processes."""
+        run_dir = self._trainer.run_dir
+        return processes.on_main(lambda: run_folder.saved_steps(run_dir)) if run_dir else []
+
+    def has_later_than(self, step: int) -> bool:
+        """Whether the run in the folder has got past `step`."""
+        return max(self.saved_steps(), default=0) > step
 
     def save_to(self, folder: Path, *, weights_only: bool) -> None:
         """Writes a checkpoint to a folder of the user's choice, and waits for it."""
-        trainer = self._trainer
-        is_ours = (folder / checkpoint.INFO).exists()
-        if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
-            raise ConfigError(f"{folder} exists and is no checkpoint. Choose a new folder.")
+        trainer, folder = self._trainer, folder.expanduser().resolve()
+        processes.on_main(lambda: checkpoint.check_replaceable(folder))
         if weights_only:
             trainer.callbacks.fire("on_save_model")
         info = {"step": trainer.step} if weights_only else self._describe()
@@ -72,21 +86,24 @@ class Saver:
             "step": trainer.step,
             "progress": dataclasses.asdict(trainer.progress),
             "loader": trainer.loader.describe(),
+            "results": plain_data.encode([trainer.epoch_metrics, trainer.val_results]),
             "callbacks": callbacks,
         }
 
     def find(self, source: Path, which: int | str) -> Path:
         """The whole checkpoint that `source` and `which` name, the same for all processes."""
         self.wait()
+        source = source.expanduser()
         return Path(processes.on_main(lambda: str(checkpoint_shelf.find(source, which))))
 
-    def resume(self, run_dir: Path) -> bool:
-        """Loads the run's newest whole checkpoint. False if it has none."""
+    def resume(self, run_dir: Path) -> None:
+        """Loads the run's newest whole checkpoint, if it has one."""
+        with contextlib.suppress(CheckpointError):  # A second Ctrl-C leaves a save running.
+            self.wait()
         step = processes.on_main(lambda: checkpoint_shelf.prepare_resume(run_dir))
         if step is not None:
             self.load(checkpoint_shelf.path_of(run_dir, step))
             logger.info("Resuming %s from step %d.", run_dir, step)
-        return step is not None
 
     def load(self, folder: Path) -> None:
         """Takes everything from a checkpoint, unless this trainer would go on differently."""
@@ -101,6 +118,8 @@ class Saver:
             )
         trainer.state = checkpoint.restore(folder, trainer.state)
         trainer.set_progress(Progress.from_dict(info["progress"]))
+        trainer.epoch_metrics, trainer.val_results = plain_data.decode(info["results"])
+        self.is_requested = self.is_due = False
         trainer.callbacks.fire("on_load_model")
         trainer.callbacks.restore_state(info["callbacks"])
 

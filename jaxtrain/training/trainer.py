@@ -23,6 +23,7 @@ from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
+from jaxtrain.training.checkpoint import read_info
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
 from jaxtrain.training.intervals import Every, Interval
@@ -178,24 +179,26 @@ class Trainer:
         if length is None or (steps, epochs).count(None) != 1 or length < 0 or length % 1:
             raise ConfigError(f"Give fit one whole number: steps ({steps}) or epochs ({epochs}).")
         self.total_steps = int(length) * (1 if epochs is None else self.steps_per_epoch)
-        self.stop_reason = self.exception = None
+        self.stop_reason = self.exception = self.grads = None
         with contextlib.ExitStack() as held:
-            is_new = not self._is_current
             if (folder := self.run_dir) is not None:
                 processes.on_main(lambda: bool(held.enter_context(run_folder.claim(folder))))
-                is_new = is_new and not self.saver.resume(folder)
+                if not self._is_current or self.saver.has_later_than(self.step):
+                    self.saver.resume(folder)
             check_monitors(self)
-            if is_new and self.evaluator and self.sanity_batches:
+            if not self.progress.epochs_begun and self.evaluator and self.sanity_batches:
                 self.callbacks.fire("on_sanity_check_begin")
                 results = self.evaluator.run(self.state, limit=self.sanity_batches)
                 self.callbacks.fire("on_sanity_check_end", results)
-            self._loop, self._is_current = Loop(self), False
+            self._loop = loop = Loop(self)
+            self._is_current = False
             try:
-                self._loop.run()
+                loop.run()
             finally:
                 self._loop = None
-        # Hooks may change the state after the last save; a further `fit` must not train on that.
-        self._is_current = self.run_dir is None
+        # A further `fit` goes on from memory, with any changes made to `state` meanwhile. But not
+        # from what `on_train_end` put there, nor in a script that is catching up with its run.
+        self._is_current = self.state is loop.last_state and self.step <= self.total_steps
         return self.state
 
     def evaluate(self) -> dict[str, float]:
@@ -252,12 +255,12 @@ class Trainer:
         if self._loop is not None:
             raise ConfigError("load_checkpoint cannot be called during fit; load_model can.")
         folder = self.saver.find(Path(path), checkpoint)
-        self.saver.load(folder)
-        if self.run_dir and max(run_folder.saved_steps(self.run_dir), default=0) > self.step:
+        if self.saver.has_later_than(step := read_info(folder)["step"]):
             raise ConfigError(
-                f"{self.run_dir} has checkpoints later than step {self.step}, which going on from "
+                f"{self.run_dir} has checkpoints later than step {step}, which going on from "
                 "there would overwrite. Load it into a trainer with another run_dir."
             )
+        self.saver.load(folder)
         self._is_current = True
 
     # The rest is for the loop and the saver.

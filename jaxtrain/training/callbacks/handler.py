@@ -105,7 +105,7 @@ class CallbackHandler:
             state = callback.on_save_checkpoint(self._trainer)
             try:
                 states[name] = plain_data.encode(state)
-            except TypeError as error:
+            except (TypeError, RecursionError) as error:
                 raise CheckpointError(f"{name}.on_save_checkpoint: {error}") from None
         return states
 

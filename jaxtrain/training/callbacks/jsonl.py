@@ -15,6 +15,7 @@ from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.run_folder import sync, unused_name
 
 if TYPE_CHECKING:
+    from jaxtrain.training.progress import Progress
     from jaxtrain.training.trainer import Trainer
 
 
@@ -28,31 +29,34 @@ class JSONLLogger(Logger):
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = None if path is None else Path(path).absolute()
         self._file: Path | None = None
-        self._early: list[str] = []
+        # Loading a checkpoint replaces `trainer.progress`. Lines wait until the file matches it.
+        self._matches: Progress | None = None
+        self._waiting: list[tuple[Progress, str]] = []
 
     def on_train_begin(self, trainer: Trainer) -> None:
         file = self.path or (trainer.run_dir and trainer.run_dir / "metrics.jsonl")
         if not file:
             raise ConfigError("JSONLLogger needs a path, or a Trainer with a run_dir.")
+        early = [line for progress, line in self._waiting if progress is trainer.progress]
         if trainer.is_main_process:
             file.parent.mkdir(parents=True, exist_ok=True)
-            if file.exists() and file.stat().st_size:
+            if self._matches is not trainer.progress and file.exists() and file.stat().st_size:
                 if trainer.step == 0:  # No checkpoint can give these lines back, so keep them.
                     file.rename(unused_name(file.with_name(f"{file.name}.abandoned")))
                 else:
-                    early = {key for line in self._early for key in json.loads(line)}
-                    _rewind(file, trainer.step, set(trainer.progress.logged) - early)
-            self._file = file
-            self._append(self._early)
-        self._early = []
+                    keys = {key for line in early for key in json.loads(line)}
+                    _rewind(file, trainer.step, set(trainer.progress.logged) - keys)
+            self._file, self._matches = file, trainer.progress
+            self._append(early)
+        self._waiting = []
 
     def log(self, trainer: Trainer, values: Mapping[str, float]) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
         line = json.dumps({"step": trainer.step, **finite}) + "\n"
-        if self._file:
+        if self._matches is trainer.progress:
             self._append([line])
         elif trainer.is_main_process:
-            self._early.append(line)
+            self._waiting.append((trainer.progress, line))
 
     def on_save_model(self, trainer: Trainer) -> None:
         # A checkpoint must not reach the disk ahead of the lines that lead up to it.

@@ -50,7 +50,7 @@ class ModelCheckpoint(Monitor):
         self.keep_last, self.keep_best = keep_last, keep_best
         self._ranking: list[tuple[float, int]] = []
         self._for_good: list[int] = []
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), -1
 
     @property
     def best_steps(self) -> list[int]:
@@ -62,19 +62,29 @@ class ModelCheckpoint(Monitor):
         """The steps that must stay however old they are."""
         return self.best_steps + self._for_good
 
+    def note_save(self, step: int) -> None:
+        """Hears that the run folder is about to get the checkpoint of `step`."""
+        # A value logged ahead of a step, as in `on_train_batch_begin`, is saved after that step.
+        self._ranking = [(c, s if s <= self._saved_step else step) for c, s in self._ranking]
+        self._saved_at, self._saved_step = time.monotonic(), step
+
     def on_after_trainer_initialized(self, trainer: Trainer) -> None:
         if trainer.run_dir is None:
             raise ConfigError("ModelCheckpoint has nowhere to save. Give the Trainer a run_dir.")
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._saved_at = time.monotonic()
+        # An older checkpoint, or another run's, may remember best ones that are not in this folder.
+        saved = trainer.saver.saved_steps()
+        self._ranking = [(c, s) for c, s in self._ranking if s in saved or s > self._saved_step]
 
     def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         place = trainer.step, trainer.steps_per_epoch
         if for_good := self.keep_every.due(*place):
             self._for_good.append(trainer.step)
-        is_late = 0 < 60 * self.every_minutes <= time.monotonic() - self._saved_at
-        if for_good or is_late or self.every.due(*place):
+        if for_good or self.every.due(*place):
+            trainer.saver.is_due = True
+        elif 0 < 60 * self.every_minutes <= time.monotonic() - self._saved_at:
             trainer.request_save()
 
     def observe(self, trainer: Trainer, value: float) -> None:
@@ -89,13 +99,12 @@ class ModelCheckpoint(Monitor):
             trainer.load_model(trainer.run_dir, self.best_steps[0])
 
     def on_save_checkpoint(self, trainer: Trainer) -> dict[str, Any]:
-        self._saved_at = time.monotonic()
         own = {"ranking": [list(entry) for entry in self._ranking], "for_good": self._for_good}
         return super().on_save_checkpoint(trainer) | own
 
     def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
         super().on_load_checkpoint(trainer, state)
-        self._for_good = state["for_good"]
+        self._for_good, self._saved_step = state["for_good"], trainer.step
         if self.watches_same(state):
             self._ranking = [(cost, step) for cost, step in state["ranking"]][: self.keep_best]
         else:  # What was best by the old measure is not ours to throw away.

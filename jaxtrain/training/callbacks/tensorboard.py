@@ -6,6 +6,7 @@ import html
 import io
 import os
 import re
+import struct
 import time
 import zlib
 from collections.abc import Mapping
@@ -19,9 +20,11 @@ from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.run_folder import sync
 
 if TYPE_CHECKING:
+    from jaxtrain.training.progress import Progress
     from jaxtrain.training.trainer import Trainer
 
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\..*")
+_OWN_NAME = re.compile(r"events\.out\.tfevents\.\d+\.from-(\d+)(\.jaxtrain.*)")
 
 
 class TensorBoardLogger(Logger):
@@ -37,10 +40,10 @@ class TensorBoardLogger(Logger):
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         self.log_dir = None if log_dir is None else Path(log_dir).absolute()
         self._sizes: dict[str, int] = {}
-        self._is_restored = False
         self._file: Path | None = None
-        self._writer: Any = None
-        self._unwritten: list[tuple[int, list[dict[str, Any]]]] = []
+        # Loading a checkpoint replaces `trainer.progress`. Events wait until the files match it.
+        self._matches: Progress | None = None
+        self._waiting: list[tuple[Progress, int, list[dict[str, Any]]]] = []
 
     def _folder(self, trainer: Trainer) -> Path:
         folder = self.log_dir or (trainer.run_dir and trainer.run_dir / "tensorboard")
@@ -52,17 +55,18 @@ class TensorBoardLogger(Logger):
         self._folder(trainer)
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        self._rewind(trainer)
+        if trainer.is_main_process and self._matches is not trainer.progress:
+            self._rewind(trainer)
+            self._file, self._matches = None, trainer.progress
 
     def _rewind(self, trainer: Trainer) -> None:
         """Removes the events of the steps that this run is about to take again."""
-        if self._writer or not trainer.is_main_process:
-            return
-        is_replaying = trainer.run_dir is not None and (self._is_restored or not trainer.step)
         for path in self._folder(trainer).glob("events.out.tfevents.*"):
+            name = _OWN_NAME.fullmatch(path.name)
+            is_own = trainer.run_dir and name and name[2] == self._suffix(trainer)
             if path.name in self._sizes:
                 os.truncate(path, min(self._sizes[path.name], path.stat().st_size))
-            elif is_replaying and path.suffix == self._suffix(trainer):
+            elif name and is_own and int(name[1]) >= trainer.step:
                 path.unlink()
 
     def _suffix(self, trainer: Trainer) -> str:
@@ -82,11 +86,9 @@ class TensorBoardLogger(Logger):
             "tensor_shape": {"dim": [{"size": 1}]},
         }
         metadata = {"plugin_data": {"plugin_name": "text"}}
-        self._unwritten.append(
-            (trainer.step, [{"tag": tag, "tensor": tensor, "metadata": metadata}])
-        )
-        if self._writer:  # Text alone, such as the config, is not worth a slower start.
-            self._flush(trainer)
+        # Text alone, such as the config, is not worth the slower start that a first write costs.
+        values = [{"tag": tag, "tensor": tensor, "metadata": metadata}]
+        self._write(trainer, values, at_once=self._file is not None)
 
     def log_image(self, trainer: Trainer, tag: str, image: np.ndarray) -> None:
         from PIL import Image
@@ -100,32 +102,29 @@ class TensorBoardLogger(Logger):
         }
         self._write(trainer, [{"tag": tag, "image": fields}])
 
-    def _write(self, trainer: Trainer, values: list[dict[str, Any]]) -> None:
-        self._unwritten.append((trainer.step, values))
-        self._flush(trainer)
+    def _write(self, trainer: Trainer, values: list[dict[str, Any]], at_once: bool = True) -> None:
+        if trainer.is_main_process:
+            self._waiting.append((trainer.progress, trainer.step, values))
+        if at_once:
+            self._flush(trainer)
 
     def _flush(self, trainer: Trainer) -> None:
-        events: list[dict[str, Any]] = [
-            {"step": step, "summary": {"value": values}} for step, values in self._unwritten
-        ]
-        self._unwritten = []
-        if not events or not trainer.is_main_process:
+        if self._matches is not trainer.progress:
             return
-        # Not at the top: tensorboardX imports PyTorch if that is installed, which takes seconds.
-        from tensorboardX import RecordWriter
-        from tensorboardX.proto.event_pb2 import Event
-
-        if self._writer is None:
-            self._rewind(trainer)
+        events: list[dict[str, Any]] = [
+            {"step": step, "summary": {"value": values}}
+            for progress, step, values in self._waiting
+            if progress is trainer.progress
+        ]
+        self._waiting = []
+        if not events:
+            return
+        if self._file is None:
             self._file = self._new_file(trainer)
-            self._writer = RecordWriter(str(self._file))
             events.insert(0, {"file_version": "brain.Event:2"})
-        for fields in events:
-            event = Event(wall_time=time.time(), **fields)
-            self._writer.write(event.SerializeToString())
-        self._writer.flush()
-        assert self._file
-        self._sizes[self._file.name] = self._file.stat().st_size
+        with self._file.open("ab") as file:
+            file.write(b"".join(map(_record, events)))
+            self._sizes[self._file.name] = file.tell()
 
     def _new_file(self, trainer: Trainer) -> Path:
         """A name that sorts last, as TensorBoard needs, even within one second of the last."""
@@ -133,19 +132,27 @@ class TensorBoardLogger(Logger):
         folder.mkdir(parents=True, exist_ok=True)
         times = [int(m[1]) + 1 for path in folder.iterdir() if (m := _NAME.fullmatch(path.name))]
         second = max([int(time.time()), *times])
-        return folder / f"events.out.tfevents.{second}{self._suffix(trainer)}"
+        return folder / f"events.out.tfevents.{second}.from-{trainer.step}{self._suffix(trainer)}"
 
     def on_train_end(self, trainer: Trainer) -> None:
         self._flush(trainer)
-        if self._writer:
-            self._writer.close()
-        self._writer = None
 
     def on_save_checkpoint(self, trainer: Trainer) -> dict[str, int]:
         self._flush(trainer)
         if self._file:
-            sync(self._file.parent)
+            sync(self._file)
         return self._sizes
 
     def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
-        self._sizes, self._is_restored = state, True
+        self._sizes = state
+
+
+def _record(fields: Mapping[str, Any]) -> bytes:
+    """An event as a TFRecord. tensorboardX's `RecordWriter` cannot append to a file."""
+    # Not at the top: tensorboardX imports PyTorch if that is installed, which takes seconds.
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = struct.pack("<Q", len(data)), data
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
