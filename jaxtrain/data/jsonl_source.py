@@ -62,12 +62,13 @@ class JSONLSource:
         self._file = _seekable(self.path, encoding)
         self._stamp = _stamp(self._file.stat())
         self._offsets, self._lines = array.array("q"), array.array("q")
-        required = [] if image_root is None else ["image"]
         for line, offset, record in self._scan():
             if not self._lines:
-                required += [field for field in _FIELDS if field in record]
-            for field in required:
-                self._require(record, field, line)
+                first = line, record
+            for field in _FIELDS:
+                if field in record or field in first[1] or (field == "image" and image_root):
+                    self._require(first[1], field, first[0])
+                    self._require(record, field, line)
             self._offsets.append(offset)
             self._lines.append(line)
         if not self._lines:

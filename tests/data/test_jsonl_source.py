@@ -90,6 +90,11 @@ def test_a_bad_record_is_named_at_the_start(source, monkeypatch, encoding, line,
         source(f"{lines(RECORDS)}\n{line}\n".encode(encoding))
 
 
+def test_a_field_that_only_the_first_record_lacks_is_missed(source):
+    with pytest.raises(DataError, match="line 1 has no 'prefix'"):
+        source(lines([{"image": "in/0.png", "suffix": ""}, *RECORDS]))
+
+
 def test_wrong_arguments_are_named(source, tmp_path):
     with pytest.raises(DataError, match="holds no records"):
         source("\n\n")
