@@ -95,3 +95,14 @@ def logged():
         return {line["step"]: line[key] for line in lines if key in line}
 
     return read
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules whose programs are so tiny that optimizing them would be most of their time."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

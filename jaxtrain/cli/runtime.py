@@ -1,21 +1,42 @@
 """Process-wide JAX settings, made before JAX touches a device."""
 
 import importlib.util
+import logging
 import math
 import os
+from pathlib import Path
 
 from jaxtrain.cli import cpu
 from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import cache_root
 
+logger = logging.getLogger(__name__)
+
+_NVIDIA_SIGNS = (
+    Path("/dev/nvidiactl"),
+    Path("/proc/driver/nvidia/version"),
+    Path("/usr/lib/wsl/lib/nvidia-smi"),
+)
+
 
 def start_jax() -> None:
-    """Turns the persistent compilation cache on, unless the user has set it up."""
+    """Turns the persistent compilation cache on, and joins the run's other processes, if any."""
     import jax
+
+    from jaxtrain.training.startup import init_distributed
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    init_distributed()
+    if jax.process_index() != 0:
+        logging.getLogger("jaxtrain").setLevel(logging.ERROR)
+    is_unasked = jax.default_backend() == "cpu" and not os.environ.get("JAX_PLATFORMS")
+    if is_unasked and any(path.exists() for path in _NVIDIA_SIGNS):
+        logger.warning(
+            "This machine has an NVIDIA card, but JAX runs on the CPU. To use the card, run: "
+            'pip install -U "jax[cuda12]"'
+        )
 
 
 def tune_cpu(config: Config) -> Config:
@@ -24,13 +45,18 @@ def tune_cpu(config: Config) -> Config:
         return config
     cpu.keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")
-    if "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in flags:
+    # Processes may share a machine's cores, so each keeps its one device.
+    is_alone = {os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")} == {
+        "1"
+    }
+    if not is_alone or "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in flags:
         return config
     sizes = list(config.mesh.model_dump().values())
     batch_size, accumulation = config.data.batch_size, config.train.accumulation or 1
     devices = config.cpu.devices
     if sizes != [-1, 1, 1]:
-        devices = devices or max(1, min(abs(math.prod(sizes)), cpu.usable_cores()))
+        fixed = abs(math.prod(sizes)) or 1
+        devices = devices if devices and devices % fixed == 0 else min(fixed, cpu.usable_cores())
     elif devices is None or batch_size % (devices * accumulation):
         devices = cpu.pick_device_count(batch_size, accumulation)
     import jax

@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = runtime.tune_cpu(settings.training_config(arguments))
     runtime.start_jax()
     # Imported only now, so that a wrong config is reported without waiting for JAX.
+    from jaxtrain.core.memory import memory_advice
     from jaxtrain.core.sharding import make_mesh, row_shards
     from jaxtrain.recipes import assembly
     from jaxtrain.recipes.recipe import make_recipe
@@ -33,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
         accumulation = cpu.pick_accumulation(
             config.data.batch_size, recipe.row_tokens, row_shards(mesh)
         )
-    trainer = assembly.make_trainer(config, recipe, mesh, accumulation)
+    with memory_advice():
+        trainer = assembly.make_trainer(config, recipe, mesh, accumulation)
     _announce(config, recipe, trainer, accumulation)
     if config.model.pretrained and not settings.is_resume(config.run_dir):
         trainer.load_model(config.model.pretrained)

@@ -1,6 +1,5 @@
 """The steps compiled: `jit`, buffer donation and sharding around the pure functions."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from jaxtrain.core import step as pure
 from jaxtrain.core.loss import Batch, Loss, LossFn, is_scalar
 from jaxtrain.core.model_def import Parts, named_leaves
 from jaxtrain.core.placement import place_batch, without_text
-from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings
+from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings, use_mesh
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step import Gradients, Metrics
 
@@ -166,13 +165,6 @@ def _jit(function: Callable[..., Any], donate: bool) -> Any:
 
     on_mesh.__name__ = getattr(function, "func", function).__name__
     return jax.jit(on_mesh, static_argnums=0, donate_argnums=(1,) if donate else ())
-
-
-def use_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
-    """Lets the model that is being traced see the mesh, for its own annotations."""
-    if mesh is None:
-        return contextlib.nullcontext()
-    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def _pin(result: Any, layout: TrainState, mesh: Mesh) -> Any:

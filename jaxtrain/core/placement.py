@@ -41,19 +41,20 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
         return batch
     processes = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
     shards = 1 if mesh is None else row_shards(mesh)
-    if not maskable:
-        if processes > 1:
-            # Only the whole batch shows whether some process holds padding.
-            batch = _rows(batch, lambda x: multihost_utils.process_allgather(x, tiled=True))
-        batch = _unpad(batch)
-    elif task_ids(batch) is not None:
+    if maskable and task_ids(batch) is not None:
         batch = _pad(batch, -count_rows(batch) % max(shards // processes, 1))
+    if mesh is not None and processes > 1:
+        if maskable and shards % processes == 0:
+            return jax.tree.map(
+                lambda x: jax.make_array_from_process_local_data(_sharding(mesh, x, True), x), batch
+            )
+        # Only the whole batch shows whether some process holds padding; and under a tensor axis
+        # that spans processes, they need each other's rows.
+        batch = _rows(batch, lambda x: multihost_utils.process_allgather(x, tiled=True))
+    if not maskable:
+        batch = _unpad(batch)
     if mesh is None:
         return batch
-    if maskable and processes > 1:
-        return jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(_sharding(mesh, x, True), x), batch
-        )
     split = count_rows(batch) % shards == 0
     shardings = jax.tree.map(lambda x: _sharding(mesh, x, split), batch)
     if processes > 1:

@@ -1,10 +1,12 @@
 """Where each array lives: the device mesh, and the layout of a state on it."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.core.model_def import path_name
@@ -41,7 +43,38 @@ def make_mesh(
     devices = list(jax.devices() if devices is None else devices)
     shape = mesh_shape(data, fsdp, tensor, len(devices))
     # The default, explicit axes, breaks embedding gathers.
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+    types = (AxisType.Auto,) * 3
+    if len({device.process_index for device in devices}) == 1:
+        return jax.make_mesh(shape, AXES, types, devices=devices[: math.prod(shape)])
+    if math.prod(shape) != len(devices):
+        raise ConfigError(
+            f"mesh (data={data}, fsdp={fsdp}, tensor={tensor}) leaves some of the processes' "
+            f"{len(devices)} devices out. Set mesh.data to -1."
+        )
+    # In order of process, so that the rows that a process reads are those its devices hold.
+    devices.sort(key=lambda device: (device.process_index, device.id))
+    return Mesh(np.array(devices).reshape(shape), AXES, axis_types=types)
+
+
+def use_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """Lets the model that is being traced see the mesh, which may be abstract or None."""
+    if mesh is None:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def current_mesh() -> Any:
+    """The abstract mesh of the step that is being traced, or None."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.axis_names == AXES and not mesh.manual_axes else None
+
+
+def keep_rows_split(x: jax.Array) -> jax.Array:
+    """Annotates `[rows, ...]` activations, so that the compiler gathers weights and not rows."""
+    mesh = current_mesh()
+    if mesh is None or mesh.size == mesh.shape["data"] or len(x) % row_shards(mesh):
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(ROW_AXES))
 
 
 def mesh_of(state: TrainState) -> Mesh | None:
@@ -97,7 +130,8 @@ def create_sharded(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
     """Runs `create` so that each device only ever holds its own part of the state."""
 
     def placed() -> TrainState:
-        state = create()
+        with use_mesh(mesh):
+            state = create()
         return jax.lax.with_sharding_constraint(state, state_shardings(state, mesh))
 
     return shard_state(jax.jit(placed)(), mesh)

@@ -1,7 +1,7 @@
 """Scaled dot-product attention whose memory grows linearly with length.
 
-`attention` is the entry point and the place where an implementation is chosen. The portable ones
-work head-major, `[batch, kv_heads, length * group, head_dim]`, where the `group` query heads that
+This is the portable path; `attention_kernels` has the fused ones. It
+works head-major, `[batch, kv_heads, length * group, head_dim]`, where the `group` query heads that
 share a key head lie in neighbouring rows. Every product is then a plain batched matrix product.
 """
 

@@ -18,11 +18,15 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Linear(nnx.Module):
-    """`x @ kernel + bias`, from a given `[in, out]` kernel and a bias of zero."""
+    """`x @ kernel + bias`, from a given `[in, out]` kernel and a bias of zero.
 
-    def __init__(self, kernel: jax.Array, *, bias: bool) -> None:
-        self.kernel = nnx.Param(kernel)
-        self.bias = nnx.Param(jnp.zeros(kernel.shape[1])) if bias else None
+    `tensor_axis` is the kernel's axis that a mesh's `tensor` axis splits.
+    """
+
+    def __init__(self, kernel: jax.Array, *, bias: bool, tensor_axis: int = 1) -> None:
+        self.kernel = nnx.Param(kernel, tensor_axis=tensor_axis)
+        bias_axis = 0 if tensor_axis == 1 else None
+        self.bias = nnx.Param(jnp.zeros(kernel.shape[1]), tensor_axis=bias_axis) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x @ self.kernel[...]

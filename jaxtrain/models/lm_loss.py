@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxtrain.core.loss import Loss
+from jaxtrain.core.sharding import current_mesh
 from jaxtrain.models.transformer import Transformer
 
 # A chunk holds about this many logits, but enough positions to keep its products efficient.
+# A CPU wants it in cache. Accelerators want few chunks, as each sums a gradient over the devices.
 _CHUNK_LOGITS = 2**23
+_CHUNK_LOGITS_PER_ACCELERATOR = 2**28
 _MIN_CHUNK = 64
 
 
@@ -42,7 +45,10 @@ def language_model_loss(
         mask &= batch["task_id"][:, None] >= 0
     weights = mask.astype(jnp.float32)
     targets = jnp.where(mask, batch["targets"], 0)
-    chunk = max(_MIN_CHUNK, _CHUNK_LOGITS // (len(mask) * model.config.vocab_size))
+    budget, mesh = _CHUNK_LOGITS, current_mesh()
+    if jax.default_backend() != "cpu":
+        budget = _CHUNK_LOGITS_PER_ACCELERATOR * (1 if mesh is None else mesh.size)
+    chunk = max(_MIN_CHUNK, budget // (len(mask) * model.config.vocab_size))
     total, rows, correct = cross_entropy(hidden, model.output_matrix(), targets, weights, chunk)
     return Loss(rows, weights.sum(1), {"accuracy": correct} if accuracy else {}, total)
 

@@ -1,117 +1,26 @@
 """One causal transformer that can be GPT-2-shaped, Llama-shaped or anything between."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.core.sharding import current_mesh, keep_rows_split
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.attention import attention
+from jaxtrain.models.attention_kernels import choose_kernel, fused_attention
 from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, rotate, rotation
 from jaxtrain.models.noise import dropout, normal
+from jaxtrain.models.transformer_config import TransformerConfig
+
+__all__ = ["Transformer", "TransformerConfig"]
 
 # Takes q, k and v as `[batch, length, heads, head_dim]`, and gives an array shaped like q.
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-
-
-@dataclasses.dataclass(frozen=True)
-class TransformerConfig:
-    """The shape of a `Transformer`. The defaults are Llama's.
-
-    Attributes:
-        max_len: the longest context, in tokens.
-        num_kv_heads: key and value heads, each shared by a group of query heads. Default: all.
-        head_dim: the width of one head. Default: `d_model / num_heads`.
-        activation: `gelu` is exact; `gelu_tanh` is GPT-2's approximation.
-        qk_norm: RMSNorm on each head's queries and keys, before rotation.
-        bias: biases in the blocks' linear layers and in LayerNorm. The output has none.
-        dropout: on the embeddings and on each residual branch, never on attention weights.
-        init_std: of the initial weights; residual outputs get `init_std / sqrt(2 * num_layers)`.
-
-    Raises:
-        ConfigError: a value is out of range or does not fit another.
-    """
-
-    vocab_size: int
-    max_len: int
-    d_model: int
-    num_heads: int
-    num_layers: int
-    d_ff: int
-    num_kv_heads: int | None = None
-    head_dim: int | None = None
-    positions: Literal["rotary", "learned"] = "rotary"
-    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
-    activation: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
-    qk_norm: bool = False
-    tie_embeddings: bool = True
-    bias: bool = False
-    dropout: float = 0.0
-    norm_eps: float = 1e-5
-    rope_theta: float = 10000.0
-    init_std: float = 0.02
-
-    @property
-    def kv_heads(self) -> int:
-        """`num_kv_heads`, or its default."""
-        return self.num_kv_heads or self.num_heads
-
-    @property
-    def head_width(self) -> int:
-        """`head_dim`, or its default."""
-        return self.head_dim or self.d_model // self.num_heads
-
-    def __post_init__(self) -> None:
-        def require(holds: bool, name: str, advice: str) -> None:
-            if not holds:
-                raise ConfigError(f"model.{name} is {getattr(self, name)!r}, but {advice}.")
-
-        sizes = ["vocab_size", "max_len", "d_model", "num_heads", "num_layers", "d_ff"]
-        sizes += [name for name in ("num_kv_heads", "head_dim") if getattr(self, name) is not None]
-        for name in sizes:
-            require(getattr(self, name) >= 1, name, "it must be 1 or more")
-        for name in ("norm_eps", "rope_theta", "init_std"):
-            require(0 < getattr(self, name) < math.inf, name, "it must be a number above 0")
-        require(0 <= self.dropout < 1, "dropout", "it must be at least 0 and below 1")
-        for name, choices in (
-            ("positions", ("rotary", "learned")),
-            ("norm", ("rmsnorm", "layernorm")),
-            ("activation", tuple(ACTIVATIONS)),
-        ):
-            require(getattr(self, name) in choices, name, f"the choices are {', '.join(choices)}")
-
-        step = 2 if self.positions == "rotary" else 1
-        even = " into heads of even width, for rotary positions" if step == 2 else ""
-        if self.head_dim is None:
-            unit = step * self.num_heads
-            counts = _divisors(self.d_model // step) if self.d_model % step == 0 else ""
-            require(
-                self.d_model % unit == 0,
-                "num_heads",
-                f"it must divide model.d_model ({self.d_model}){even}. Set model.d_model to "
-                f"{-(-self.d_model // unit) * unit}"
-                + (f", or model.num_heads to one of {counts}" if counts else ""),
-            )
-        require(
-            self.head_width % step == 0,
-            "head_dim",
-            f"rotary positions need an even width, such as {self.head_width + 1}",
-        )
-        require(
-            self.num_heads % self.kv_heads == 0,
-            "num_kv_heads",
-            f"it must divide model.num_heads ({self.num_heads}). "
-            f"Use one of {_divisors(self.num_heads)}",
-        )
-
-
-def _divisors(number: int) -> str:
-    return ", ".join(str(n) for n in range(1, min(number, 128) + 1) if number % n == 0)
 
 
 def _norm(config: TransformerConfig) -> Norm:
@@ -127,8 +36,12 @@ class Block(nnx.Module):
         self.config = config
         residual_std = config.init_std / math.sqrt(2 * config.num_layers)
 
-        def linear(inputs: int, outputs: int, std: float = config.init_std) -> Linear:
-            return Linear(normal(next(keys), (inputs, outputs), std), bias=config.bias)
+        def linear(inputs: int, outputs: int) -> Linear:
+            return Linear(normal(next(keys), (inputs, outputs), config.init_std), bias=config.bias)
+
+        def residual(inputs: int) -> Linear:
+            kernel = normal(next(keys), (inputs, config.d_model), residual_std)
+            return Linear(kernel, bias=config.bias, tensor_axis=0)
 
         def qk_norm() -> Norm | None:
             if not config.qk_norm:
@@ -140,11 +53,11 @@ class Block(nnx.Module):
         self.k = linear(config.d_model, config.kv_heads * config.head_width)
         self.v = linear(config.d_model, config.kv_heads * config.head_width)
         self.q_norm, self.k_norm = qk_norm(), qk_norm()
-        self.out = linear(config.num_heads * config.head_width, config.d_model, residual_std)
+        self.out = residual(config.num_heads * config.head_width)
         self.mlp_norm = _norm(config)
         self.gate = linear(config.d_model, config.d_ff) if config.activation == "swiglu" else None
         self.up = linear(config.d_model, config.d_ff)
-        self.down = linear(config.d_ff, config.d_model, residual_std)
+        self.down = residual(config.d_ff)
 
     def __call__(
         self, x: jax.Array, attend: Attend, turn: Rotation | None, keys: Sequence[jax.Array | None]
@@ -169,7 +82,7 @@ class Block(nnx.Module):
         activate = ACTIVATIONS[config.activation]
         h = activate(self.up(h)) if self.gate is None else activate(self.gate(h)) * self.up(h)
         x += dropout(self.down(h), config.dropout, keys[1])
-        return x.reshape(shape)
+        return keep_rows_split(x.reshape(shape))
 
 
 class Transformer(nnx.Module):
@@ -185,6 +98,8 @@ class Transformer(nnx.Module):
     """
 
     def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
+        if (mesh := current_mesh()) is not None:
+            config.check_tensor_axis(mesh.shape["tensor"])
         self.config = config
         self.deterministic = False
         keys = iter(jax.random.split(key, 7 * config.num_layers + 3))
@@ -192,7 +107,7 @@ class Transformer(nnx.Module):
         def matrix(*shape: int) -> jax.Array:
             return normal(next(keys), shape, config.init_std)
 
-        self.embed_tokens = nnx.Param(matrix(config.vocab_size, config.d_model))
+        self.embed_tokens = nnx.Param(matrix(config.vocab_size, config.d_model), tensor_axis=0)
         self.embed_positions = (
             nnx.Param(matrix(config.max_len, config.d_model))
             if config.positions == "learned"
@@ -246,9 +161,6 @@ class Transformer(nnx.Module):
                     "Shorten the rows, or set model.positions to rotary."
                 )
             positions = jnp.arange(length)[None]
-        if attends is None:
-            causal: Attend = functools.partial(attention, causal=True, segment_ids=segment_ids)
-            attends = [causal] * config.num_layers
         keys: list[jax.Array | None] = [None] * (2 * config.num_layers + 1)
         if key is not None and config.dropout and not self.deterministic:
             keys = list(jax.random.split(key, len(keys)))
@@ -260,10 +172,34 @@ class Transformer(nnx.Module):
             turn = rotation(positions, config.head_width, config.rope_theta)
         else:
             x += jnp.take(self.embed_positions[...], positions, axis=0)
-        x = dropout(x, config.dropout, keys.pop())
-        for block, attend in zip(self.blocks, attends, strict=True):
-            x = block(x, attend, turn, (keys.pop(), keys.pop()))
+        x = keep_rows_split(dropout(x, config.dropout, keys.pop()))
+        pairs = [(keys.pop(), keys.pop()) for _ in self.blocks]
+        if attends is None:
+            return self.final_norm(self._run_blocks(x, segment_ids, turn, pairs))
+        for block, attend, pair in zip(self.blocks, attends, pairs, strict=True):
+            x = block(x, attend, turn, pair)
         return self.final_norm(x)
+
+    def _run_blocks(
+        self, x: jax.Array, segment_ids: jax.Array | None, turn: Rotation | None, keys: list[Any]
+    ) -> jax.Array:
+        config, packed = self.config, segment_ids is not None
+        kernel = choose_kernel(config.attention, x.shape[1], config.head_width, x.dtype, packed)
+        path = attention if kernel == "portable" else functools.partial(fused_attention, kernel)
+        attend = functools.partial(path, causal=True, segment_ids=segment_ids)
+
+        def run(x: jax.Array, layer: tuple[Block, Any]) -> tuple[jax.Array, None]:
+            return layer[0](x, attend, turn, layer[1]), None
+
+        if config.remat:
+            run = jax.checkpoint(run, prevent_cse=not config.scan_layers)
+        layers = list(zip(self.blocks, keys, strict=True))
+        if config.scan_layers:
+            # Stacked here and not in storage, so that checkpoints do not depend on the option.
+            return jax.lax.scan(run, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))[0]
+        for layer in layers:
+            x, _ = run(x, layer)
+        return x
 
     def output_matrix(self) -> jax.Array:
         """`[d_model, vocab_size]`, which turns `hidden` into logits."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.core.sharding import check_batch_size, make_mesh, mesh_of, state_shardings
@@ -40,12 +41,16 @@ def adopt_state(state: TrainState, mesh: Mesh, placed: TrainState | None) -> Tra
 
     def adopt(leaf: Any, sharding: Any) -> jax.Array:
         if getattr(leaf, "sharding", None) != sharding:
+            if jax.process_count() > 1 and getattr(leaf, "is_fully_addressable", True):
+                value = np.asarray(leaf)  # Every process has the same, so none need be sent.
+                return jax.make_array_from_callback(value.shape, sharding, lambda i: value[i])
             return jax.device_put(leaf, sharding, may_alias=False)
         if id(leaf) in seen:
             return jnp.copy(leaf)
         seen.add(id(leaf))
         return leaf
 
-    if placed is not None and jax.tree.structure(placed) == jax.tree.structure(state):
+    structure: Any = jax.tree.structure(state)
+    if structure == jax.tree.structure(placed):
         return jax.tree.map(lambda leaf, old: adopt(leaf, old.sharding), state, placed)
     return jax.tree.map(adopt, state, state_shardings(state, mesh))

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxtrain.core.compile import EvalStep, use_mesh
+from jaxtrain.core.compile import EvalStep
 from jaxtrain.core.placement import place_batch, without_text
+from jaxtrain.core.sharding import use_mesh
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader import TaskLoader
 from jaxtrain.errors import ConfigError

@@ -1,11 +1,6 @@
-import jax
 import pytest
 
 
 @pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """These programs are tiny, so optimizing them would be most of the tests' time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+def unoptimized(quick_compilation):
+    """All of the core's tests compile tiny programs."""

@@ -1,0 +1,107 @@
+"""Two real processes on loopback, each with two devices."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxtrain
+from jaxtrain.training.run_folder import saved_steps
+from tests.cli import peers
+
+ROOT = Path(__file__).parents[2]
+SETTINGS = [
+    *("tokenizer.kind=byte", "data.seq_len=16", "data.batch_size=8", "model.dropout=0.1"),
+    *("model.d_model=16", "model.num_heads=2", "model.num_layers=1", "train.accumulation=1"),
+    *("train.steps=12", "train.log_every=1", "train.eval_every=4", "train.tensorboard=false"),
+    *("checkpoint.every=2", "samples.every=12", "samples.max_new_tokens=4", "samples.count=1"),
+    "callbacks=[{target: 'tests.cli.peers:SignalLastProcess'}]",
+]
+
+
+def launch(*arguments, **variables):
+    """Each process's exit status and output. One that hangs fails the test."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {
+        **os.environ,
+        **{"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)},
+        **{"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAXTRAIN_TIMEOUT": "20"},
+        **{"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        logs, children = [Path(folder, str(rank)) for rank in range(2)], []
+        try:
+            for rank, log in enumerate(logs):
+                with log.open("w") as file:
+                    options = {"cwd": ROOT, "env": {**shared, "RANK": str(rank)}, "stdout": file}
+                    children.append(
+                        subprocess.Popen([sys.executable, "-m", *arguments], stderr=file, **options)
+                    )
+            statuses = [child.wait(timeout=400) for child in children]
+        finally:
+            for child in children:
+                child.kill()
+        return statuses, [log.read_text() for log in logs]
+
+
+def figures(run_dir):
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if "perf/" not in key} for line in lines]
+
+
+def test_two_processes_train_stop_die_and_resume_like_one(tmp_path, command, logged):
+    text = tmp_path / "text.txt"
+    text.write_text(" ".join(random.Random(0).choices(["to", "be", "or", "not"], k=600)))
+
+    def train(name, **variables):
+        own = ["--data", str(text), f"run_dir={tmp_path / name}", "mesh.fsdp=4"]
+        return launch("jaxtrain.main", *own, *SETTINGS, **variables)
+
+    def in_one_process(name):
+        command("--data", str(text), f"run_dir={tmp_path / name}", "mesh.fsdp=1", *SETTINGS)
+
+    statuses, outputs = train("whole")
+    assert statuses == [0, 0], outputs
+    assert "sample at step 12" in outputs[0] and "loss" not in outputs[1]
+    assert "".join(outputs).count("Tokenizing") <= 2  # The training and the validation part.
+    in_one_process("alone")
+
+    statuses, outputs = train("broken", SIGNAL_AT="SIGTERM:4")
+    assert statuses == [143, 143], outputs
+    assert saved_steps(tmp_path / "broken")[-1] in (4, 5)
+    shutil.copytree(tmp_path / "broken", tmp_path / "moved")
+    in_one_process("moved")
+    for name in ("alone", "moved"):
+        for key in ("train/loss", "val/loss", "val/tokens"):
+            expected = logged(tmp_path / "whole", key)
+            assert logged(tmp_path / name, key) == pytest.approx(expected, abs=1e-4)
+
+    statuses, outputs = train("broken", SIGNAL_AT="SIGKILL:9")
+    assert statuses[0] != 0 and statuses[1] == -9, outputs
+    statuses, outputs = train("broken")
+    assert statuses == [0, 0], outputs
+    assert figures(tmp_path / "broken") == figures(tmp_path / "whole")
+    weights = (jax.tree.leaves(jaxtrain.load(tmp_path / name)) for name in ("broken", "whole"))
+    for a, b in zip(*weights, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def test_python_users_get_the_results_of_one_process():
+    statuses, outputs = launch("tests.cli.peers")
+    assert statuses == [0, 0], outputs
+    step, names, results = peers.from_python(data=1)
+    assert (step, names) == (6, [[f"row {i}", i] for i in range(7)])
+    for output in outputs:
+        for found in json.loads(output.partition("RESULT ")[2].splitlines()[0]):
+            assert found == [step, names, pytest.approx(results, rel=1e-5)]
