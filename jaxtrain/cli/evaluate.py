@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxtrain.cli import runtime
 from jaxtrain.cli.source import open_source
 from jaxtrain.config.schema import Config, Task
-from jaxtrain.config.sources import task_name
+from jaxtrain.config.sources import resolve, task_name
 from jaxtrain.errors import ConfigError, printable
 
 
@@ -16,7 +16,12 @@ def run(arguments: argparse.Namespace) -> None:
     """Prints the `val/` figures of a checkpoint."""
     if arguments.data == "":
         raise ConfigError("--data is empty. Give a file, a folder or a glob.")
-    config = runtime.tune_cpu(open_source(arguments.source))
+    if arguments.task is not None and arguments.data is None:
+        raise ConfigError("--task says how to read --data. Pass both, or neither.")
+    config = open_source(arguments.source)
+    if arguments.exact_match is not None:
+        config = resolve({"train": {"exact_match": arguments.exact_match}}, under=config)
+    config = runtime.tune_cpu(config)
     runtime.start_jax()
     import jax
 
@@ -29,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     folder = checkpoint_shelf.find(Path(config.run_dir), arguments.checkpoint)
     if arguments.data is not None:
-        config = _with_only(config, arguments.data)
+        config = _with_only(config, arguments.data, arguments.task)
     is_whole = arguments.data is not None and config.recipe == "lm"
     recipe = lm.evaluation_recipe(config) if is_whole else make_recipe(config)
     if not recipe.val_tasks:
@@ -68,9 +73,12 @@ def run(arguments: argparse.Namespace) -> None:
             print(printable(f"{key}  {value if isinstance(value, int) else f'{value:.6g}'}"))
 
 
-def _with_only(config: Config, path: str) -> Config:
-    """The config with `path` as its one task, read as the run's own was if it had just one."""
-    tasks = list(config.data.tasks.values())
+def _with_only(config: Config, path: str, name: str | None) -> Config:
+    """The config with `path` as its one task, read as the run's task `name`, or its only one."""
+    known = config.data.tasks
+    if name is not None and name not in known:
+        raise ConfigError(f"--task is {name!r}, but the run's tasks are: {', '.join(known)}.")
+    tasks = [task for key, task in known.items() if name in (None, key)]
     like = tasks[0] if len(tasks) == 1 else Task(path=task_name(path))
     task = like.model_copy(update={"path": path, "val_path": path, "encoding": "auto"})
     return config.changed(data={"tasks": {task_name(path): task}})

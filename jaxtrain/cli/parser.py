@@ -9,6 +9,7 @@ _COMMANDS = {
     "train": "train a model, or go on with the run in run_dir",
     "eval": "evaluate a run on its validation data, or on --data",
     "generate": "sample from a run",
+    "inspect": "show what train would train on, and train nothing",
 }
 
 
@@ -25,9 +26,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         for name, text in _COMMANDS.items()
     }
     _add_config(parsers["train"])
+    _add_config(parsers["inspect"])
     _add_source(parsers["eval"])
-    parsers["eval"].add_argument("--data", metavar="PATH", help="evaluate on all of this instead")
-    parsers["eval"].add_argument("--json", action="store_true", help="print one JSON object")
+    _add_evaluation(parsers["eval"])
+    for name in ("eval", "inspect"):
+        parsers[name].add_argument("--json", action="store_true", help="print one JSON object")
     _add_source(parsers["generate"])
     _add_sampling(parsers["generate"])
 
@@ -50,6 +53,20 @@ def _add_config(parser: argparse.ArgumentParser) -> None:
 def _add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a run folder")
     parser.add_argument("--checkpoint", default="latest", help="latest (default), best or a step")
+
+
+def _add_evaluation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="PATH", help="evaluate on all of this instead")
+    add("--task", metavar="NAME", help="read --data with the fields of this task of the run")
+    add(
+        "--exact-match",
+        type=int,
+        nargs="?",
+        const=200,
+        metavar="N",
+        help="generate answers to N records a task (200 if left out; 0 for none)",
+    )
 
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:

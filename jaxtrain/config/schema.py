@@ -59,13 +59,29 @@ class Section(BaseModel):
     )
 
 
+Weight = NonNegative | dict[Whole, NonNegative]
+Column = Whole | Text
+
+
+class Fields(Section):
+    text: Column | list[Column] | None = None
+    prompt: Column | list[Column] | None = None
+    completion: Column | list[Column] | None = None
+    messages: Column | None = None
+
+
 class Task(Section):
     path: Text | list[Text]
     val_path: Text | list[Text] | None = None
-    weight: NonNegative | dict[Whole, NonNegative] = 1.0
+    weight: Weight = 1.0
     encoding: Text = "auto"
     pad_id: Whole | None = 0
     dtype: Text = "uint16"
+    fields: Fields | None = None
+    task_field: Column | None = None
+    task_weights: dict[Text, Weight] = {}
+    skip_bad: bool = False
+    ignore_image: bool = False
 
 
 class Data(Section):
@@ -76,6 +92,7 @@ class Data(Section):
     batch_size: Count = 8
     seq_len: Count | None = None
     stride: Count | None = None
+    pack: bool = True
     shuffle: bool = True
     drop_last: bool = True
     workers: Whole = 0
@@ -138,6 +155,7 @@ class Train(Section):
     ema_warmup: bool = False
     log_every: Interval = 50
     eval_every: Interval = "1 epoch"
+    exact_match: Whole = 0
     max_skipped: Count = 5
     tensorboard: bool = True
     progress_bar: bool = True
@@ -171,6 +189,7 @@ class Samples(Section):
     count: Count = 4
     prompts: Annotated[list[str], Field(min_length=1)] | None = None
     dir: Text | None = None
+    format: Literal["text", "completion", "chat"] | None = None
     max_new_tokens: Count = 100
     temperature: NonNegative = 0.8
     top_k: Count | None = None

@@ -22,6 +22,7 @@ _WORKED_OUT = {
     ("model", "max_len"),
     ("optimizer", "warmup_steps"),
     ("optimizer", "decay_steps"),
+    ("samples", "format"),
     ("cpu", "devices"),
 }
 
@@ -119,8 +120,10 @@ def _merge(
         merged = {key: value for key, value in merged.items() if key not in ("steps", "epochs")}
     for key, value in later.items():
         path = (*at, str(key))
-        is_schedule = len(path) == 4 and path[:2] == ("data", "tasks") and key == "weight"
-        if at == ("data", "tasks"):
+        in_task = path[3:] if path[:2] == ("data", "tasks") else ()
+        is_task_weight = in_task[:-1] == ("task_weights",)
+        is_schedule = in_task == ("weight",) or is_task_weight
+        if at == ("data", "tasks") or is_task_weight:
             key = str(key)
         if isinstance(value, dict) and not is_schedule:
             inner = merged.get(key)

@@ -4,13 +4,31 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.encoding import choose_encoding
 from jaxtrain.data.files import file_digest
 from jaxtrain.data.text import announce_guess, read_text
 from jaxtrain.errors import DataError
+
+
+class Text(Protocol):
+    """What a tokenizer learns from: a `Document`, or the text of some records."""
+
+    @property
+    def sha256(self) -> str: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def stop(self) -> int: ...
+
+    @property
+    def bytes_per_char(self) -> float: ...
+
+    def chunks(self) -> Iterator[str]: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +89,7 @@ def split_corpus(corpus: Corpus, val_fraction: float) -> tuple[Corpus, Corpus]:
     return head, tail
 
 
-def corpus_fingerprint(corpus: Corpus) -> str:
+def corpus_fingerprint(corpus: Sequence[Text]) -> str:
     """A hash of the text, whatever the files' names, encodings and line ends."""
     return digest([[document.sha256, document.start, document.stop] for document in corpus])
 

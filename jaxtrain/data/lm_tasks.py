@@ -4,14 +4,15 @@ To add a format, write a class shaped like `TextTask`, and name its suffixes in 
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxtrain.data.files import find_files, format_suffix, name_files
-from jaxtrain.data.rows import TokenRows
-from jaxtrain.data.task_spec import Part, TaskSpec
+from jaxtrain.data.record_files import RECORD_SUFFIXES
+from jaxtrain.data.record_task import RecordTask, open_record_tasks
+from jaxtrain.data.task_spec import Part, RecordCounts, Rows, TaskSpec
 from jaxtrain.data.text_task import TextTask
 from jaxtrain.data.token_task import TokenTask
 from jaxtrain.data.tokenizer import Tokenizer
@@ -23,13 +24,12 @@ __all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_t
 logger = logging.getLogger(__name__)
 
 _DEFAULT_SEQ_LEN = 512
-_Task = TextTask | TokenTask
+_Task = TextTask | TokenTask | RecordTask
 # A file with any other suffix is text.
 _KINDS = {
     **dict.fromkeys((".bin", ".npy", ".pt", ".pth"), "tokens"),
-    **dict.fromkeys((".jsonl", ".json", ".csv", ".tsv", ".parquet"), "records"),
+    **dict.fromkeys(RECORD_SUFFIXES, "records"),
 }
-_READERS: dict[str, type[_Task]] = {"text": TextTask, "tokens": TokenTask}
 
 
 @dataclass(frozen=True)
@@ -38,36 +38,43 @@ class TaskInfo:
 
     The fingerprints hash the content and the split, whatever the files' names, encodings and line
     ends. The token counts are of scored targets. Absent validation data gives None and 0.
+    `source` names the spec, which differs from the task's name only under `task_field`. `skipped`
+    counts the bad records in that spec's files, for the first of its tasks.
     """
 
     fingerprint: str
     val_fingerprint: str | None
     train_tokens: int
     val_tokens: int
+    source: str
+    records: RecordCounts | None
+    val_records: RecordCounts | None
+    skipped: int
 
 
 @dataclass(frozen=True)
 class PreparedTasks:
     """Rows by task name. `val` leaves out the tasks that have no validation data."""
 
-    train: dict[str, TokenRows]
-    val: dict[str, TokenRows]
+    train: dict[str, Rows]
+    val: dict[str, Rows]
     seq_len: int
     vocab_size: int
     info: dict[str, TaskInfo]
 
 
 def make_tokenizer(
-    specs: Sequence[TaskSpec], *, kind: str, vocab_size: int, val_fraction: float
+    specs: Sequence[TaskSpec], *, kind: str, vocab_size: int, val_fraction: float, seed: int = 0
 ) -> Tokenizer | None:
     """Trains a tokenizer on the tasks' text, or finds it in the cache. None if there is no text.
 
     `kind` is "bpe", which never sees held-out text; "char", which covers all text; or "byte".
-    `vocab_size` is for BPE alone.
+    `vocab_size` is for BPE alone. `val_fraction` and `seed` must be those of `prepare_tasks`.
     """
     if kind not in ("bpe", "char", "byte"):
         raise ConfigError(f"tokenizer.kind is {kind!r}. Use bpe, char or byte.")
-    texts = [task.texts for task in _open_tasks(specs, val_fraction).values() if task.texts]
+    opened = _open_tasks(specs, val_fraction, seed).values()
+    texts = [task.texts for _, task in opened if task.texts]
     if not texts:
         return None
     if kind == "bpe":
@@ -92,42 +99,50 @@ def prepare_tasks(
         tokenizer: May be None if every task is ready-made tokens.
         seq_len: Targets in a row. None means those of the widest padded matrix, else 512.
         val_fraction: The share held out of each task that has no `val_path`.
-        seed: Draws the held-out rows of a matrix.
+        seed: Draws the held-out records, and rows of a matrix.
 
     Raises:
-        DataError: A file is missing, empty, binary or too short, or holds an impossible id.
+        DataError: A file is missing, empty, binary or too short, or holds an impossible id or
+            a bad record.
     """
     if seq_len is not None and seq_len < 1:
         raise ConfigError(f"data.seq_len is {seq_len}. It must be at least 1.")
-    tasks = _open_tasks(specs, val_fraction)
+    opened = _open_tasks(specs, val_fraction, seed)
+    tasks = [task for _, task in opened.values()]
     if seq_len is None:
-        seq_len = max(task.natural_seq_len or 0 for task in tasks.values()) or _DEFAULT_SEQ_LEN
-    largest_id = max(task.largest_id or 0 for task in tasks.values())
+        seq_len = max(task.natural_seq_len or 0 for task in tasks) or _DEFAULT_SEQ_LEN
+    largest_id = max(task.largest_id or 0 for task in tasks)
     vocab_size = tokenizer.vocab_size if tokenizer else largest_id + 1
+    # The rows of a batch need the same keys, but attention is quicker without segments.
+    segmented = any(isinstance(task, RecordTask) and task.pack for task in tasks)
     prepared = PreparedTasks({}, {}, seq_len, vocab_size, {})
-    for spec in specs:
+    for name, (spec, task) in opened.items():
         with _naming(spec):
-            train, val = tasks[spec.name].prepare(tokenizer, seq_len, seed)
-            tasks[spec.name].check_trainable(train)
-            val = _usable(val, spec)
-        prepared.train[spec.name] = train.rows
+            train, found = task.prepare(tokenizer, seq_len, seed)
+            task.check_trainable(train)
+            val = _usable(found, name, spec, is_expected=bool(val_fraction or spec.val_path))
+        prepared.train[name] = replace(train.rows, segmented=segmented)
         if val:
-            prepared.val[spec.name] = val.rows
-        prepared.info[spec.name] = TaskInfo(
+            prepared.val[name] = replace(val.rows, segmented=segmented)
+        prepared.info[name] = TaskInfo(
             fingerprint=train.fingerprint,
             val_fingerprint=val.fingerprint if val else None,
             train_tokens=train.targets,
             val_tokens=val.targets if val else 0,
+            source=spec.name,
+            records=train.records,
+            val_records=found.records if found else None,
+            skipped=task.skipped if isinstance(task, RecordTask) else 0,
         )
     return prepared
 
 
 def whole_task(
     spec: TaskSpec, tokenizer: Tokenizer | None, *, seq_len: int, vocab_size: int
-) -> TokenRows:
+) -> Rows:
     """All of `spec.path` as rows to evaluate a model of `vocab_size` on. One target is enough."""
     files = find_files(spec.path)
-    task = _reader(files)(spec, files, [], 0.0)
+    (task,) = _open(replace(spec, task_field=None), files, [], 0.0, 0).values()
     part, _ = task.prepare(tokenizer, seq_len, 0)
     if (task.largest_id or 0) >= vocab_size:
         raise DataError(
@@ -147,18 +162,20 @@ def _naming(spec: TaskSpec) -> Iterator[None]:
         raise type(error)(f"tasks.{spec.name}: {error}") from error
 
 
-def _open_tasks(specs: Sequence[TaskSpec], val_fraction: float) -> dict[str, _Task]:
+def _open_tasks(
+    specs: Sequence[TaskSpec], val_fraction: float, seed: int
+) -> dict[str, tuple[TaskSpec, _Task]]:
     if not 0 <= val_fraction < 1:
         raise ConfigError(f"data.val_fraction is {val_fraction}. Use 0 or more, and less than 1.")
     if not specs:
         raise ConfigError("There is no data. Pass --data PATH, or set data.tasks.")
-    tasks: dict[str, _Task] = {}
+    tasks: dict[str, tuple[TaskSpec, _Task]] = {}
     for spec in specs:
         with _naming(spec):
-            if spec.name in tasks:
-                raise ConfigError("two tasks have this name. Rename one.")
-            files, val_files = _find(spec)
-            tasks[spec.name] = _reader([*files, *val_files])(spec, files, val_files, val_fraction)
+            for name, task in _open(spec, *_find(spec), val_fraction, seed).items():
+                if name in tasks:
+                    raise ConfigError(f"two tasks have the name {name!r}. Rename one.")
+                tasks[name] = spec, task
     return tasks
 
 
@@ -173,21 +190,32 @@ def _find(spec: TaskSpec) -> tuple[list[Path], list[Path]]:
     return rest or files, val_files
 
 
-def _reader(files: Sequence[Path]) -> type[_Task]:
-    examples = {_KINDS.get(format_suffix(file), "text"): file for file in files}
+def _open(
+    spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float, seed: int
+) -> Mapping[str, _Task]:
+    examples = {_KINDS.get(format_suffix(file), "text"): file for file in [*files, *val_files]}
     if len(examples) > 1:
         found = " and ".join(f"{kind} ({file})" for kind, file in examples.items())
         raise DataError(f"one task cannot mix {found}. Choose with a glob, such as folder/*.txt.")
     (kind,) = examples
-    if kind not in _READERS:
-        raise DataError(f"{name_files(files)} holds {kind}. Give plain text or ready-made tokens.")
-    return _READERS[kind]
+    if kind == "records":
+        return open_record_tasks(spec, files, val_files, val_fraction, seed)
+    if spec.fields or spec.task_field is not None:
+        raise ConfigError(
+            f"fields and task_field are for records, but {name_files(files)} is read as {kind}. "
+            f"The name of a file of records ends in one of: {' '.join(RECORD_SUFFIXES)}"
+        )
+    reader = TextTask if kind == "text" else TokenTask
+    return {spec.name: reader(spec, files, val_files, val_fraction)}
 
 
-def _usable(val: Part | None, spec: TaskSpec) -> Part | None:
-    if val is None or val.targets:
+def _usable(val: Part | None, name: str, spec: TaskSpec, is_expected: bool) -> Part | None:
+    if val and val.targets:
         return val
-    if spec.val_path is not None:
-        raise DataError(f"{spec.val_path} is too short: it has no token to predict. Fix val_path.")
-    logger.warning("tasks.%s is too small to validate on. Raise data.val_fraction.", spec.name)
+    if val and spec.val_path is not None:
+        advice = "Raise data.seq_len" if val.records else "Fix val_path"
+        raise DataError(f"{spec.val_path} is too short: it has no token to predict. {advice}.")
+    if is_expected:
+        advice = "Add to val_path" if spec.val_path else "Raise data.val_fraction"
+        logger.warning("tasks.%s is too small to validate on. %s.", name, advice)
     return None

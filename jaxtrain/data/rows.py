@@ -1,5 +1,6 @@
 """Rows of inputs, targets and a mask, read from a memory-mapped file of token ids."""
 
+import abc
 import operator
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -28,33 +29,22 @@ def token_dtype(vocab_size: int) -> str:
 
 
 @dataclass(frozen=True)
-class TokenRows:
-    """A task of a language model. It pickles as paths, so worker processes share the files.
-
-    Without `spans`, the tokens from `start` to `stop` are cut into windows in which each but the
-    first is a target once. Otherwise `spans` is a .npy file of each row's start and stop, `[n, 2]`.
-    With a `stride` below `seq_len`, whole windows start that many tokens apart, and overlap.
-    A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
-    """
+class MappedRows(abc.ABC):
+    """A task of a language model. It pickles as paths, so worker processes share the files."""
 
     batched = True  # The loader may read many rows at once, with `take`.
 
-    tokens: TokenFile
-    seq_len: int
-    start: int = 0
-    stop: int = 0
-    spans: Path | None = None
-    pad_id: int | None = None
-    stride: int | None = None
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
 
-    def __len__(self) -> int:
-        if self.spans:
-            return len(self._spans)
-        step = self.stride or self.seq_len
-        return len(range(self.start, self.stop - 1 - (self.seq_len - step), step))
+    @abc.abstractmethod
+    def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]: ...
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """One row: `inputs` and `targets` as `int32[seq_len]`, and `mask` as `bool[seq_len]`."""
+        """One row: `inputs` and `targets` as `int32[seq_len]`, and `mask` as `bool[seq_len]`.
+
+        A segmented row adds `segment_ids` (from 1; 0 is padding) and `positions`, also int32.
+        """
         rows = self.take(np.array([operator.index(index)]))
         return {name: values[0] for name, values in rows.items()}
 
@@ -63,25 +53,58 @@ class TokenRows:
         indices, count = np.asarray(indices, np.int64), len(self)
         if (outside := (indices < -count) | (indices >= count)).any():
             raise IndexError(f"row {indices[outside][0]} is outside a task of {count} rows")
+        return self._read(indices % max(count, 1))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True)
+class TokenRows(MappedRows):
+    """Rows cut from a file of ids.
+
+    Without `spans`, the tokens from `start` to `stop` are cut into windows in which each but the
+    first is a target once. Otherwise `spans` is a .npy file of each row's start and stop, `[n, 2]`.
+    With a `stride` below `seq_len`, whole windows start that many tokens apart, and overlap.
+    A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
+    `segmented` rows are one segment each, so that they can share a batch with packed records.
+    """
+
+    tokens: TokenFile
+    seq_len: int
+    start: int = 0
+    stop: int = 0
+    spans: Path | None = None
+    pad_id: int | None = None
+    stride: int | None = None
+    segmented: bool = False
+
+    def __len__(self) -> int:
+        if self.spans:
+            return len(self._spans)
+        step = self.stride or self.seq_len
+        return len(range(self.start, self.stop - 1 - (self.seq_len - step), step))
+
+    def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         if self.spans:
             starts, stops = self._spans[indices].T
         else:
-            starts = self.start + indices % count * (self.stride or self.seq_len)
+            starts = self.start + indices * (self.stride or self.seq_len)
             stops = np.full_like(starts, self.stop)
         positions = starts[:, None] + np.arange(self.seq_len + 1)
         real = positions < stops[:, None]
         window = self._ids.take(positions, mode="clip").astype(np.int32)
         window[~real] = self.pad_id or 0
-        if self.pad_id is not None:
-            real &= window != self.pad_id
-        return {
+        scored = real if self.pad_id is None else real & (window != self.pad_id)
+        rows = {
             "inputs": window[:, :-1].copy(),
             "targets": window[:, 1:].copy(),
-            "mask": real[:, 1:].copy(),
+            "mask": scored[:, 1:].copy(),
         }
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        if self.segmented:
+            rows["segment_ids"] = real[:, 1:].astype(np.int32)
+            rows["positions"] = rows["segment_ids"] * np.arange(self.seq_len, dtype=np.int32)
+        return rows
 
     @cached_property
     def _ids(self) -> np.ndarray:

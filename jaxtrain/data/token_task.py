@@ -10,7 +10,14 @@ import numpy as np
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files import name_files
 from jaxtrain.data.rows import TokenRows
-from jaxtrain.data.task_spec import Part, TaskSpec, require_one_window, windows
+from jaxtrain.data.task_spec import (
+    Part,
+    TaskSpec,
+    count_held_out,
+    draw_held_out,
+    require_one_window,
+    windows,
+)
 from jaxtrain.data.token_files import TokenArray, open_tokens
 from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
@@ -86,17 +93,14 @@ def _split_matrix(
     array: TokenArray, columns: int, fraction: float, seq_len: int, seed: int, pad_id: int | None
 ) -> tuple[Part, Part]:
     count = array.tokens.size // columns
-    held_out = min(max(round(fraction * count), 1), count - 1) if fraction else 0
+    held_out = count_held_out(count, fraction)
     content = [array.fingerprint, columns, pad_id, held_out, seed if held_out else None]
 
     def build(folder: Path) -> dict[str, Any]:
-        # Unlike Generator's methods, a bit generator's raw stream is the same in every NumPy.
-        order = np.argsort(np.random.PCG64(seed % 2**64).random_raw(count), kind="stable")
         offsets = np.arange(0, columns - 1, seq_len)
         targets = _count_targets(array.tokens.map().reshape(count, columns), offsets, pad_id)
         totals = {}
-        for name, drawn in (("train", order[held_out:]), ("val", order[:held_out])):
-            rows = np.sort(drawn)
+        for name, rows in zip(("train", "val"), draw_held_out(count, fraction, seed), strict=True):
             row, piece = np.nonzero(targets[rows])
             first = rows[row] * columns
             np.save(folder / f"{name}.npy", np.stack([first + offsets[piece], first + columns], 1))

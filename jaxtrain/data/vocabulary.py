@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from jaxtrain.data.cache import cached
-from jaxtrain.data.corpus import Corpus, corpus_fingerprint
+from jaxtrain.data.corpus import Text, corpus_fingerprint
 from jaxtrain.data.tokenizer import END_OF_TEXT, Tokenizer, byte_alphabet
 from jaxtrain.errors import ConfigError
 
@@ -31,7 +31,7 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer(backend.to_str())
 
 
-def char_tokenizer(corpora: Sequence[Corpus]) -> Tokenizer:
+def char_tokenizer(corpora: Sequence[Sequence[Text]]) -> Tokenizer:
     """One id for each character of the corpora, in code point order, then end-of-text."""
 
     def train() -> tokenizers.Tokenizer:
@@ -46,7 +46,7 @@ def char_tokenizer(corpora: Sequence[Corpus]) -> Tokenizer:
     return _remembered(["char", *map(corpus_fingerprint, corpora)], train)
 
 
-def bpe_tokenizer(corpora: Sequence[Corpus], vocab_size: int) -> Tokenizer:
+def bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
     """Byte-level BPE with at most `vocab_size` ids, learned from an even sample of each corpus."""
     if not 257 <= vocab_size <= _MAX_VOCAB_SIZE:
         raise ConfigError(
@@ -86,7 +86,7 @@ def _without_merges(alphabet: Sequence[str]) -> tokenizers.Tokenizer:
     return backend
 
 
-def _sample(corpus: Corpus, budget: int) -> Iterator[str]:
+def _sample(corpus: Sequence[Text], budget: int) -> Iterator[str]:
     """Evenly spaced chunks that hold about `budget` bytes, cut into stretches."""
     size = sum((document.stop - document.start) * document.bytes_per_char for document in corpus)
     credit = 0.0

@@ -1,6 +1,7 @@
 """Data that needs no download, for `path: builtin:NAME`."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from jaxtrain.config.sources import BUILTIN
@@ -16,7 +17,26 @@ def _python_manual() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-_MAKERS: dict[str, tuple[str, Callable[[], str]]] = {"python-manual": (".txt", _python_manual)}
+def _json_lines(pairs: Iterable[tuple[str, str]]) -> str:
+    return "".join(json.dumps({"prompt": a, "completion": b}) + "\n" for a, b in pairs)
+
+
+def _sums() -> str:
+    return _json_lines((f"{a} + {b}", str(a + b)) for a in range(30) for b in range(30))
+
+
+def _digits() -> str:
+    names = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+    return _json_lines(
+        (f"Spell {n}", " ".join(names[int(digit)] for digit in str(n))) for n in range(10_000)
+    )
+
+
+_MAKERS: dict[str, tuple[str, Callable[[], str]]] = {
+    "python-manual": (".txt", _python_manual),
+    "sums": (".jsonl", _sums),
+    "digits": (".jsonl", _digits),
+}
 
 
 def locate(path: str | list[str] | None) -> str | list[str] | None:

@@ -5,9 +5,13 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxtrain.config.schema import Config
+from jaxtrain.core.loss import Loss
 from jaxtrain.data.lm_tasks import (
     PreparedTasks,
+    TaskInfo,
     TaskSpec,
     make_tokenizer,
     prepare_tasks,
@@ -15,17 +19,26 @@ from jaxtrain.data.lm_tasks import (
 )
 from jaxtrain.data.rows import TokenRows
 from jaxtrain.data.tokenizer import Tokenizer
-from jaxtrain.errors import ConfigError
+from jaxtrain.errors import ConfigError, did_you_mean
 from jaxtrain.models.lm_loss import language_model_loss
 from jaxtrain.models.transformer import Transformer, TransformerConfig
 from jaxtrain.recipes import builtin_data, lm_text
+from jaxtrain.recipes.exact_match import exact_match_callbacks
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.training.run_folder import saved_steps
 
 TOKENIZER_FILE = "tokenizer.json"
 
 
-def language_model(config: Config) -> Recipe:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LanguageRecipe(Recipe):
+    """A recipe that also knows its tokenizer, and the facts of each task."""
+
+    tokenizer: Tokenizer | None
+    info: dict[str, TaskInfo]
+
+
+def language_model(config: Config) -> LanguageRecipe:
     """Prepares the tasks' tokens, and sizes the model to them."""
     specs = task_specs(config)
     tokenizer = _choose_tokenizer(config, specs)
@@ -33,28 +46,32 @@ def language_model(config: Config) -> Recipe:
     prepared = prepare_tasks(
         specs, tokenizer, seq_len=data.seq_len, val_fraction=data.val_fraction, seed=config.seed
     )
+    _require_one_batch(config, prepared)
     config = _work_out_sizes(config, prepared)
+    prompt_format = config.samples.format or lm_text.trained_format(prepared)
+    config = config.changed(samples={"format": prompt_format})
     fingerprints = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
     for name, info in prepared.info.items():
         fingerprints[f"data.tasks.{name}.path"] = info.fingerprint
         fingerprints[f"data.tasks.{name}.val_path"] = info.val_fingerprint
     has_samples = tokenizer is not None and config.samples.every
-    return Recipe(
+    return LanguageRecipe(
         functools.partial(Transformer, model_shape(config)),
-        language_model_loss,
+        _loss,
         {name: _strided(rows, data.stride) for name, rows in prepared.train.items()},
         prepared.val or None,
         lm_text.sampler(tokenizer, config.samples) if tokenizer else None,
         prompts=lm_text.default_prompts(prepared, config.samples.count) if has_samples else None,
         perplexity=True,
+        callbacks=exact_match_callbacks(prepared.val, tokenizer, config.train.exact_match),
+        loader_options={"weights": _weights(config, prepared)},
         row_tokens=prepared.seq_len,
         config=config,
         files={TOKENIZER_FILE: tokenizer.to_json()} if tokenizer else {},
         fingerprints=fingerprints,
-        summary=[
-            f"{name}: {info.train_tokens:,} training and {info.val_tokens:,} validation tokens"
-            for name, info in prepared.info.items()
-        ],
+        summary=[_summary(name, info) for name, info in prepared.info.items()],
+        tokenizer=tokenizer,
+        info=prepared.info,
     )
 
 
@@ -67,16 +84,17 @@ def evaluation_recipe(config: Config) -> Recipe:
         for spec in task_specs(config)
     }
     init_model = functools.partial(Transformer, shape)
-    return Recipe(init_model, language_model_loss, tasks, tasks, perplexity=True)
+    callbacks = exact_match_callbacks(tasks, tokenizer, config.train.exact_match)
+    return Recipe(init_model, _loss, tasks, tasks, perplexity=True, callbacks=callbacks)
 
 
 def task_specs(config: Config) -> list[TaskSpec]:
     """The config's tasks, as the data readers take them."""
     specs = []
     for name, task in config.data.tasks.items():
-        keys = task.model_dump(exclude={"weight"})
+        keys = task.model_dump(exclude={"weight", "task_weights"})
         keys |= {key: builtin_data.locate(keys[key]) for key in ("path", "val_path")}
-        specs.append(TaskSpec(name, **keys))
+        specs.append(TaskSpec(name, pack=config.data.pack, **keys))
     return specs
 
 
@@ -90,6 +108,43 @@ def stored_tokenizer(run_dir: str | Path) -> Tokenizer | None:
     """A run's tokenizer. A run on ready-made tokens may have none."""
     file = Path(run_dir) / TOKENIZER_FILE
     return Tokenizer.from_file(file) if file.exists() else None
+
+
+def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = True) -> Loss:
+    # Accuracy takes another pass over the logits, which training is spared.
+    return language_model_loss(model, batch, key, accuracy=not train)
+
+
+def _weights(config: Config, prepared: PreparedTasks) -> dict[str, Any]:
+    """By the tasks' final names. Each task of a `task_field` has its own, or else its file's."""
+    weights = {}
+    for source, task in config.data.tasks.items():
+        names = [name for name, info in prepared.info.items() if info.source == source]
+        if unknown := [name for name in task.task_weights if name not in names]:
+            raise ConfigError(
+                f"data.tasks.{source}.task_weights has {unknown[0]!r}, but the tasks there are: "
+                f"{', '.join(names):.200}.{did_you_mean(unknown[0], names)}"
+            )
+        weights |= {name: task.task_weights.get(name, task.weight) for name in names}
+    return weights
+
+
+def _require_one_batch(config: Config, prepared: PreparedTasks) -> None:
+    """The loader would refuse too, but cannot say why so many records are so few rows."""
+    data, rows = config.data, sum(map(len, prepared.train.values()))
+    records = sum(info.records.records for info in prepared.info.values() if info.records)
+    if data.pack and data.drop_last and rows < data.batch_size and records > rows:
+        raise ConfigError(
+            f"The {records} training records pack into {rows} row(s), fewer than one batch of "
+            f"{data.batch_size}. Set data.pack=false, or lower data.seq_len or data.batch_size."
+        )
+
+
+def _summary(name: str, info: TaskInfo) -> str:
+    line = f"{name}: {info.train_tokens:,} training and {info.val_tokens:,} validation tokens"
+    if counts := info.records:
+        line += f"; {counts.records:,} training records in rows that are {counts.fill:.0%} full"
+    return line
 
 
 def _choose_tokenizer(config: Config, specs: list[TaskSpec]) -> Tokenizer | None:
@@ -116,6 +171,7 @@ def _choose_tokenizer(config: Config, specs: list[TaskSpec]) -> Tokenizer | None
             kind=config.tokenizer.kind,
             vocab_size=config.tokenizer.vocab_size,
             val_fraction=config.data.val_fraction,
+            seed=config.seed,
         )
     )
 

@@ -1,5 +1,6 @@
 """Text in and text out of a language model."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 
 from jaxtrain.config.schema import Samples
 from jaxtrain.data.lm_tasks import PreparedTasks
+from jaxtrain.data.record_rows import RecordRows
+from jaxtrain.data.record_text import Format, render_prompt
+from jaxtrain.data.record_tokens import encode_pieces
 from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.generate import generate
@@ -18,12 +22,21 @@ from jaxtrain.training.callbacks.samples import SampleFn
 _PROMPT_TOKENS = 16
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """A prompt's ids. An empty one starts from end-of-text, as a new document does."""
+def trained_format(prepared: PreparedTasks) -> str:
+    """The commonest format among the records that have a prompt; without any, "text"."""
+    formats: collections.Counter[str] = collections.Counter()
+    for info in prepared.info.values():
+        formats.update(info.records.formats if info.records else {})
+    return next((name for name, _ in formats.most_common() if name != "text"), "text")
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str, format: Format | None = None) -> list[int]:
+    """A prompt's ids, as in training. An empty one is end-of-text, as before a new document."""
     # Python turns the undecodable bytes of an argument into lone surrogates.
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise ConfigError(f"The prompt {prompt!r:.60} is not UTF-8. Set the terminal to UTF-8.")
-    ids = tokenizer.encode(prompt.replace("\r\n", "\n"))
+    pieces = render_prompt(prompt.replace("\r\n", "\n"), format or "text")
+    ids = list(itertools.chain.from_iterable(encode_pieces(tokenizer, pieces)))
     if not ids and tokenizer.eot_id is None:
         raise ConfigError(
             "The prompt is empty, and the tokenizer has no end-of-text to start from."
@@ -53,16 +66,21 @@ def stream_text(
     model: Transformer, tokenizer: Tokenizer, prompt: str, key: jax.Array, options: Samples
 ) -> Iterator[str]:
     """What the model writes after `prompt`, in whole characters, as it comes."""
-    ids = encode_prompt(tokenizer, prompt)
+    ids = encode_prompt(tokenizer, prompt, options.format)
     tokens = (int(row[0]) for row in continue_ids(model, tokenizer, [ids], key, options))
-    return tokenizer.stream((token for token in tokens if token >= 0), context=ids)
+    text = tokenizer.stream((token for token in tokens if token >= 0), context=ids)
+    is_apart = options.format not in (None, "text") and prompt[-1:].strip()
+    return itertools.chain(["\n"] if is_apart else [], text)
 
 
 def sampler(tokenizer: Tokenizer, options: Samples) -> SampleFn:
     """A `sample_fn` that gives each prompt, text or ids, followed by its continuation."""
 
     def sample(model: Transformer, prompts: Sequence[Any], key: jax.Array) -> list[str]:
-        ids = [encode_prompt(tokenizer, p) if isinstance(p, str) else p for p in prompts]
+        ids = [
+            encode_prompt(tokenizer, p, options.format) if isinstance(p, str) else p
+            for p in prompts
+        ]
         new = np.array(list(continue_ids(model, tokenizer, ids, key, options)), int)
         return [
             "".join(tokenizer.stream([*prompt, *row[row >= 0]]))
@@ -77,8 +95,11 @@ def default_prompts(prepared: PreparedTasks, count: int) -> list[list[int]]:
     tasks = list((prepared.val or prepared.train).values())
     prompts = []
     for number, rows in zip(range(count), itertools.cycle(tasks)):
+        if isinstance(rows, RecordRows) and (questions := rows.questions(count)):
+            prompts.append(questions[number % len(questions)][0])
+            continue
         row = rows[number * len(rows) // count]
-        scored = np.flatnonzero(row["mask"])
+        scored = np.flatnonzero(row["mask"] & (row.get("segment_ids", 1) == 1))
         first, last = (scored[0], scored[-1]) if len(scored) else (0, 0)
         # A row that starts unscored starts with a prompt of its own.
         length = first + 1 if first else min(_PROMPT_TOKENS, last // 2 + 1)

@@ -1,0 +1,20 @@
+"""`jaxtrain inspect`."""
+
+import argparse
+import json
+
+from jaxtrain.cli import settings
+from jaxtrain.errors import printable
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Prints what `train` would do. It fills the cache, but builds no model and no run folder."""
+    config = settings.training_config(arguments)
+    # Imported only now, so that a wrong config is reported without waiting for JAX.
+    from jaxtrain.recipes.data_report import data_report, describe_data
+    from jaxtrain.recipes.recipe import make_recipe
+
+    recipe = make_recipe(config)
+    config = recipe.config or config
+    report = data_report(config, recipe)
+    print(json.dumps(report) if arguments.json else printable("\n".join(describe_data(report))))
