@@ -95,6 +95,8 @@ class RecordStore:
                 "Training on the text of %s alone, without: %.200s. Set `fields` to choose.",
                 *(name_files(self.files), ", ".join(self.facts["unused"])),
             )
+        if count := self.facts["no_prompt"]:
+            logger.warning("%d record(s) of %s have an empty prompt", count, name_files(self.files))
         if count := self.facts["skipped"]:
             shown = "".join(f"\n  {self.files[n]} {why}" for n, why in self.facts["reasons"])
             logger.warning("Skipped %d bad record(s):%s", count, shown)
@@ -119,7 +121,8 @@ def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordStore:
 
 
 def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) -> dict[str, Any]:
-    facts: dict[str, Any] = {"guessed": {}, "unused": [], "skipped": 0, "reasons": []}
+    facts: dict[str, Any] = {"guessed": {}, "unused": [], "reasons": []}
+    facts["skipped"] = facts["no_prompt"] = 0
     tasks: dict[str, tuple[array.array[int], Any]] = {}
     with (folder / "records.jsonl").open("wb") as store:
         for file, place, task, record in _records(files, spec, layout, facts):
@@ -131,6 +134,7 @@ def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) 
                     )
                 tasks[task] = array.array("q"), hashlib.sha256()
             index, sha256 = tasks[task]
+            facts["no_prompt"] += record.format == "completion" and not record.content[0]
             content = json.dumps(record, ensure_ascii=False).encode()
             text = "".join(piece.text for piece in render(record))
             index.extend((store.tell(), len(text), len(text.encode())))

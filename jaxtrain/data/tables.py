@@ -41,11 +41,11 @@ def read_table(path: Path, encoding: str, layout: Layout) -> Iterator[Row]:
     if not "".join(head).strip():
         return
     usual = "\t" if format_suffix(path) == ".tsv" else ","
-    delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
     if layout.by_number:
-        delimiter, width = _regular_delimiter(head, delimiters)
+        delimiter, width = _regular_delimiter(path, head, usual, layout)
         skip, header = 0, []
     else:
+        delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
         skip, delimiter, header = _find_header(path, head, delimiters, layout)
         width = max(column + 1 for column, name in enumerate(header) if name.strip())
     # `a, b` in the header shows that the space belongs to the delimiter.
@@ -100,15 +100,28 @@ def _find_header(
     )
 
 
-def _regular_delimiter(head: Sequence[str], delimiters: Sequence[str]) -> tuple[str, int]:
-    """The first delimiter that gives most lines the same number of cells, and that number."""
-    best, found = 0, (delimiters[0], 1)
-    for delimiter in delimiters:
-        widths = collections.Counter(len(row) for row in _loosely(head, delimiter) if row[1:])
-        for width, count in widths.most_common(1):
-            if count > best:
-                best, found = count, (delimiter, width)
-    return found
+def _regular_delimiter(
+    path: Path, head: Sequence[str], usual: str, layout: Layout
+) -> tuple[str, int]:
+    """The delimiter that gives the most rows the same number of cells, and that number."""
+    found = {}
+    for delimiter in _DELIMITERS:
+        widths = [len(row) for row in _loosely(head, delimiter) if "".join(row).strip()] or [1]
+        ((width, count),) = collections.Counter(widths).most_common(1)
+        found[delimiter] = width, count / len(widths) if width > 1 else 0
+    # Text is full of commas, so they split nothing that is whole enough as it is.
+    if layout.fits(range(found[usual][0])) and (usual == "\t" or found[usual][0] == 1):
+        return usual, found[usual][0]
+    fitting = {d: share for d, (width, share) in found.items() if layout.fits(range(width))}
+    best = [d for d, share in fitting.items() if share == max(fitting.values()) > 0] or [usual]
+    if "\t" in best:
+        best = ["\t"]
+    if len(best) > 1:
+        raise DataError(
+            f"{path} can be split at {best[0]!r} as well as at {best[1]!r}. Add a header, and "
+            "give `fields` by name."
+        )
+    return best[0], found[best[0]][0]
 
 
 def _uses_quoting(lines: Iterator[str], width: int) -> bool:

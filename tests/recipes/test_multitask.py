@@ -1,0 +1,174 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxtrain
+from jaxtrain.config.sources import resolve
+from jaxtrain.data.lm_tasks import TaskSpec, prepare_tasks
+from jaxtrain.data.vocabulary import byte_tokenizer
+from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.recipes import lm, lm_text
+from jaxtrain.recipes.exact_match import count_exact
+
+MULTITASK = Path(__file__).parents[2] / "configs/multitask.yaml"
+# A tab sorts first, so the character tokenizer gives it the id 0.
+PAIRS = {"a": "x\ty", "ab": "yy", "b": "z", "ba": "xzx"}
+TEXT = "the cat sat on the mat. " * 10
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("multitask")
+    rows = [{"q": q, "a": a, "task": "a/b" if "a" in q[0] else "[red]x"} for q, a in PAIRS.items()]
+    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows * 8)))
+    (folder / "val.json").write_text(json.dumps(rows))
+    (folder / "cat.txt").write_text(TEXT)
+    pairs = {
+        "path": str(folder / "pairs.jsonl"),
+        "val_path": str(folder / "val.json"),
+        "fields": {"prompt": "q", "completion": "a"},
+        "task_field": "task",
+        "task_weights": {"a/b": {0: 1, 40: 2}},
+    }
+    cat = {"path": str(folder / "cat.txt"), "weight": {0: 2, 40: 1}}
+    settings = {
+        "run_dir": str(folder / "run"),
+        "data": {"tasks": {"pairs": pairs, "cat": cat}, "batch_size": 4, "seq_len": 16},
+        "tokenizer": {"kind": "char"},
+        "model": {"d_model": 32, "num_heads": 2, "num_layers": 1, "dropout": 0.02},
+        "optimizer": {"lr": 1e-2},
+        "train": {"steps": 120, "log_every": 20, "eval_every": 20, "exact_match": 9},
+        "checkpoint": {
+            "every": 20,
+            "keep_last": 9,
+            "monitor": "val/exact_match/a/b",
+            "mode": "max",
+        },
+        "samples": {"every": 120, "temperature": 0, "max_new_tokens": 8},
+    }
+    settings["train"]["tensorboard"] = False
+    (folder / "config.yaml").write_text(json.dumps(settings))
+    return folder / "config.yaml"
+
+
+@pytest.fixture(scope="module")
+def run(command, config):
+    command("--config", config)
+    return config.parent / "run"
+
+
+def test_each_task_learns_in_the_mixture_that_was_asked_for(run, logged):
+    for task, rows in {"a/b": (20, 40), "[red]x": (20, 20), "cat": (40, 20)}.items():
+        drawn = list(logged(run, f"train/examples/{task}").values())
+        assert drawn == [rows[0]] * 2 + [rows[1]] * 4
+        losses = logged(run, f"val/loss/{task}")
+        assert losses[120] < losses[20] / 2
+    assert logged(run, "val/tokens/a/b")[120] == len("x\ty") + len("yy") + 2
+    assert logged(run, "val/accuracy/a/b")[120] == logged(run, "val/exact_match")[120] == 1
+    assert not logged(run, "train/accuracy")
+
+
+def test_a_resume_before_the_weights_change_is_bit_identical(
+    command, config, run, logged, tmp_path
+):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    for step in range(40, 121, 20):
+        shutil.rmtree(copy / "checkpoints" / str(step))
+    (copy / "samples/step_00000120.txt").unlink()
+    assert "data.pack" in command(f"run_dir={copy}", "data.pack=false", status=2).err
+    command("--config", config, f"run_dir={copy}")
+    for key in ("train/loss", "val/loss", "train/loss/a/b", "train/tokens/cat", "val/exact_match"):
+        assert logged(copy, key) == logged(run, key) != {}
+    assert "a\nx\ty\n" in (copy / "samples/step_00000120.txt").read_text()
+
+
+def test_a_model_overfitted_on_four_pairs_answers_with_id_0_and_then_stops(command, run):
+    assert lm.stored_tokenizer(run).encode("\t") == [0]
+    assert command("generate", run, "--prompt", "a").out == "a\nx\ty\n"
+
+
+def test_exact_match_wants_the_whole_answer_and_nothing_more(run):
+    model, tokenizer = jaxtrain.load(run), lm.stored_tokenizer(run)
+    for answer, hits in {"xzx": 20, "xzx ": 20, "xz": 0, "xzxx": 0, "z": 0}.items():
+        questions = [(tokenizer.encode("ba\n"), tokenizer.encode(answer))] * 20
+        assert count_exact(model, tokenizer, questions) == hits, answer
+
+
+def test_eval_gives_exact_match_on_request(command, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    stored = (copy / "config.yaml").read_text()
+    (copy / "config.yaml").write_text(stored.replace("exact_match: 9", "exact_match: 0"))
+    (tmp_path / "new.csv").write_text("q,a\nab,yy\nb,y\n")
+    arguments = "eval", copy, "--data", tmp_path / "new.csv", "--task", "pairs", "--json"
+    assert "val/exact_match" not in json.loads(command(*arguments).out)
+    results = json.loads(command(*arguments, "--exact-match").out)
+    assert (results["val/exact_match/new"], results["val/tokens"]) == (0.5, 5)
+
+
+def test_a_records_loss_is_the_same_packed_and_alone(config, run):
+    model, tokenizer = jaxtrain.load(run), lm.stored_tokenizer(run)
+    # Wrong answers, whose loss is far from 0 and moves with any change of context.
+    keys = {"path": str(config.parent / "val.json"), "fields": {"prompt": "a", "completion": "q"}}
+    specs = [TaskSpec(str(pack), pack=pack, **keys) for pack in (True, False)]
+    packed, alone = (
+        prepare_tasks([spec], tokenizer, seq_len=32, val_fraction=0, seed=0).train[spec.name]
+        for spec in specs
+    )
+    assert (len(packed), len(alone)) == (1, 4)
+    batch = packed.take(np.zeros(4, int))
+    batch["mask"] &= batch["segment_ids"] == np.arange(1, 5)[:, None]
+    losses = jax.jit(lambda batch: language_model_loss(model, batch, None).total)
+    np.testing.assert_allclose(losses(batch), losses(alone.take(np.arange(4))), rtol=1e-5)
+
+
+@pytest.mark.parametrize("prompt", ["Hi there", "Answer: ", ""])
+def test_a_prompt_to_generate_from_has_the_tokens_that_were_trained_on(tmp_path, prompt):
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "hi"}]
+    for record in [{"prompt": prompt, "completion": "hi"}, {"messages": turns}][: 1 + bool(prompt)]:
+        (tmp_path / "a.json").write_text(json.dumps(record))
+        data = {"tasks": {"a": {"path": str(tmp_path / "a.json")}}, "batch_size": 1}
+        recipe = lm.language_model(resolve({"data": data, "tokenizer": {"kind": "byte"}}))
+        row = recipe.tasks["a"][0]
+        ids = lm_text.encode_prompt(byte_tokenizer(), prompt, recipe.config.samples.format)
+        assert ids == row["inputs"][: row["mask"].argmax() + 1].tolist()
+
+
+def test_inspect_foretells_the_run_and_writes_nothing(command, config, run, logged, tmp_path):
+    arguments = "inspect", "--config", config, f"run_dir={tmp_path / 'none'}"
+    tasks = json.loads(command(*arguments, "--json").out)["tasks"]
+    targets = sum(logged(run, "train/tokens").values())
+    for name, task in tasks.items():
+        rows = sum(logged(run, f"train/examples/{name}").values())
+        assert (task["row_share"], task["passes"]) == (rows / 480, rows / task["rows"])
+        share = sum(logged(run, f"train/tokens/{name}").values()) / targets
+        assert task["target_share"] == pytest.approx(share, abs=0.01)
+    assert tasks["[red]x"]["lengths"] == {"min": 4, "median": 4, "p95": 7, "max": 7}
+    text = command(*arguments).out
+    assert "\n[red]x\n" in text and "b\\n[[z<|endoftext|>]]" in text
+    assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.tasks.pairs.task_weights={a/c: 1}", "Did you mean a/b?"),
+        ("data.tasks.cat.task_field=task", "are for records"),
+        ("data.batch_size=64", "Set data.pack=false"),
+    ],
+)
+def test_settings_that_do_not_fit_the_data_are_refused(
+    command, config, tmp_path, override, message
+):
+    arguments = "inspect", "--config", config, f"run_dir={tmp_path}", override
+    assert message in command(*arguments, status=2).err
+
+
+def test_the_multitask_config_needs_no_download_and_packs_tightly(command, tmp_path):
+    out = command("inspect", "--config", MULTITASK, f"run_dir={tmp_path}", "--json").out
+    tasks = json.loads(out)["tasks"]
+    assert [task["row_share"] for task in tasks.values()] == [0.25, 0.375, 0.375]
+    assert all(task["packing_efficiency"] >= 0.9 for task in tasks.values())
