@@ -70,6 +70,10 @@ class Fields(Section):
     messages: Column | None = None
 
 
+def _none_if_unset(fields: Fields | None) -> Fields | None:
+    return fields if fields and fields.model_dump(exclude_none=True) else None
+
+
 class Task(Section):
     path: Text | list[Text]
     val_path: Text | list[Text] | None = None
@@ -77,7 +81,7 @@ class Task(Section):
     encoding: Text = "auto"
     pad_id: Whole | None = 0
     dtype: Text = "uint16"
-    fields: Fields | None = None
+    fields: Annotated[Fields | None, AfterValidator(_none_if_unset)] = None
     task_field: Column | None = None
     task_weights: dict[Text, Weight] = {}
     skip_bad: bool = False

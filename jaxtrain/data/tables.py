@@ -43,7 +43,7 @@ def read_table(path: Path, encoding: str, layout: Layout) -> Iterator[Row]:
     usual = "\t" if format_suffix(path) == ".tsv" else ","
     if layout.by_number:
         delimiter, width = _regular_delimiter(path, head, usual, layout)
-        skip, header = 0, []
+        skip, header = 0, list[str]()
     else:
         delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
         skip, delimiter, header = _find_header(path, head, delimiters, layout)

@@ -117,7 +117,7 @@ def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = T
 
 def _weights(config: Config, prepared: PreparedTasks) -> dict[str, Any]:
     """By the tasks' final names. Each task of a `task_field` has its own, or else its file's."""
-    weights = {}
+    weights: dict[str, Any] = {}
     for source, task in config.data.tasks.items():
         names = [name for name, info in prepared.info.items() if info.source == source]
         if unknown := [name for name in task.task_weights if name not in names]:
