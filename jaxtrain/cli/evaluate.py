@@ -10,6 +10,7 @@ from jaxtrain.cli.source import open_source
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import resolve, task_name
 from jaxtrain.errors import ConfigError, printable
+from jaxtrain.training.run_folder import is_run
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,12 +28,16 @@ def run(arguments: argparse.Namespace) -> None:
 
     from jaxtrain.core.sharding import make_mesh
     from jaxtrain.recipes import assembly, lm
-    from jaxtrain.recipes.loading import load_state
+    from jaxtrain.recipes.loading import find_weights, open_state
     from jaxtrain.recipes.recipe import make_recipe
-    from jaxtrain.training import checkpoint, checkpoint_shelf
+    from jaxtrain.training import checkpoint
     from jaxtrain.training.trainer import Trainer
 
-    folder = checkpoint_shelf.find(Path(config.run_dir), arguments.checkpoint)
+    folder = find_weights(config.run_dir, arguments.checkpoint)
+    if arguments.data is None and not is_run(Path(config.run_dir)):
+        raise ConfigError(
+            f"{arguments.source} is no run, so it has no validation data. Pass --data PATH."
+        )
     if arguments.data is not None:
         config = _with_only(config, arguments.data, arguments.task)
     is_whole = arguments.data is not None and config.recipe == "lm"
@@ -54,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
     loader = assembly.val_loader(config, recipe, recipe.val_tasks)
     results = Trainer(
-        load_state(folder, recipe.init_model, mesh, config.seed),
+        open_state(config, folder, recipe.init_model, mesh),
         recipe.loss_fn,
         loader,
         loader,

@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.num_samples < 1 or not 0 <= arguments.seed < 2**31:
         raise ConfigError("--num-samples must be 1 or more, and --seed from 0 to 2**31 - 1.")
     given = {
-        key: getattr(arguments, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p")
+        key: getattr(arguments, key)
+        for key in ("max_new_tokens", "temperature", "top_k", "top_p", "format")
     }
     options = {key: value for key, value in given.items() if value is not None}
     config = resolve({"samples": options}, under=open_source(arguments.source))
@@ -44,14 +45,15 @@ def run(arguments: argparse.Namespace) -> None:
 def _from_text_model(config: Config, arguments: argparse.Namespace) -> Iterator[str]:
     import jax
 
-    from jaxtrain.recipes import lm, lm_text
+    from jaxtrain.recipes import lm_text
     from jaxtrain.recipes.loading import load
+    from jaxtrain.recipes.pretrained import tokenizer_in
 
-    tokenizer = lm.stored_tokenizer(config.run_dir)
+    tokenizer = tokenizer_in(config.run_dir)
     if tokenizer is None:
         raise ConfigError(
-            f"{config.run_dir} was trained on ready-made tokens and has no tokenizer. Copy the "
-            "tokenizer.json that made them into that folder."
+            f"{config.run_dir} has no tokenizer. Copy the tokenizer.json that made its training "
+            "tokens into that folder."
         )
     model = load(config.run_dir, arguments.checkpoint)
     for number in range(arguments.num_samples):
@@ -69,14 +71,13 @@ def _from_text_model(config: Config, arguments: argparse.Namespace) -> Iterator[
 def _from_recipe(config: Config, arguments: argparse.Namespace) -> Iterator[Any]:
     import jax
 
-    from jaxtrain.recipes.loading import load_model
+    from jaxtrain.recipes.loading import load
     from jaxtrain.recipes.recipe import make_recipe
-    from jaxtrain.training.checkpoint_shelf import find
 
     recipe = make_recipe(config)
     if recipe.sample_fn is None:
         raise ConfigError(f"The recipe {config.recipe} has no sample_fn to generate with.")
-    model = load_model(find(Path(config.run_dir), arguments.checkpoint), recipe.init_model)
+    model = load(config.run_dir, arguments.checkpoint)
     choices = [arguments.prompt] if arguments.prompt else _training_prompts(config, recipe)
     prompts = list(itertools.islice(itertools.cycle(choices), arguments.num_samples))
     for sample in jax.device_get(recipe.sample_fn(model, prompts, jax.random.key(arguments.seed))):

@@ -4,17 +4,21 @@ import argparse
 import json
 
 from jaxtrain.cli import settings
-from jaxtrain.errors import printable
+from jaxtrain.errors import ConfigError, printable
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints what `train` would do. It fills the cache, but builds no model and no run folder."""
+    if arguments.devices is not None and arguments.devices < 1:
+        raise ConfigError("--devices must be 1 or more.")
     config = settings.training_config(arguments)
     # Imported only now, so that a wrong config is reported without waiting for JAX.
     from jaxtrain.recipes.data_report import data_report, describe_data
+    from jaxtrain.recipes.memory_report import describe_memory, memory_report
     from jaxtrain.recipes.recipe import make_recipe
 
     recipe = make_recipe(config)
     config = recipe.config or config
-    report = data_report(config, recipe)
-    print(json.dumps(report) if arguments.json else printable("\n".join(describe_data(report))))
+    report = data_report(config, recipe) | memory_report(config, recipe, arguments.devices)
+    lines = [*describe_data(report), "", *describe_memory(report)]
+    print(json.dumps(report) if arguments.json else printable("\n".join(lines)))

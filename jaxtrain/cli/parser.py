@@ -7,9 +7,10 @@ from jaxtrain import __version__
 
 _COMMANDS = {
     "train": "train a model, or go on with the run in run_dir",
-    "eval": "evaluate a run on its validation data, or on --data",
-    "generate": "sample from a run",
-    "inspect": "show what train would train on, and train nothing",
+    "eval": "evaluate a run on its validation data, or any model on --data",
+    "generate": "sample from a run or a pretrained model",
+    "export": "write a language model as a folder that transformers opens",
+    "inspect": "show the data, the model's size and its memory, and train nothing",
 }
 
 
@@ -33,6 +34,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         parsers[name].add_argument("--json", action="store_true", help="print one JSON object")
     _add_source(parsers["generate"])
     _add_sampling(parsers["generate"])
+    _add_source(parsers["export"])
+    _add_export(parsers["export"])
+    parsers["inspect"].add_argument(
+        "--devices", type=int, metavar="N", help="plan memory for N devices"
+    )
 
     first = arguments[0] if arguments else "--help"
     if first in ("-h", "--help", "--version") or not (
@@ -51,7 +57,9 @@ def _add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a run folder")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a run folder, a model's folder or a hub name"
+    )
     parser.add_argument("--checkpoint", default="latest", help="latest (default), best or a step")
 
 
@@ -69,6 +77,13 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("--ema", action="store_true", help="export the averaged weights")
+    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+
+
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue")
@@ -76,6 +91,12 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
+    add(
+        "--format",
+        choices=["text", "completion", "chat"],
+        help="of the prompt; default: as trained",
+    )
+    add("--chat", dest="format", action="store_const", const="chat", help="short for --format chat")
     add("--seed", type=int, default=0, metavar="N")
     add("--num-samples", type=int, default=1, metavar="N")
     add("--out", metavar="DIR", help="write the samples into this folder too")

@@ -1,4 +1,4 @@
-"""The config of a command, with what a resumed or pretrained run brings. Imports no JAX."""
+"""The config of a command, with what a resumed or pretrained run brings. Starts no JAX."""
 
 import argparse
 import logging
@@ -20,6 +20,11 @@ def is_resume(run_dir: str) -> bool:
 def training_config(arguments: argparse.Namespace) -> Config:
     """Raises a ConfigError for a wrong key, or for a change that the stored run cannot take."""
     settings = sources.read_settings(arguments.config, arguments.data, arguments.overrides)
+    is_placed = any(override.startswith("run_dir=") for override in arguments.overrides)
+    if arguments.config and not is_placed and Path(arguments.config).name == "config.yaml":
+        # A run's own config means that run, even if its folder has been moved or copied.
+        folder = Path(arguments.config).absolute().parent
+        settings |= {"run_dir": str(folder)} if run_folder.is_run(folder) else {}
     place = sources.resolve({key: settings[key] for key in settings.keys() & {"run_dir"}})
     if is_resume(place.run_dir):
         stored = sources.read_stored(Path(place.run_dir))
@@ -28,13 +33,10 @@ def training_config(arguments: argparse.Namespace) -> Config:
             logger.info("Changed: %s", change)
         return config
     config = sources.resolve(settings)
-    if pretrained := config.model.pretrained:
-        if not run_folder.is_run(Path(pretrained)):
-            raise ConfigError(f"model.pretrained is {pretrained!r}, which is not a run folder.")
-        source = sources.as_plain(sources.read_stored(Path(pretrained)))
-        shape = {key: value for key, value in source["model"].items() if key != "pretrained"}
-        seq_len = {"seq_len": source["data"]["seq_len"]}
-        config = sources.resolve(settings, under={"model": shape, "data": seq_len})
+    if config.model.pretrained:
+        from jaxtrain.recipes.pretrained import fine_tuning_config
+
+        config = fine_tuning_config(settings, config)
     if config.recipe == "lm" and not config.data.tasks:
         raise ConfigError("There is no data. Pass --data PATH, or set data.tasks in the config.")
     return config

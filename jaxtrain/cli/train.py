@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported only now, so that a wrong config is reported without waiting for JAX.
     from jaxtrain.core.memory import memory_advice
     from jaxtrain.core.sharding import make_mesh, row_shards
-    from jaxtrain.recipes import assembly
+    from jaxtrain.recipes import assembly, loading
     from jaxtrain.recipes.recipe import make_recipe
 
     mesh = make_mesh(**config.mesh.model_dump())
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         trainer = assembly.make_trainer(config, recipe, mesh, accumulation)
     _announce(config, recipe, trainer, accumulation)
     if config.model.pretrained and not settings.is_resume(config.run_dir):
-        trainer.load_model(config.model.pretrained)
+        loading.start_from(trainer, config)
 
     with console.exit_on_second_interrupt():
         trainer.fit(steps=config.train.steps, epochs=config.train.epochs)
@@ -50,16 +50,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation: int) -> None:
-    import jax
+    import numpy as np
 
     from jaxtrain.recipes.assembly import compute_dtype
 
-    devices, state = trainer.mesh.devices, trainer.state
-    precision = "float32" if compute_dtype(config) is None else "bfloat16"
+    devices = trainer.mesh.devices
+    precision = np.dtype(compute_dtype(config) or "float32").name
     logger.info("Devices: %d x %s, in %s", devices.size, devices.flat[0].device_kind, precision)
-    trained, frozen = (
-        sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.frozen)
-    )
+    trained, frozen = trainer.state.sizes().values()
     logger.info(
         "Model: %s parameters%s", f"{trained:,}", f", and {frozen:,} frozen" if frozen else ""
     )

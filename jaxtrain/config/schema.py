@@ -109,6 +109,12 @@ class Tokenizer(Section):
     path: Text | None = None
 
 
+class Lora(Section):
+    rank: Count = 8
+    alpha: Positive = 16.0
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+
+
 class Model(Section):
     d_model: Count = 128
     num_heads: Count = 4
@@ -131,7 +137,12 @@ class Model(Section):
     attention: Literal["auto", "portable", "cudnn", "splash"] = "auto"
     remat: bool = False
     scan_layers: bool = False
+    qkv_bias: bool = False
+    rope_scaling: list[Positive] | None = None
     pretrained: Text | None = None
+    lora: Lora | None = None
+    freeze: list[Text] = []
+    frozen_dtype: Literal["bfloat16"] | None = None
 
 
 class Optimizer(Section):

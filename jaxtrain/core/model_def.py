@@ -150,23 +150,33 @@ def _describe_pytree(model: Any, selected: Callable[[str, Any], bool]) -> Pytree
     return PytreeDef(jax.tree.structure(model), tuple(kinds))
 
 
-def describe(model: Any, trainable: Trainable = None) -> ModelDef:
+def describe(model: Any, trainable: Trainable = None, freeze: Sequence[str] = ()) -> ModelDef:
     """Everything about `model` but its arrays.
 
     Raises:
         ConfigError: if the model is no module or tree of arrays, or nothing in it would learn.
     """
-    selected = _selector(trainable)
+    allowed, banned = _selector(trainable), _selector(freeze)
+
+    def selected(name: str, leaf: Any) -> bool:
+        return allowed(name, leaf) and not banned(name, leaf)
+
     definition: ModelDef
     if isinstance(model, nnx.Module):
         definition = _describe_module(model, selected)
     else:
         definition = _describe_pytree(model, selected)
     parts = definition.split(model)
+    paths = [*named_leaves(parts.params), *named_leaves(parts.frozen)]
+    examples = (
+        f"The model's floating-point parameters begin with: {', '.join(paths[:8]) or 'none'}."
+    )
+    for pattern in [freeze] if isinstance(freeze, str) else freeze:
+        if not any(_selector(pattern)(path, None) for path in paths):
+            raise ConfigError(f"freeze has {pattern!r}, which matches no parameter. {examples}")
     if not jax.tree.leaves(parts.params):
-        names = ", ".join(list(named_leaves(parts.frozen))[:8]) or "none"
+        also = f" and freeze={freeze!r}" if freeze else ""
         raise ConfigError(
-            f"Nothing would be trained with trainable={trainable!r}. "
-            f"The model's floating-point parameters begin with: {names}."
+            f"Nothing would be trained with trainable={trainable!r}{also}. {examples}"
         )
     return definition

@@ -1,6 +1,7 @@
 """The immutable state that a training step maps to the next one."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -55,6 +56,7 @@ class TrainState:
         ema_decay: float | None = None,
         ema_warmup: bool = False,
         trainable: Trainable = None,
+        freeze: Sequence[str] = (),
     ) -> "TrainState":
         """The state before the first step. Copies the model's arrays, so donation spares them.
 
@@ -66,10 +68,11 @@ class TrainState:
             ema_warmup: caps that decay at `(1 + step) / (10 + step)`.
             trainable: glob patterns over paths such as `blocks/0/mlp/kernel`, a function of
                 such a path, or an NNX variable type. Other parameters are frozen.
+            freeze: glob patterns of parameters that are frozen even so.
         """
         if ema_decay is not None and not 0 <= ema_decay < 1:
             raise ConfigError(f"ema_decay is {ema_decay}. It must be at least 0 and less than 1.")
-        model_def = describe(model, trainable)
+        model_def = describe(model, trainable, freeze)
         parts = model_def.split(model)
         params = _copy(parts.params, at_least=jnp.float32)
         return cls(
@@ -95,6 +98,10 @@ class TrainState:
             if isinstance(changes[name], int | float | np.number):
                 changes[name] = jnp.full_like(getattr(self, name), changes[name])
         return dataclasses.replace(self, **changes)
+
+    def sizes(self) -> dict[str, int]:
+        """How many numbers are `trained`, and how many `frozen`."""
+        return {"trained": optax.tree.size(self.params), "frozen": optax.tree.size(self.frozen)}
 
     @property
     def model(self) -> Any:

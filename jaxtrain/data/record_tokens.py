@@ -13,7 +13,7 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.packing import WINDOW, pack
 from jaxtrain.data.record_rows import RecordRows, map_file
 from jaxtrain.data.record_store import RecordSet
-from jaxtrain.data.record_text import Piece, render
+from jaxtrain.data.record_text import Piece, Record, render
 from jaxtrain.data.rows import token_dtype
 from jaxtrain.data.task_spec import Part, RecordCounts
 from jaxtrain.data.tokenizer import Tokenizer
@@ -62,12 +62,12 @@ def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[st
         for size in batch_sizes[batch_sizes > 0].tolist():
             batch = list(itertools.islice(stream, size))
             formats.update(record.format for _, record in batch)
-            rendered = [render(record) for _, record in batch]
-            pieces = [piece for record in rendered for piece in record]
             try:
+                rendered = [render(record, tokenizer) for _, record in batch]
+                pieces = [piece for record in rendered for piece in record]
                 encoded = encode_pieces(tokenizer, pieces)
             except DataError as error:
-                raise _blame([place for place, _ in batch], rendered, tokenizer) or error from None
+                raise _blame(batch, tokenizer) or error from None
             sizes = np.array([len(ids) for ids in encoded])
             tokens.write(np.fromiter(itertools.chain.from_iterable(encoded), dtype).tobytes())
             scored.write(np.repeat([piece.scored for piece in pieces], sizes).tobytes())
@@ -83,12 +83,10 @@ def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[st
     }
 
 
-def _blame(
-    places: list[str], rendered: list[list[Piece]], tokenizer: Tokenizer
-) -> DataError | None:
-    for place, pieces in zip(places, rendered, strict=True):
+def _blame(batch: Sequence[tuple[str, Record]], tokenizer: Tokenizer) -> DataError | None:
+    for place, record in batch:
         try:
-            encode_pieces(tokenizer, pieces)
+            encode_pieces(tokenizer, render(record, tokenizer))
         except DataError as error:
             return DataError(f"cannot tokenize {place}. {error}")
     return None

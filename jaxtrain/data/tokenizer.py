@@ -2,12 +2,14 @@
 
 import codecs
 import hashlib
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -37,8 +39,13 @@ class Tokenizer:
     `transformers`. Corpora use this to separate documents.
     """
 
-    def __init__(self, definition: str) -> None:
-        """`definition` is the content of a `tokenizer.json`."""
+    def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
+        """`definition` is the content of a `tokenizer.json`.
+
+        `settings` is what a pretrained model adds: special tokens such as `eos_token`, a
+        `chat_template`, and `stop_ids` if more tokens than end-of-text end an answer.
+        """
+        self.settings = dict(settings or {})
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_padding()
         self._backend.no_truncation()
@@ -50,7 +57,9 @@ class Tokenizer:
             model.unk_token = model.unk_token or "<\0absent>"
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> "Tokenizer":
+    def from_file(
+        cls, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+    ) -> "Tokenizer":
         """Opens a `tokenizer.json`, or the one in a folder."""
         file = Path(path).expanduser()
         if file.is_dir():
@@ -60,7 +69,7 @@ class Tokenizer:
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise DataError(f"{file} is over 256 MB, too large to be a tokenizer.json.")
         try:
-            return cls("".join(read_text(file)))
+            return cls("".join(read_text(file)), settings)
         except Exception as error:  # The library raises nothing narrower.
             raise DataError(
                 f"{file} is not a tokenizer.json that tokenizers {tokenizers.__version__} can "
@@ -71,6 +80,12 @@ class Tokenizer:
         """The content of a `tokenizer.json`."""
         return self._json
 
+    def files(self) -> dict[str, str]:
+        """The texts that store this tokenizer in a folder, by file name."""
+        return {"tokenizer.json": self._json} | (
+            {"tokenizer_config.json": json.dumps(self.settings, indent=2)} if self.settings else {}
+        )
+
     @cached_property
     def vocab_size(self) -> int:
         """The largest id plus one."""
@@ -79,13 +94,31 @@ class Tokenizer:
     @cached_property
     def eot_id(self) -> int | None:
         """The id of the end-of-text token, if there is one under a usual name."""
-        ids = map(self._backend.token_to_id, _END_TOKENS)
+        ids = map(
+            self._backend.token_to_id, [self.settings.get("eos_token", END_OF_TEXT), *_END_TOKENS]
+        )
         return next((id_ for id_ in ids if id_ is not None), None)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that end generation."""
+        end = [] if self.eot_id is None else [self.eot_id]
+        return sorted({*end, *self.settings.get("stop_ids", ())})
+
+    @cached_property
+    def prefix(self) -> str:
+        """The special tokens that the definition puts before a text, such as Llama's `<s>`."""
+        try:
+            plain = self._backend.encode("a")
+        except Exception:  # A character tokenizer may have no "a", and has no prefix either.
+            return ""
+        marked = zip(plain.tokens, plain.special_tokens_mask, strict=True)
+        return "".join(token for token, _ in takewhile(lambda pair: pair[1], marked))
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the definition, independent of the file's layout."""
-        return hashlib.sha256(self._json.encode()).hexdigest()
+        return hashlib.sha256("".join(self.files().values()).encode()).hexdigest()
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`. Raises `DataError` for a character that has no token."""

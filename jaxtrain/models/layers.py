@@ -1,7 +1,7 @@
 """The small parts of a transformer. Each computes in the dtype of its input and parameters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,13 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class Linear(nnx.Module):
     """`x @ kernel + bias`, from a given `[in, out]` kernel and a bias of zero.
 
-    `tensor_axis` is the kernel's axis that a mesh's `tensor` axis splits.
+    `tensor_axis` is the kernel's axis that a mesh's `tensor` axis splits. `add_lora` sets the
+    adapter's three attributes.
     """
+
+    lora_scale = 0.0
+    lora_a: nnx.LoRAParam
+    lora_b: nnx.LoRAParam
 
     def __init__(self, kernel: jax.Array, *, bias: bool, tensor_axis: int = 1) -> None:
         self.kernel = nnx.Param(kernel, tensor_axis=tensor_axis)
@@ -30,6 +35,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x @ self.kernel[...]
+        if self.lora_scale:
+            a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
+            y += (self.lora_scale * (x @ a)) @ b
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -51,9 +59,19 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-def rotation(positions: jax.Array, head_dim: int, theta: float) -> Rotation:
-    """Cosines and sines, `[batch, length, 1, head_dim / 2]`, for `[batch, length]` positions."""
+def rotation(
+    positions: jax.Array, head_dim: int, theta: float, scaling: Sequence[float] | None = None
+) -> Rotation:
+    """Cosines and sines, `[batch, length, 1, head_dim / 2]`, for `[batch, length]` positions.
+
+    `scaling` is Llama 3's: see `TransformerConfig.rope_scaling`.
+    """
     frequencies = 1 / theta ** (jnp.arange(0, head_dim, 2) / head_dim)
+    if scaling is not None:
+        factor, low, high, trained_length = scaling
+        turns = trained_length * frequencies / (2 * jnp.pi)
+        kept = jnp.clip((turns - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / factor
     angles = positions[:, :, None, None] * frequencies
     return jnp.cos(angles), jnp.sin(angles)
 

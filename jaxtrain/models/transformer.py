@@ -36,8 +36,9 @@ class Block(nnx.Module):
         self.config = config
         residual_std = config.init_std / math.sqrt(2 * config.num_layers)
 
-        def linear(inputs: int, outputs: int) -> Linear:
-            return Linear(normal(next(keys), (inputs, outputs), config.init_std), bias=config.bias)
+        def linear(inputs: int, outputs: int, bias: bool = False) -> Linear:
+            kernel = normal(next(keys), (inputs, outputs), config.init_std)
+            return Linear(kernel, bias=bias or config.bias)
 
         def residual(inputs: int) -> Linear:
             kernel = normal(next(keys), (inputs, config.d_model), residual_std)
@@ -49,9 +50,9 @@ class Block(nnx.Module):
             return Norm(config.head_width, centred=False, bias=False, eps=config.norm_eps)
 
         self.attention_norm = _norm(config)
-        self.q = linear(config.d_model, config.num_heads * config.head_width)
-        self.k = linear(config.d_model, config.kv_heads * config.head_width)
-        self.v = linear(config.d_model, config.kv_heads * config.head_width)
+        self.q = linear(config.d_model, config.num_heads * config.head_width, config.qkv_bias)
+        self.k = linear(config.d_model, config.kv_heads * config.head_width, config.qkv_bias)
+        self.v = linear(config.d_model, config.kv_heads * config.head_width, config.qkv_bias)
         self.q_norm, self.k_norm = qk_norm(), qk_norm()
         self.out = residual(config.num_heads * config.head_width)
         self.mlp_norm = _norm(config)
@@ -169,7 +170,7 @@ class Transformer(nnx.Module):
         x = jnp.take(self.embed_tokens[...], tokens, axis=0)
         turn = None
         if self.embed_positions is None:
-            turn = rotation(positions, config.head_width, config.rope_theta)
+            turn = rotation(positions, config.head_width, config.rope_theta, config.rope_scaling)
         else:
             x += jnp.take(self.embed_positions[...], positions, axis=0)
         x = keep_rows_split(dropout(x, config.dropout, keys.pop()))

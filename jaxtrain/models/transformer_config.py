@@ -22,6 +22,9 @@ class TransformerConfig:
         bias: biases in the blocks' linear layers and in LayerNorm. The output has none.
         dropout: on the embeddings and on each residual branch, never on attention weights.
         init_std: of the initial weights; residual outputs get `init_std / sqrt(2 * num_layers)`.
+        qkv_bias: biases on queries, keys and values even without `bias`, as in Qwen2.
+        rope_scaling: Llama 3's `(factor, low, high, trained length)`. Frequencies that turn fewer
+            than `low` times in that length are slowed by `factor`; those above `high` are kept.
         attention: the kernel. `auto` takes cuDNN on a GPU and splash on a TPU where they apply.
         remat: keeps only each block's input for the backward pass, and computes the rest again.
         scan_layers: compiles one block for all layers. The stored weights are the same.
@@ -48,6 +51,8 @@ class TransformerConfig:
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
     init_std: float = 0.02
+    qkv_bias: bool = False
+    rope_scaling: tuple[float, ...] | None = None
     attention: Literal["auto", "portable", "cudnn", "splash"] = "auto"
     remat: bool = False
     scan_layers: bool = False
@@ -82,6 +87,12 @@ class TransformerConfig:
             require(getattr(self, name) >= 1, name, "it must be 1 or more")
         for name in ("norm_eps", "rope_theta", "init_std"):
             require(0 < getattr(self, name) < math.inf, name, "it must be a number above 0")
+        if (scaling := self.rope_scaling) is not None:
+            object.__setattr__(self, "rope_scaling", tuple(scaling))  # JSON gives a list.
+            is_sound = len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]
+            require(
+                is_sound, "rope_scaling", "it must be [factor, low, high, length], with low < high"
+            )
         require(0 <= self.dropout < 1, "dropout", "it must be at least 0 and below 1")
         for name, choices in (
             ("positions", ("rotary", "learned")),

@@ -105,21 +105,23 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
     )
     # Steps fold 0 and 1 into the seed's key; the initial weights must not share those streams.
     key = jax.random.fold_in(jax.random.key(config.seed), 2)
-    return TrainState.create(
+    state = TrainState.create(
         recipe.init_model(key),
         tx,
         seed=config.seed,
         ema_decay=config.train.ema_decay,
         ema_warmup=config.train.ema_warmup,
         trainable=recipe.trainable,
+        freeze=config.model.freeze,
     )
+    return state.replace(frozen=optax.tree.cast(state.frozen, config.model.frozen_dtype))
 
 
 def compute_dtype(config: Config) -> Any:
-    """bfloat16, or None for the parameters' own float32."""
+    """The dtype that the loss gets the parameters in; None if they are float32 already."""
     precision = config.train.precision
     is_half = jax.default_backend() != "cpu" if precision == "auto" else precision[0] == "b"
-    return jnp.bfloat16 if is_half else None
+    return jnp.bfloat16 if is_half else config.model.frozen_dtype and jnp.float32
 
 
 def _callbacks(config: Config, recipe: Recipe) -> list[Callback]:

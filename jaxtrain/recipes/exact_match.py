@@ -76,7 +76,7 @@ def _count_batch(model: Transformer, tokenizer: Tokenizer, questions: Sequence[Q
     hits, undecided = 0, {row: list[int]() for row in range(len(questions))}
     for tokens in stream:
         for row, ids in list(undecided.items()):
-            is_end = tokens[row] == tokenizer.eot_id
+            is_end = tokens[row] in tokenizer.stop_ids
             ids += [] if is_end else [int(tokens[row])]
             written = text(ids)
             hits += bool(is_end) and written == answers[row]

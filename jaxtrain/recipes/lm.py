@@ -21,13 +21,13 @@ from jaxtrain.data.rows import TokenRows
 from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, did_you_mean
 from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.models.lora import ADAPTERS, add_lora
 from jaxtrain.models.transformer import Transformer, TransformerConfig
 from jaxtrain.recipes import builtin_data, lm_text
 from jaxtrain.recipes.exact_match import exact_match_callbacks
+from jaxtrain.recipes.pretrained import folder_of, tokenizer_in
 from jaxtrain.recipes.recipe import Recipe
-from jaxtrain.training.run_folder import saved_steps
-
-TOKENIZER_FILE = "tokenizer.json"
+from jaxtrain.training.run_folder import is_run, saved_steps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,7 @@ def language_model(config: Config) -> LanguageRecipe:
     )
     _require_one_batch(config, prepared)
     config = _work_out_sizes(config, prepared)
+    model_shape(config)  # Sizes that do not fit each other are refused now.
     prompt_format = config.samples.format or lm_text.trained_format(prepared)
     config = config.changed(samples={"format": prompt_format})
     fingerprints = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
@@ -56,18 +57,19 @@ def language_model(config: Config) -> LanguageRecipe:
         fingerprints[f"data.tasks.{name}.val_path"] = info.val_fingerprint
     has_samples = tokenizer is not None and config.samples.every
     return LanguageRecipe(
-        functools.partial(Transformer, model_shape(config)),
+        functools.partial(build_model, config),
         _loss,
         {name: _strided(rows, data.stride) for name, rows in prepared.train.items()},
         prepared.val or None,
         lm_text.sampler(tokenizer, config.samples) if tokenizer else None,
         prompts=lm_text.default_prompts(prepared, config.samples.count) if has_samples else None,
+        trainable=ADAPTERS if config.model.lora else None,
         perplexity=True,
         callbacks=exact_match_callbacks(prepared.val, tokenizer, config.train.exact_match),
         loader_options={"weights": _weights(config, prepared)},
         row_tokens=prepared.seq_len,
         config=config,
-        files={TOKENIZER_FILE: tokenizer.to_json()} if tokenizer else {},
+        files=tokenizer.files() if tokenizer else {},
         fingerprints=fingerprints,
         summary=[_summary(name, info) for name, info in prepared.info.items()],
         tokenizer=tokenizer,
@@ -77,13 +79,13 @@ def language_model(config: Config) -> LanguageRecipe:
 
 def evaluation_recipe(config: Config) -> Recipe:
     """A stored run's model, with the whole of each task as its validation data."""
-    shape, tokenizer = model_shape(config), stored_tokenizer(config.run_dir)
+    shape, tokenizer = model_shape(config), tokenizer_in(config.run_dir)
     seq_len = config.data.seq_len or shape.max_len
     tasks = {
         spec.name: whole_task(spec, tokenizer, seq_len=seq_len, vocab_size=shape.vocab_size)
         for spec in task_specs(config)
     }
-    init_model = functools.partial(Transformer, shape)
+    init_model = functools.partial(build_model, config)
     callbacks = exact_match_callbacks(tasks, tokenizer, config.train.exact_match)
     return Recipe(init_model, _loss, tasks, tasks, perplexity=True, callbacks=callbacks)
 
@@ -104,10 +106,10 @@ def model_shape(config: Config) -> TransformerConfig:
     return TransformerConfig(**config.model.model_dump(include=names))
 
 
-def stored_tokenizer(run_dir: str | Path) -> Tokenizer | None:
-    """A run's tokenizer. A run on ready-made tokens may have none."""
-    file = Path(run_dir) / TOKENIZER_FILE
-    return Tokenizer.from_file(file) if file.exists() else None
+def build_model(config: Config, key: jax.Array) -> Transformer:
+    """A new model, with its adapters, for a config whose sizes have been worked out."""
+    model, lora = Transformer(model_shape(config), key), config.model.lora
+    return add_lora(model, jax.random.fold_in(key, 2**31), **lora.model_dump()) if lora else model
 
 
 def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = True) -> Loss:
@@ -148,21 +150,22 @@ def _summary(name: str, info: TaskInfo) -> str:
 
 
 def _choose_tokenizer(config: Config, specs: list[TaskSpec]) -> Tokenizer | None:
-    own = stored_tokenizer(config.run_dir) if saved_steps(Path(config.run_dir)) else None
+    own = tokenizer_in(config.run_dir) if saved_steps(Path(config.run_dir)) else None
     path = config.tokenizer.path
     # A run keeps its own copy, so the named file need not outlive the first start.
     named = Tokenizer.from_file(path) if path and (own is None or Path(path).exists()) else None
-    if (
-        own is None
-        and config.model.pretrained
-        and (theirs := stored_tokenizer(config.model.pretrained))
-    ):
-        if named and named.fingerprint != theirs.fingerprint:
+    source = None if own else config.model.pretrained
+    if source and (theirs := tokenizer_in(folder_of(source, weights=False))):
+        if named and named.to_json() != theirs.to_json():
             raise ConfigError(
                 f"tokenizer.path is not the tokenizer that {config.model.pretrained} was trained "
                 "with. Leave it out: model.pretrained brings its own."
             )
         return theirs
+    if source and not named and not is_run(Path(source)):
+        raise ConfigError(f"model.pretrained ({source}) has no tokenizer.json. Set tokenizer.path.")
+    if own and named and own.to_json() == named.to_json():
+        return own
     return (
         named
         or own

@@ -35,7 +35,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, format: Format | None = Non
     # Python turns the undecodable bytes of an argument into lone surrogates.
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise ConfigError(f"The prompt {prompt!r:.60} is not UTF-8. Set the terminal to UTF-8.")
-    pieces = render_prompt(prompt.replace("\r\n", "\n"), format or "text")
+    pieces = render_prompt(prompt.replace("\r\n", "\n"), format or "text", tokenizer)
     ids = list(itertools.chain.from_iterable(encode_pieces(tokenizer, pieces)))
     if not ids and tokenizer.eot_id is None:
         raise ConfigError(
@@ -56,7 +56,7 @@ def continue_ids(
         model,
         prompts,
         key=key,
-        stop_ids=[] if tokenizer.eot_id is None else [tokenizer.eot_id],
+        stop_ids=tokenizer.stop_ids,
         vocab_limit=tokenizer.vocab_size,
         **options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"}),
     )

@@ -151,7 +151,23 @@ def check_replaceable(folder: Path) -> None:
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. Raises CheckpointError for a later format."""
     check_format(folder / INFO)
-    return checksums.find_damage(folder)
+    if damage := checksums.find_damage(folder):
+        return damage
+    for shared in _homes(folder)[1:]:
+        if damage := checksums.find_damage(shared):
+            return f"in {shared.name}, {damage}"
+    return None
+
+
+def _homes(folder: Path) -> list[Path]:
+    """Where a checkpoint's arrays are: its own folder, and that of its run's frozen weights."""
+    shared = read_info(folder).get("frozen")
+    return [folder, folder.with_name(shared)] if shared else [folder]
+
+
+def read_layout(folder: Path) -> dict[str, Any]:
+    """The `[shape, dtype]` of each array of a whole checkpoint, by path."""
+    return {name: x for home in _homes(folder) for name, x in read_info(home)["arrays"].items()}
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -174,21 +190,21 @@ def _is_key(array: Any) -> bool:
 
 def restore(folder: Path, state: TrainState) -> TrainState:
     """A whole state from a checkpoint, laid out like `state`, whose values are not read."""
-    layout = read_info(folder)["arrays"]
+    layout = read_layout(folder)
     wanted = select(state, None)
     _check_fit(folder, layout, wanted)
-    return _filled(state, _read(folder, layout, wanted))
+    return _filled(state, _read(folder, wanted))
 
 
 def restore_weights(folder: Path, state: TrainState) -> TrainState:
     """`state` with a checkpoint's weights, whichever of them were frozen there or are here."""
-    layout = read_info(folder)["arrays"]
+    layout = read_layout(folder)
     stored = {n.partition("/")[2]: n for n in layout if n.split("/")[0] in WEIGHTS[:3]}
     own = {name.partition("/")[2]: x for name, x in select(state, WEIGHTS[:3]).items()}
     _check_fit(folder, {path: layout[name] for path, name in stored.items()}, own, dtypes=False)
     wanted = select(state, WEIGHTS)
     sources = {n: n if n in layout else stored[n.partition("/")[2]] for n in wanted}
-    values = _read(folder, layout, {sources[name]: like for name, like in wanted.items()})
+    values = _read(folder, {sources[name]: like for name, like in wanted.items()})
     # An average that the checkpoint lacks starts as a copy of the weights.
     return _filled(
         state,
@@ -229,7 +245,17 @@ def _check_fit(
         raise ConfigError("\n".join([f"{folder} does not fit this model or optimizer.", *lines]))
 
 
-def _read(folder: Path, layout: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+def _read(folder: Path, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for home in _homes(folder):
+        layout = read_info(home)["arrays"]
+        values |= _read_from(home, layout, {n: x for n, x in wanted.items() if n in layout})
+    return values
+
+
+def _read_from(
+    folder: Path, layout: Mapping[str, Any], wanted: Mapping[str, Any]
+) -> dict[str, Any]:
     targets = _numbered(layout, wanted)
     arguments = {
         key: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, dtype=x.dtype)

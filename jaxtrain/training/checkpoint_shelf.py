@@ -1,5 +1,6 @@
 """A run's checkpoints as a set: which to resume from, which to read, and which to delete."""
 
+import contextlib
 import logging
 import re
 import shutil
@@ -52,7 +53,7 @@ def prepare_resume(run_dir: Path) -> int | None:
     for saved in saved_steps(run_dir):
         _existing(run_dir, saved).rename(path_of(run_dir, saved))
     for path in run_dir.glob("checkpoints/*"):
-        if re.fullmatch(r"\d+\.(partial|replaced|deleted)", path.name):
+        if re.fullmatch(r"(\d+|frozen-\w+)\.(partial|replaced|deleted)", path.name):
             shutil.rmtree(path)
     return step
 
@@ -97,3 +98,9 @@ def prune(run_dir: Path, keep_last: int, keep: Collection[int]) -> None:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             path = _existing(run_dir, step)
             shutil.rmtree(path.rename(path.with_name(f"{step}.deleted")))
+    if (shared := [p for p in run_dir.glob("checkpoints/frozen-*") if not p.suffix])[1:]:
+        folders = [_existing(run_dir, step) for step in saved_steps(run_dir)]
+        with contextlib.suppress(OSError, ValueError):  # An unreadable one might need any.
+            used = {checkpoint.read_info(folder).get("frozen") for folder in folders}
+            for path in (path for path in shared if path.name not in used):
+                shutil.rmtree(path.rename(path.with_suffix(".deleted")))

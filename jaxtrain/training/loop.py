@@ -150,6 +150,7 @@ class Loop:
     def raise_if_interrupted(self) -> None:
         trainer = self.trainer
         if self.interrupted:
+            processes.on_main(trainer.saver.wait)  # No process may leave before the save is whole.
             saved = "; run it again to go on" if trainer.saver.is_enabled else ""
             name = signal.Signals(self.interrupted).name
             raise Interrupted(

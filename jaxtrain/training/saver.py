@@ -11,6 +11,7 @@ import jax
 from jaxtrain.errors import CheckpointError, ConfigError
 from jaxtrain.training import checkpoint, checkpoint_shelf, plain_data, processes, run_folder
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
+from jaxtrain.training.fingerprint import fingerprint
 from jaxtrain.training.progress import Progress
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Saver:
         self._writer = checkpoint.Writer()
         self.check, self.wait = self._writer.check, self._writer.wait
         self.is_requested = self.is_due = False
+        self._shared: Path | None = None
 
     @property
     def is_enabled(self) -> bool:
@@ -55,7 +57,21 @@ class Saver:
                 checkpoint_shelf.prune(run_dir, keep_last, kept)
 
         folder = checkpoint_shelf.path_of(run_dir, trainer.step)
-        self._writer.save(folder, checkpoint.select(trainer.state, None), info, then)
+        arrays = checkpoint.select(trainer.state, None)
+        if frozen := checkpoint.select(trainer.state, ["frozen"]):
+            info["frozen"] = self._share(folder.parent, frozen)
+        own = {name: array for name, array in arrays.items() if name not in frozen}
+        self._writer.save(folder, own, info, then)
+
+    def _share(self, shelf: Path, frozen: dict[str, jax.Array]) -> str:
+        """Stores frozen weights once, under a name made from their content: hooks may change it."""
+        folder = shelf / f"frozen-{fingerprint(frozen)}"
+        if folder != self._shared:
+            self.wait()  # The last save's pruning must not see a folder that nothing uses yet.
+            if processes.on_main(lambda: checkpoint.find_damage(folder)):
+                self._writer.save(folder, frozen, {"step": self._trainer.step})
+            self._shared = folder
+        return folder.name
 
     def saved_steps(self) -> list[int]:
         """The steps that the run folder has checkpoints for, the same for all processes."""
@@ -100,6 +116,7 @@ class Saver:
         """Loads the run's newest whole checkpoint, if it has one."""
         with contextlib.suppress(CheckpointError):  # A second Ctrl-C leaves a save running.
             self.wait()
+        self._shared = None
         step = processes.on_main(lambda: checkpoint_shelf.prepare_resume(run_dir))
         if step is not None:
             self.load(checkpoint_shelf.path_of(run_dir, step))

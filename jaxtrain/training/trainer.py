@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxtrain.core.compile import make_eval_step, make_train_step
 from jaxtrain.core.loss import LossFn
+from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.optimizers import logged_rate
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader import TaskLoader
@@ -180,7 +181,7 @@ class Trainer:
             raise ConfigError(f"Give fit one whole number: steps ({steps}) or epochs ({epochs}).")
         self.total_steps = int(length) * (1 if epochs is None else self.steps_per_epoch)
         self.stop_reason = self.exception = self.grads = None
-        with contextlib.ExitStack() as held:
+        with memory_advice(), contextlib.ExitStack() as held:
             if (folder := self.run_dir) is not None:
                 processes.on_main(lambda: bool(held.enter_context(run_folder.claim(folder))))
                 if not self._is_current or self.saver.has_later_than(self.step):

@@ -11,7 +11,7 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.data.lm_tasks import TaskSpec, prepare_tasks
 from jaxtrain.data.vocabulary import byte_tokenizer
 from jaxtrain.models.lm_loss import language_model_loss
-from jaxtrain.recipes import lm, lm_text
+from jaxtrain.recipes import lm, lm_text, pretrained
 from jaxtrain.recipes.exact_match import count_exact
 
 MULTITASK = Path(__file__).parents[2] / "configs/multitask.yaml"
@@ -87,12 +87,12 @@ def test_a_resume_before_the_weights_change_is_bit_identical(
 
 
 def test_a_model_overfitted_on_four_pairs_answers_with_id_0_and_then_stops(command, run):
-    assert lm.stored_tokenizer(run).encode("\t") == [0]
+    assert pretrained.tokenizer_in(run).encode("\t") == [0]
     assert command("generate", run, "--prompt", "a").out == "a\nx\ty\n"
 
 
 def test_exact_match_wants_the_whole_answer_and_nothing_more(run):
-    model, tokenizer = jaxtrain.load(run), lm.stored_tokenizer(run)
+    model, tokenizer = jaxtrain.load(run), pretrained.tokenizer_in(run)
     for answer, hits in {"xzx": 20, "xzx ": 20, "xz": 0, "xzxx": 0, "z": 0}.items():
         questions = [(tokenizer.encode("ba\n"), tokenizer.encode(answer))] * 20
         assert count_exact(model, tokenizer, questions) == hits, answer
@@ -110,7 +110,7 @@ def test_eval_gives_exact_match_on_request(command, run, tmp_path):
 
 
 def test_a_records_loss_is_the_same_packed_and_alone(config, run):
-    model, tokenizer = jaxtrain.load(run), lm.stored_tokenizer(run)
+    model, tokenizer = jaxtrain.load(run), pretrained.tokenizer_in(run)
     # Wrong answers, whose loss is far from 0 and moves with any change of context.
     keys = {"path": str(config.parent / "val.json"), "fields": {"prompt": "a", "completion": "q"}}
     specs = [TaskSpec(str(pack), pack=pack, **keys) for pack in (True, False)]

@@ -117,11 +117,8 @@ class ThroughputMonitor(Logger):
     def log(self, trainer: Trainer, values: Mapping[str, float]) -> None:
         if "perf/step_ms" not in values:
             return
-        state, devices = trainer.state, trainer.mesh.devices
-        trained, frozen = (
-            sum(x.size for x in jax.tree.leaves(t)) for t in (state.params, state.frozen)
-        )
-        flops = self.flops_per_token or 6 * trained + 4 * frozen
+        sizes, devices = trainer.state.sizes(), trainer.mesh.devices
+        flops = self.flops_per_token or 6 * sizes["trained"] + 4 * sizes["frozen"]
         figures = {
             "perf/rows_per_second": 1000 * trainer.loader.batch_size / values["perf/step_ms"],
             "perf/tflops": flops * values["perf/tokens_per_second"] / 1e12,

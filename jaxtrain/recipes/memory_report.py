@@ -1,0 +1,60 @@
+"""The size of a config's model, and the memory it needs on each device of any mesh."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxtrain.config.schema import Config
+from jaxtrain.core.memory import plan_memory
+from jaxtrain.core.placement import without_text
+from jaxtrain.core.sharding import AXES, check_batch_size, mesh_shape, row_shards, use_mesh
+from jaxtrain.recipes import assembly
+from jaxtrain.recipes.recipe import Recipe
+
+
+def memory_report(config: Config, recipe: Recipe, devices: int | None) -> dict[str, Any]:
+    """Works from shapes alone, so neither the devices nor the memory need exist.
+
+    Args:
+        devices: how many the mesh has. By default as many as its sizes ask for, and with a size
+            of -1 the visible ones if it fits them.
+    """
+    sizes = [getattr(config.mesh, axis) for axis in AXES]
+    fixed = abs(math.prod(sizes)) or 1
+    fits_here = -1 in sizes and jax.device_count() % fixed == 0
+    devices = devices or (jax.device_count() if fits_here else fixed)
+    mesh = jax.sharding.AbstractMesh(mesh_shape(sizes[0], sizes[1], sizes[2], devices), AXES)
+    accumulation, batch_size = config.train.accumulation or 1, config.data.batch_size
+    check_batch_size(batch_size, accumulation, mesh)
+
+    with use_mesh(mesh):
+        state = jax.eval_shape(
+            lambda: assembly.initial_state(assembly.work_out_schedule(config, 1), recipe)
+        )
+    plan = plan_memory(
+        state,
+        recipe.loss_fn,
+        without_text(next(assembly.train_loader(config, recipe).sweep())),
+        mesh,
+        rows=batch_size // accumulation // row_shards(mesh),
+        compute_dtype=assembly.compute_dtype(config),
+    )
+    return {
+        "parameters": state.sizes(),
+        "mesh": dict(mesh.shape),
+        "bytes_per_device": {**plan, "total": sum(plan.values())},
+    }
+
+
+def describe_memory(report: dict[str, Any]) -> Iterator[str]:
+    """`memory_report` as lines."""
+    yield "Model: {trained:,} trained and {frozen:,} frozen parameters".format(
+        **report["parameters"]
+    )
+    mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
+    yield f"Memory on each device of the mesh {mesh} (activations are an estimate):"
+    for part, size in report["bytes_per_device"].items():
+        if size:
+            yield f"  {part:<13}{size / 2**20:>12,.1f} MiB"
