@@ -46,6 +46,22 @@ def find_files(path: str | Sequence[str]) -> list[Path]:
     return list(files.values())
 
 
+def missing_path(path: Path) -> DataError:
+    """The error for a path that is neither a file nor a folder."""
+    if os.path.exists(path):
+        return DataError(f"{path} is a pipe or a device. Save its content to a file.")
+    nearby = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    return DataError(
+        f"{path} does not exist (working directory: {Path.cwd()})."
+        + did_you_mean(path.name, nearby)
+    )
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is one that systems leave behind, and never data."""
+    return name.startswith(".") or name.lower() in _CLUTTER_NAMES
+
+
 def format_suffix(path: Path) -> str:
     """The lower-case suffix that tells the format: `.txt` for `a.TXT` and for `a.txt.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
@@ -93,17 +109,13 @@ def _expand(pattern: str) -> list[Path]:
     if path.is_dir():
         found = [path]
     elif path.exists():
-        raise DataError(f"{path} is a pipe or a device. Save its content to a file.")
+        raise missing_path(path)
     else:
         found = sorted(map(Path, glob.glob(pattern, recursive=True)))
     if not found:
         if set(pattern) & set("*?"):
             raise DataError(f"no file matches {pattern} (working directory: {Path.cwd()}).")
-        nearby = os.listdir(path.parent) if path.parent.is_dir() else []
-        raise DataError(
-            f"{path} does not exist (working directory: {Path.cwd()})."
-            + did_you_mean(path.name, nearby)
-        )
+        raise missing_path(path)
     files: list[Path] = []
     skipped: list[Path] = []
     _walk(sorted(path.iterdir()) if path.is_dir() else found, files, skipped, seen=set())
@@ -116,8 +128,7 @@ def _expand(pattern: str) -> list[Path]:
 
 def _walk(paths: list[Path], files: list[Path], skipped: list[Path], seen: set[Path]) -> None:
     for path in paths:
-        name = path.name.lower()
-        if name.startswith(".") or name in _CLUTTER_NAMES or name.endswith(_CLUTTER_SUFFIXES):
+        if is_hidden(path.name) or path.name.lower().endswith(_CLUTTER_SUFFIXES):
             skipped.append(path)
         elif not path.is_dir():
             # A broken link raises here: losing a file quietly would change the data.

@@ -26,13 +26,16 @@ _NOT_BY_LINE = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
 _PARQUET_ROWS = 256
 
 
-def read_rows(path: Path, encoding: str, layout: Layout) -> Iterator[Row]:
-    """Yields each row. Raises a DataError for damage that hides where the next row starts."""
+def read_rows(path: Path, encoding: str, layout: Layout, advice: str = "") -> Iterator[Row]:
+    """Yields each row. Raises a DataError for damage that hides where the next row starts.
+
+    `advice` says how to repair a table whose header does not fit `layout`.
+    """
     suffix = format_suffix(path)
     if suffix == ".parquet":
         return _read_parquet(path)
     if suffix in (".csv", ".tsv"):
-        return read_table(path, encoding, layout)
+        return read_table(path, encoding, layout, advice)
     head = next(read_text(path, encoding), "")
     if _NOT_BY_LINE.match(head) or (suffix == ".json" and not _is_whole_line(head)):
         return _read_json(path, encoding)

@@ -31,8 +31,11 @@ def _private_csv() -> Any:
 _csv = _private_csv()
 
 
-def read_table(path: Path, encoding: str, layout: Layout) -> Iterator[Row]:
-    """Yields rows as dicts by header name, or as lists if `layout` has column numbers."""
+def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> Iterator[Row]:
+    """Yields rows as dicts by header name, or as lists if `layout` has column numbers.
+
+    `advice` replaces the usual explanation of a header that does not fit.
+    """
 
     def lines(skip: int = 0) -> Iterator[str]:
         return itertools.islice(read_lines(path, encoding), skip, None)
@@ -46,7 +49,7 @@ def read_table(path: Path, encoding: str, layout: Layout) -> Iterator[Row]:
         skip, header = 0, list[str]()
     else:
         delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
-        skip, delimiter, header = _find_header(path, head, delimiters, layout)
+        skip, delimiter, header = _find_header(path, head, delimiters, layout, advice)
         width = max(column + 1 for column, name in enumerate(header) if name.strip())
     # `a, b` in the header shows that the space belongs to the delimiter.
     is_spaced = bool(header) and head[skip].count(f"{delimiter} ") >= max(width - 1, 1)
@@ -80,7 +83,7 @@ def _loosely(lines: Iterable[str], delimiter: str) -> list[list[str]]:
 
 
 def _find_header(
-    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Layout
+    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Layout, advice: str
 ) -> tuple[int, str, list[str]]:
     """The number of lines above the header, the delimiter, and the header's names."""
     for (skip, line), delimiter in itertools.product(enumerate(head), delimiters):
@@ -94,6 +97,8 @@ def _find_header(
             raise DataError(f"{path} line {skip + 1} has two columns {twice[0]!r}. Rename one.")
         return skip, delimiter, names
     first = next(line.strip() for line in head if line.strip())
+    if advice:
+        raise DataError(f"{path} has no fitting header; it starts with {first!r:.120}. {advice}")
     raise DataError(
         f"{path} has no header with {layout.describe()}; it starts with {first!r:.120}. "
         f"{FIELDS_ADVICE} Without a header, use column numbers: {{prompt: 0, completion: 1}}."

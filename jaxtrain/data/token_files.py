@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.array_files import load_npy, load_torch
 from jaxtrain.data.cache import cached
 from jaxtrain.data.files import file_digest, format_suffix
 from jaxtrain.data.rows import TokenFile, token_dtype
@@ -103,15 +104,7 @@ def _load(path: Path, bin_dtype: str) -> np.ndarray:
         raise DataError(f"{path} is empty: it holds no tokens.")
     if format_suffix(path) == ".bin":
         return _load_bin(path, np.dtype(bin_dtype).newbyteorder("<"))
-    if format_suffix(path) != ".npy":
-        return _load_torch(path)
-    try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # A damaged header fails inside Python's parser, in many ways.
-        raise DataError(
-            f"{path} is not a whole .npy file of plain numbers ({error}). Save an integer array "
-            "with numpy.save, padding the rows to one length."
-        ) from error
+    return load_npy(path) if format_suffix(path) == ".npy" else _load_torch(path)
 
 
 def _load_bin(path: Path, dtype: np.dtype) -> np.ndarray:
@@ -137,20 +130,10 @@ def _load_bin(path: Path, dtype: np.dtype) -> np.ndarray:
 
 
 def _load_torch(path: Path) -> np.ndarray:
-    try:
-        import torch
-    except ImportError:
-        raise DataError(
-            f"reading {path} needs PyTorch, once. Run `pip install torch`, or save the tokens as "
-            ".npy with numpy.save."
-        ) from None
-    try:
-        value = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # Its own message advises an unsafe load.
-        raise DataError(
-            f"{path} is damaged, or holds Python objects, which are never unpickled. Save a plain "
-            "tensor of ids with torch.save."
-        ) from error
+    value = load_torch(path)
+
+    import torch
+
     if isinstance(value, dict):
         tensors = [item for item in value.values() if torch.is_tensor(item)]
         if len(tensors) != 1:

@@ -1,0 +1,136 @@
+"""Reading arrays from .npy, .npz, .pt and .safetensors files. Nothing is ever unpickled."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxtrain.errors import DataError
+
+ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_SAFETENSORS_DTYPES = {
+    **{f"{kind}{8 * n}": f"<{kind.lower()}{n}" for kind in "IU" for n in (1, 2, 4, 8)},
+    **{"F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": "bfloat16", "BOOL": "bool"},
+}
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    """An array that lies in a file, in row-major order, from byte `offset` on."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int = 0
+
+    def map(self) -> np.ndarray:
+        """The array, read from disk as it is used."""
+        return np.memmap(self.path, np.dtype(self.dtype), "r", self.offset, self.shape)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """A file's arrays by name; one that has no name is under "". Other values are left out.
+
+    Those of .npy and .safetensors files are `np.memmap`s.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in ARRAY_SUFFIXES:
+        raise DataError(f"{path} is not a file of arrays. Use {', '.join(ARRAY_SUFFIXES)}.")
+    if suffix == ".npy":
+        arrays = {"": load_npy(path)}
+    elif suffix == ".npz":
+        arrays = _read_npz(path)
+    else:
+        arrays = _read_safetensors(path) if suffix == ".safetensors" else _read_torch(path)
+    # NumPy saves bfloat16 as two bytes of no type.
+    return {name: a.view(BFLOAT16) if a.dtype == "V2" else a for name, a in arrays.items()}
+
+
+def load_npy(path: Path) -> np.ndarray:
+    """The array of a .npy file, memory-mapped."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except Exception as error:  # A damaged header fails inside Python's parser, in many ways.
+        raise DataError(
+            f"{path} is not a whole .npy file of plain numbers ({error}). Save one array with "
+            "numpy.save, padding the rows to one length."
+        ) from error
+
+
+def load_torch(path: Path) -> Any:
+    """What a .pt file holds: tensors, and plain containers of them."""
+    try:
+        import torch
+    except ImportError:
+        raise DataError(
+            f"reading {path} needs PyTorch, once. Run `pip install torch`, or save the data as "
+            ".npy with numpy.save."
+        ) from None
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # Its own message advises an unsafe load.
+        raise DataError(
+            f"{path} is damaged, or holds Python objects, which are never unpickled. Save plain "
+            "tensors with torch.save."
+        ) from error
+
+
+def _read_torch(path: Path) -> dict[str, np.ndarray]:
+    value = load_torch(path)
+
+    import torch
+
+    arrays = {}
+    for name, item in (value if isinstance(value, Mapping) else {"": value}).items():
+        try:
+            if isinstance(item, list | tuple) and item and all(map(torch.is_tensor, item)):
+                item = torch.stack(item)
+            if torch.is_tensor(item) and item.dtype == torch.bfloat16:
+                arrays[str(name)] = item.detach().view(torch.int16).numpy().view(BFLOAT16)
+            elif torch.is_tensor(item):
+                arrays[str(name)] = item.numpy(force=True)
+        except (TypeError, RuntimeError) as error:
+            raise DataError(
+                f"{path} holds {name or 'tensors'!r:.60} in a form that is no array ({error}). "
+                "Save one dense tensor of 16 or 32 bits, padded to one length."
+            ) from error
+    return arrays
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            values = {name: archive[name] for name in archive.files}
+    except Exception as error:  # Zip files and .npy headers each fail in many ways.
+        raise DataError(
+            f"{path} is damaged, or holds Python objects, which are never unpickled. Save arrays "
+            "of plain numbers with numpy.savez, padding the rows to one length."
+        ) from error
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    import safetensors
+
+    try:
+        # The library checks the header against the file, but would copy the arrays.
+        with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+            names, size = checked.keys(), int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise DataError(f"{path} is not a whole safetensors file ({error}).") from error
+    arrays = {}
+    for name in names:
+        kind, shape, (start, stop) = (header[name][k] for k in ("dtype", "shape", "data_offsets"))
+        if (dtype := _SAFETENSORS_DTYPES.get(kind)) is None:
+            raise DataError(f"{path} holds {name!r:.60} as {kind}. Save it with 16 or 32 bits.")
+        where = ArrayFile(path, dtype, tuple(shape), 8 + size + start)
+        arrays[name] = where.map() if stop > start else np.empty(shape, dtype)
+    return arrays
