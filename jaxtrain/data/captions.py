@@ -34,12 +34,13 @@ _SPLITS = {"test", "val", "valid", "validation"}
 def find_captions(listing: Listing, encoding: str) -> list[tuple[str, str]]:
     """Pairs of a name in `listing` and its caption. Metadata may name a picture several times."""
     top = {name.partition("/")[0].lower() for name in listing.names}
-    if listing.path == listing.root and "train" in top and (held_out := sorted(top & _SPLITS)):
+    tables = _metadata_files(listing)
+    if "train" in top and (held_out := sorted(top & _SPLITS)) and all("/" in t for t in tables):
         raise DataError(
             f"{listing.root} has the folders train and {held_out[0]}, which would be mixed. Set "
             "path to the first and val_path to the second."
         )
-    if tables := _metadata_files(listing):
+    if tables:
         known = {composed(name): name for name in listing.names}
         pairs = [pair for name in tables for pair in _from_table(listing, name, known, encoding)]
         if not pairs:

@@ -206,19 +206,9 @@ def _latents(
         f"text embeddings of {length} x {width}"
     )
     empty, empty_mask = _unconditional(specs, (length, width))
-    return rows, ImageTasks(
-        "latents",
-        {},
-        {},
-        shape,
-        {},
-        [summary],
-        [],
-        (length, width),
-        empty,
-        empty_mask,
-        layout,
-        scale,
+    tasks = ImageTasks("latents", {}, {}, shape, {}, [summary], layout=layout, latent_scale=scale)
+    return rows, replace(
+        tasks, embedding_shape=(length, width), unconditional=empty, unconditional_mask=empty_mask
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.data.array_files import ARRAY_SUFFIXES, BFLOAT16, read_arrays
+from jaxtrain.data.files import name_files
 from jaxtrain.data.listing import Listing, existing, list_files
 from jaxtrain.errors import DataError
 
@@ -20,8 +21,9 @@ _ROLES = {
     **dict.fromkeys(("text_embeddings", "text_embedding", "prompt_embeds"), "text_embeddings"),
     **dict.fromkeys(("text_mask", "attention_mask", "prompt_attention_mask"), "text_mask"),
 }
-# A role as a file's name, the end of its name, or its folder: 7_latents.npy, latents/7.npy.
-_ROLE_IN_NAME = re.compile(rf"(?is)(|.*?[/._-])({'|'.join(_ROLES)})(/[^/]+)?\.\w+")
+# Each gives what comes before a role, the role, and what follows: 7_latents.npy, latents/7.npy.
+_ROLE_IN_FILE = re.compile(rf"(?is)(|.*?[/._-])({'|'.join(_ROLES)})(|[._-][^/]+)\.\w+")
+_ROLE_IN_FOLDER = re.compile(rf"(?is)(|.*?/)({'|'.join(_ROLES)})(/.+)\.\w+")
 _BLOCK_VALUES = 1 << 22
 
 
@@ -48,9 +50,12 @@ def whole_arrays(listing: Listing) -> list[str]:
 def read_examples(listing: Listing) -> Iterator[Examples]:
     """Yields the examples of each file, or of each set of files that belong together."""
     groups: dict[tuple[str, ...], list[str]] = {}
-    for name in whole_arrays(listing) or listing.ending_in(ARRAY_SUFFIXES):
-        match = _ROLE_IN_NAME.fullmatch(name)
-        groups.setdefault((match[1], match[3] or "") if match else (name,), []).append(name)
+    files, whole = listing.ending_in(ARRAY_SUFFIXES), whole_arrays(listing)
+    if whole and (others := [listing.root / name for name in files if name not in whole]):
+        logger.warning("Reading %s, and so leaving out %s", ", ".join(whole), name_files(others))
+    for name in whole or files:
+        match = _role_in(name)
+        groups.setdefault((match[1], match[3]) if match else (name,), []).append(name)
     ignored: set[str] = set()
     for names in groups.values():
         found = _gather(listing.root, names, ignored)
@@ -63,7 +68,7 @@ def read_examples(listing: Listing) -> Iterator[Examples]:
                     "with latents.npy and text_embeddings.npy."
                 )
         latents, path = found["latents"]
-        if latents.ndim == 3 and len(groups) > 1:
+        if latents.ndim == 3 and not whole and listing.path == listing.root:
             latents = latents[None]
         if latents.ndim != 4 or not latents.size:
             raise DataError(
@@ -132,13 +137,17 @@ def finite_blocks(found: Found, role: str) -> Iterator[np.ndarray]:
         yield block
 
 
+def _role_in(name: str) -> re.Match[str] | None:
+    return _ROLE_IN_FILE.fullmatch(name) or _ROLE_IN_FOLDER.fullmatch(name)
+
+
 def _gather(
     root: Path, names: Sequence[str], ignored: set[str], lone: str = ""
 ) -> dict[str, Found]:
     """The files' arrays by role. One alone in its file has the role in the name, else `lone`."""
     found: dict[str, Found] = {}
     for name in names:
-        arrays, match = read_arrays(root / name), _ROLE_IN_NAME.fullmatch(name)
+        arrays, match = read_arrays(root / name), _role_in(name)
         by_name = (_ROLES[match[2].lower()] if match else lone) if len(arrays) == 1 else ""
         for key, array in arrays.items():
             if not (role := _ROLES.get(key.lower(), by_name)):

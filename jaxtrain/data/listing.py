@@ -61,7 +61,7 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
         found[name] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
     try:
-        folders = [("", (inside,))] if path == root or siblings else []
+        folders = [("", {inside})] if path == root or siblings else []
         if path != root:
             note(path.name, path.stat())
         while folders:
@@ -72,7 +72,7 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
                         continue
                     if entry.is_dir():
                         if (real := Path(entry.path).resolve()) not in above:  # Links can loop.
-                            folders.append((f"{name}/", (*above, real)))
+                            folders.append((f"{name}/", above | {real}))
                     elif entry.is_file() or entry.is_symlink():
                         # A broken link raises here: losing a file quietly would change the data.
                         note(name, entry.stat())
