@@ -29,14 +29,13 @@ def in_pieces(tokenizer, text):
 
 
 @given(st.lists(st.sampled_from(PARTS), max_size=200).map("".join))
-def test_remembered_words_give_the_tokens_of_the_whole(definition, text):
+def test_any_white_space_gives_the_tokens_of_the_whole(definition, text):
     tokenizer = Tokenizer(definition)
-    assert pieces._keeps_words_apart(tokenizer)
     assert in_pieces(tokenizer, text) == tokenizer.encode(text)
 
 
-def test_forgetting_words_changes_no_token(definition, monkeypatch):
-    for name in ("_PIECE_CHARS", "_BATCH_CHARS", "_REMEMBERED_CHARS"):
+def test_many_cuts_change_no_token(definition, monkeypatch):
+    for name in ("_PIECE_CHARS", "_BATCH_CHARS"):
         monkeypatch.setattr(pieces, name, 300)
     tokenizer, text = Tokenizer(definition), "".join(a + b for a in PARTS for b in PARTS)
     assert in_pieces(tokenizer, text) == tokenizer.encode(text)
