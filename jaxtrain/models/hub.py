@@ -1,5 +1,6 @@
 """Finds a model by its Hugging Face hub name, or in a folder of that layout. Imports no JAX."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ def locate(name: str, *, weights: bool) -> Path:
                 f"{name} {problem}. Give a run folder, a model's folder or a hub name."
             )
         return folder
+    return _download(name, weights)
+
+
+@functools.cache
+def _download(name: str, weights: bool) -> Path:
     import huggingface_hub
 
     patterns = ["config.json", "generation_config.json", *_TOKENIZER_FILES]

@@ -1,0 +1,67 @@
+"""Compares real pretrained models with `transformers`: the loss on a text, and greedy output.
+
+python -m benchmarks.pretrained_parity distilbert/distilgpt2 [MORE NAMES OR FOLDERS]
+"""
+
+import argparse
+import sys
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+import jaxtrain
+from jaxtrain.config.schema import Samples
+from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.recipes import lm_text, pretrained
+
+TEXT = (
+    "A training run is a long chain of small updates. If one link is lost, or silently changed, "
+    "the figure at the end no longer says what it seems to say.\n\nIn 2019, 37 of 120 runs failed!"
+)
+PROMPT = "What is the capital of France?"
+
+
+def compare(name: str) -> bool:
+    """Prints both sides' results, and says whether they agree."""
+    ours, tokenizer = (
+        jaxtrain.load(name),
+        pretrained.tokenizer_in(pretrained.folder_of(name, weights=False)),
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    ids = np.array([lm_text.encode_prompt(tokenizer, TEXT)])
+    batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "mask": ids[:, 1:] >= 0}
+    loss = jax.jit(language_model_loss)(ours, batch, None)
+    our_loss = float(loss.total.sum() / loss.weight.sum())
+    encoded = their_tokenizer(TEXT, return_tensors="pt")
+    their_loss = theirs(**encoded, labels=encoded["input_ids"]).loss.item()
+
+    is_chat = bool(their_tokenizer.chat_template)
+    options = Samples(temperature=0, max_new_tokens=40, format="chat" if is_chat else "text")
+    our_text = "".join(lm_text.stream_text(ours, tokenizer, PROMPT, jax.random.key(0), options))
+    prompt = their_tokenizer(PROMPT, return_tensors="pt")
+    if is_chat:
+        prompt = their_tokenizer.apply_chat_template(
+            [{"role": "user", "content": PROMPT}],
+            add_generation_prompt=True,
+            return_tensors="pt",
+            return_dict=True,
+        )
+    new = theirs.generate(**prompt, max_new_tokens=40, do_sample=False)[
+        0, prompt["input_ids"].shape[1] :
+    ]
+    # Our stream puts a chat's answer on a line of its own.
+    their_text = "\n" * is_chat + their_tokenizer.decode(new, skip_special_tokens=True)
+
+    print(f"{name}: loss {our_loss:.6f} against {their_loss:.6f}\n  {our_text!r}\n  {their_text!r}")
+    return abs(our_loss - their_loss) < 1e-3 and our_text == their_text
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+")
+    verdicts = [compare(name) for name in parser.parse_args().names]
+    sys.exit(not all(verdicts))
