@@ -1,5 +1,6 @@
 """Listing a folder of very many small files, quickly enough to do it on every start."""
 
+import contextlib
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -34,6 +35,10 @@ class Listing:
 
 def composed(name: str) -> str:
     """One spelling for a name: macOS stores accented letters in two parts, other systems in one."""
+    if name.isascii():
+        return name
+    with contextlib.suppress(UnicodeError):  # In an ASCII locale, UTF-8 names come as escapes.
+        name = name.encode(errors="surrogateescape").decode()
     return unicodedata.normalize("NFC", name)
 
 

@@ -91,6 +91,12 @@ def test_a_picture_is_turned_upright_then_resized_and_cropped_to_its_centre(tmp_
     assert (image[:, :2] == 100).all() and (image[:, -2:] == 200).all()
 
 
+def test_an_accented_file_name_is_found_as_macos_stores_it(tmp_path):
+    Image.new("L", (4, 4), 7).save(tmp_path / "cafe\u0301.png")
+    write_csv(tmp_path / "metadata.csv", [("caf\u00e9.png", "coffee")])
+    assert (prepare(tmp_path).train["a"][0]["image"] == 7).all()
+
+
 def test_large_files_keep_their_order(tmp_path):
     pixels = np.random.default_rng(1).integers(0, 256, (6, 96, 96, 3), np.uint8)
     rows = prepare(save(tmp_path, pixels=pixels), image_size=96).train["a"]
