@@ -19,6 +19,13 @@ _PUBLIC = {
     "data.samplers": ["BalancedSampler", "RoundRobinSampler", "RandomSampler"],
     "data.sources": ["ConcatSource", "split_by_field", "split_by_indices"],
     "data.jsonl_source": ["JSONLSource"],
+    "models.diffusion": ["diffusion_loss", "guided_sample"],
+    "models.noise_schedules": [
+        "flow_schedule",
+        "cosine_schedule",
+        "linear_schedule",
+        "scaled_linear_schedule",
+    ],
     "training.trainer": ["Trainer"],
     "training.startup": ["init_distributed"],
     "training.callbacks.callback": ["Callback", "Logger"],
@@ -30,6 +37,7 @@ _PUBLIC = {
     "training.callbacks.tensorboard": ["TensorBoardLogger"],
     "training.callbacks.progress_bar": ["ProgressBar"],
     "training.callbacks.samples": ["SampleGenerator"],
+    "training.callbacks.sample_grid": ["CaptionedSample"],
     "training.callbacks.functions": ["on"],
     "training.callbacks.learning_rate": ["LearningRateScheduler", "ReduceLROnPlateau"],
     "training.callbacks.diagnostics": [

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     import jax
 
     from jaxtrain.core.sharding import make_mesh
-    from jaxtrain.recipes import assembly, lm
+    from jaxtrain.recipes import assembly, diffusion, lm
     from jaxtrain.recipes.loading import find_weights, open_state
     from jaxtrain.recipes.recipe import make_recipe
     from jaxtrain.training import checkpoint
@@ -40,8 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.data is not None:
         config = _with_only(config, arguments.data, arguments.task)
-    is_whole = arguments.data is not None and config.recipe == "lm"
-    recipe = lm.evaluation_recipe(config) if is_whole else make_recipe(config)
+    whole = {"lm": lm.evaluation_recipe, "diffusion": diffusion.evaluation_recipe}
+    is_whole = arguments.data is not None and config.recipe in whole
+    recipe = whole[config.recipe](config) if is_whole else make_recipe(config)
     if not recipe.val_tasks:
         raise ConfigError(f"{arguments.source} has no validation data. Pass --data PATH.")
     if arguments.data is None:

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.cli import runtime
 from jaxtrain.cli.source import open_source
+from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError, printable
@@ -16,17 +18,24 @@ from jaxtrain.errors import ConfigError, printable
 if TYPE_CHECKING:
     from jaxtrain.recipes.recipe import Recipe
 
+logger = logging.getLogger(__name__)
+
+_TEXT_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "format")
+_DIFFUSION_OPTIONS = ("guidance_scale", "steps", "encoder", "decoder")
+
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints text samples as they come. With `--out`, writes each sample to a file as well."""
     if arguments.num_samples < 1 or not 0 <= arguments.seed < 2**31:
         raise ConfigError("--num-samples must be 1 or more, and --seed from 0 to 2**31 - 1.")
-    given = {
-        key: getattr(arguments, key)
-        for key in ("max_new_tokens", "temperature", "top_k", "top_p", "format")
-    }
+    given = {key: getattr(arguments, key) for key in (*_TEXT_OPTIONS, *_DIFFUSION_OPTIONS)}
     options = {key: value for key, value in given.items() if value is not None}
     config = resolve({"samples": options}, under=open_source(arguments.source))
+    _warn_of_unused(config, arguments, f"recipe: {config.recipe}")
+    if arguments.embeddings is not None and (arguments.prompt or config.recipe != "diffusion"):
+        raise ConfigError("--embeddings takes the place of --prompt, for a latent diffusion run.")
+    if config.recipe == "diffusion" and arguments.out is None:
+        raise ConfigError("This run's samples are not text. Pass --out DIR to write them to files.")
     if arguments.out is not None:
         try:
             Path(arguments.out).mkdir(parents=True, exist_ok=True)
@@ -35,14 +44,39 @@ def run(arguments: argparse.Namespace) -> None:
     runtime.start_jax()
     from jaxtrain.training.callbacks.samples import write_samples
 
-    samples = list((_from_text_model if config.recipe == "lm" else _from_recipe)(config, arguments))
+    built_in = {"lm": _from_text_model, "diffusion": _from_diffusion_model}
+    samples = list(built_in.get(config.recipe, _from_recipe)(config, arguments))
     if arguments.out is not None:
         write_samples(Path(arguments.out) / "sample", samples)
     elif not all(isinstance(sample, str) for sample in samples):
         raise ConfigError("This run's samples are not text. Pass --out DIR to write them to files.")
 
 
-def _from_text_model(config: Config, arguments: argparse.Namespace) -> Iterator[str]:
+def _warn_of_unused(config: Config, arguments: argparse.Namespace, subject: str) -> None:
+    for key in unused_keys(config, subject):
+        section, _, name = key.partition(".")
+        if section == "samples" and getattr(arguments, name) is not None:
+            logger.warning("--%s has no effect with %s.", name.replace("_", "-"), subject)
+
+
+def _from_diffusion_model(config: Config, arguments: argparse.Namespace) -> Iterator[Any]:
+    import jax
+
+    from jaxtrain.recipes.diffusion_samples import Sampler
+    from jaxtrain.recipes.loading import load
+
+    sampler = Sampler.of_run(config)
+    _warn_of_unused(config, arguments, "latents" if sampler.facts.is_latent else "images")
+    prompts = sampler.prompts(arguments.prompt, arguments.embeddings)
+    model = load(config.run_dir, arguments.checkpoint)
+    repeated = [prompt for prompt in prompts for _ in range(arguments.num_samples)]
+    yield from sampler(model, repeated, jax.random.key(arguments.seed))
+    if sampler.facts.is_latent and not config.samples.decoder:
+        logger.info("The samples are latents. For PNGs too, pass --decoder module:function.")
+    _show(f"{len(repeated)} sample(s) in {arguments.out}\n")
+
+
+def _from_text_model(config: Config, arguments: argparse.Namespace) -> Iterator[Any]:
     import jax
 
     from jaxtrain.recipes import lm_text

@@ -86,7 +86,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", default="", metavar="TEXT", help="the text to continue")
+    add("--prompt", default="", metavar="TEXT", help="the text to continue, or to draw")
     add("--max-new-tokens", type=int, metavar="N", help="default: the run's samples.max_new_tokens")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
@@ -97,6 +97,11 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         help="of the prompt; default: as trained",
     )
     add("--chat", dest="format", action="store_const", const="chat", help="short for --format chat")
+    add("--guidance-scale", type=float, metavar="G", help="diffusion: 1 is no guidance")
+    add("--steps", type=int, metavar="N", help="diffusion: the sampler's steps")
+    add("--embeddings", metavar="FILE", help="latent diffusion: text embeddings, for --prompt")
+    add("--encoder", metavar="MODULE:FUNCTION", help="latent diffusion: prompts to embeddings")
+    add("--decoder", metavar="MODULE:FUNCTION", help="latent diffusion: latents to images")
     add("--seed", type=int, default=0, metavar="N")
     add("--num-samples", type=int, default=1, metavar="N")
     add("--out", metavar="DIR", help="write the samples into this folder too")

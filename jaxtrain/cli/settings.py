@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from jaxtrain.config import changes, sources
+from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import run_folder
@@ -19,6 +20,13 @@ def is_resume(run_dir: str) -> bool:
 
 def training_config(arguments: argparse.Namespace) -> Config:
     """Raises a ConfigError for a wrong key, or for a change that the stored run cannot take."""
+    config = _from_sources(arguments)
+    if unused := unused_keys(config, subject := f"recipe: {config.recipe}"):
+        logger.warning("With %s, these have no effect: %s", subject, ", ".join(unused))
+    return config
+
+
+def _from_sources(arguments: argparse.Namespace) -> Config:
     settings = sources.read_settings(arguments.config, arguments.data, arguments.overrides)
     is_placed = any(override.startswith("run_dir=") for override in arguments.overrides)
     if arguments.config and not is_placed and Path(arguments.config).name == "config.yaml":
@@ -37,6 +45,6 @@ def training_config(arguments: argparse.Namespace) -> Config:
         from jaxtrain.recipes.pretrained import fine_tuning_config
 
         config = fine_tuning_config(settings, config)
-    if config.recipe == "lm" and not config.data.tasks:
+    if config.recipe in ("lm", "diffusion") and not config.data.tasks:
         raise ConfigError("There is no data. Pass --data PATH, or set data.tasks in the config.")
     return config

@@ -86,6 +86,9 @@ class Task(Section):
     task_weights: dict[Text, Weight] = {}
     skip_bad: bool = False
     ignore_image: bool = False
+    layout: Literal["auto", "channels_first", "channels_last"] = "auto"
+    latent_scale: Positive = 1.0
+    unconditional: Text | None = None
 
 
 class Data(Section):
@@ -101,6 +104,8 @@ class Data(Section):
     drop_last: bool = True
     workers: Whole = 0
     prefetch: Whole = 2
+    image_size: Count = 32
+    channels: Count | None = None
 
 
 class Tokenizer(Section):
@@ -143,6 +148,14 @@ class Model(Section):
     lora: Lora | None = None
     freeze: list[Text] = []
     frozen_dtype: Literal["bfloat16"] | None = None
+    patch_size: Count | None = None
+    text_layers: Count = 1
+
+
+class Diffusion(Section):
+    prediction: Literal["flow", "v", "noise"] = "flow"
+    schedule: Literal["cosine", "linear", "scaled_linear"] | None = None
+    caption_dropout: Fraction = 0.1
 
 
 class Optimizer(Section):
@@ -209,6 +222,10 @@ class Samples(Section):
     temperature: NonNegative = 0.8
     top_k: Count | None = None
     top_p: Annotated[_Float, Field(gt=0, le=1)] | None = None
+    guidance_scale: NonNegative = 2.0
+    steps: Annotated[Count, Field(le=10_000)] = 30
+    decoder: Text | None = None
+    encoder: Text | None = None
 
 
 class Mesh(Section):
@@ -222,6 +239,15 @@ class Cpu(Section):
     devices: Count | None = None
 
 
+_DIFFUSION_DEFAULTS: dict[str, dict[str, Any]] = {
+    "data": {"batch_size": 32},
+    "model": {"qk_norm": True},
+    "optimizer": {"weight_decay": 0.0},
+    "train": {"ema_decay": 0.999, "ema_warmup": True, "eval_every": 500},
+    "checkpoint": {"every": 500},
+}
+
+
 class Config(Section):
     """A whole config. A recipe of the user's gets this object."""
 
@@ -232,6 +258,7 @@ class Config(Section):
     data: Data = Data()
     tokenizer: Tokenizer = Tokenizer()
     model: Model = Model()
+    diffusion: Diffusion = Diffusion()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     checkpoint: Checkpoint = Checkpoint()
@@ -241,12 +268,28 @@ class Config(Section):
     cpu: Cpu = Cpu()
     callbacks: list[dict[str, Any]] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _recipe_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("recipe") != "diffusion":
+            return given
+        return given | {
+            name: defaults | keys
+            for name, defaults in _DIFFUSION_DEFAULTS.items()
+            if isinstance(keys := given.get(name, {}), dict)
+        }
+
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
-        if self.recipe != "lm" and ":" not in self.recipe:
-            raise ValueError(f"recipe is {self.recipe!r}. Use lm, or module:function for your own")
-        if self.recipe == "lm" and self.recipe_args:
-            raise ValueError("recipe_args is for a recipe of your own; lm takes none")
+        is_built_in = self.recipe in ("lm", "diffusion")
+        if not is_built_in and ":" not in self.recipe:
+            raise ValueError(
+                f"recipe is {self.recipe!r}. Use lm, diffusion, or module:function for your own"
+            )
+        if is_built_in and self.recipe_args:
+            raise ValueError(f"recipe_args is for a recipe of your own; {self.recipe} takes none")
+        if self.recipe == "diffusion" and self.model.lora:
+            raise ValueError("model.lora is for recipe: lm. To train only a part, set model.freeze")
         for number, entry in enumerate(self.callbacks):
             if not isinstance(entry.get("target"), str):
                 raise ValueError(f"callbacks.{number} needs a target, such as module:Class")

@@ -13,11 +13,13 @@ from jaxtrain.errors import ConfigError
 Keys = dict[str, Any]
 
 BUILTIN = "builtin:"
-_PATH_KEYS = ("path", "val_path", "run_dir", "pretrained")
+_PATH_KEYS = ("path", "val_path", "run_dir", "pretrained", "unconditional")
 # Null means "work it out" for these, and a resume must work out what the first run did.
 _WORKED_OUT = {
     ("data", "seq_len"),
+    ("data", "channels"),
     ("model", "d_ff"),
+    ("model", "patch_size"),
     ("model", "vocab_size"),
     ("model", "max_len"),
     ("optimizer", "warmup_steps"),
@@ -151,7 +153,7 @@ def _with_absolute_paths(config: Config) -> Config:
 
     tasks = {
         name: task.model_copy(
-            update={"path": absolute(task.path), "val_path": absolute(task.val_path)}
+            update={k: absolute(getattr(task, k)) for k in ("path", "val_path", "unconditional")}
         )
         for name, task in config.data.tasks.items()
     }

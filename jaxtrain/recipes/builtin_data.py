@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxtrain.config.sources import BUILTIN
 from jaxtrain.data.cache import cached
 from jaxtrain.errors import ConfigError
+from jaxtrain.recipes.builtin_shapes import draw_shapes
 
 
 def _python_manual() -> str:
@@ -40,14 +41,16 @@ _MAKERS: dict[str, tuple[str, Callable[[], str]]] = {
 
 
 def locate(path: str | list[str] | None) -> str | list[str] | None:
-    """`path` with each built-in name replaced by a file in the cache."""
+    """`path` with each built-in name replaced by a file or a folder in the cache."""
     if isinstance(path, list):
         return [str(locate(item)) for item in path]
     if path is None or not path.startswith(BUILTIN):
         return path
     name = path.removeprefix(BUILTIN)
+    if name == "shapes":
+        return str(cached("builtin", [name], draw_shapes).folder)
     if name not in _MAKERS:
-        choices = ", ".join(BUILTIN + known for known in _MAKERS)
+        choices = ", ".join(BUILTIN + known for known in (*_MAKERS, "shapes"))
         raise ConfigError(f"{path} is no built-in data. The choices: {choices}.")
     suffix, make = _MAKERS[name]
     text = make()

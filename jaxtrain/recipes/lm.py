@@ -94,7 +94,9 @@ def task_specs(config: Config) -> list[TaskSpec]:
     """The config's tasks, as the data readers take them."""
     specs = []
     for name, task in config.data.tasks.items():
-        keys = task.model_dump(exclude={"weight", "task_weights"})
+        keys = task.model_dump(
+            exclude={"weight", "task_weights", "layout", "latent_scale", "unconditional"}
+        )
         keys |= {key: builtin_data.locate(keys[key]) for key in ("path", "val_path")}
         specs.append(TaskSpec(name, pack=config.data.pack, **keys))
     return specs

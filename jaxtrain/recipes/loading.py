@@ -17,7 +17,7 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import hub_weights
 from jaxtrain.models.weights import Weights, fill_state, weights_of
-from jaxtrain.recipes import lm, pretrained
+from jaxtrain.recipes import diffusion_model, lm, pretrained
 from jaxtrain.recipes.recipe import make_recipe
 from jaxtrain.training import checkpoint_shelf
 from jaxtrain.training.checkpoint import INFO, read_info, read_layout, restore_weights
@@ -95,8 +95,12 @@ def start_from(trainer: Trainer, config: Config) -> None:
 
 
 def _model_maker(config: Config) -> InitModel:
-    if config.recipe == "lm":  # Needs no data, which may be gone by now.
+    # The built-in recipes' models need no data, which may be gone by now.
+    if config.recipe == "lm":
         return functools.partial(lm.build_model, config)
+    if config.recipe == "diffusion":
+        facts = diffusion_model.read_facts(config.run_dir)
+        return functools.partial(diffusion_model.build_model, config, facts)
     return make_recipe(config).init_model
 
 

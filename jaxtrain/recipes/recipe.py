@@ -16,7 +16,10 @@ from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.samples import SampleFn
 from jaxtrain.training.evaluation import Metric
 
-_BUILT_IN = {"lm": "jaxtrain.recipes.lm:language_model"}
+_BUILT_IN = {
+    "lm": "jaxtrain.recipes.lm:language_model",
+    "diffusion": "jaxtrain.recipes.diffusion:diffusion",
+}
 
 
 @dataclasses.dataclass(frozen=True)

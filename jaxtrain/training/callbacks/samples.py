@@ -14,6 +14,7 @@ import numpy as np
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
+from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid
 from jaxtrain.training.intervals import Every, Interval
 from jaxtrain.training.run_folder import write_file
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from jaxtrain.training.trainer import Trainer
 
 SampleFn = Callable[[Any, Sequence[Any], jax.Array], Sequence[Any]]
-"""`sample_fn(model, prompts, key)`: a string, a uint8 image or another array for each prompt."""
+"""`sample_fn(model, prompts, key)`: for each prompt a string, a uint8 image, another array or a
+`CaptionedSample`."""
 
 
 class SampleGenerator(Callback):
@@ -71,9 +73,15 @@ class SampleGenerator(Callback):
                 trainer.log_text(f"samples/{number}", sample)
             elif _is_image(sample):
                 trainer.log_image(f"samples/{number}", sample)
+        shown = [s for s in samples if isinstance(s, CaptionedSample) and s.image is not None]
+        grid = (
+            captioned_grid([s.image for s in shown], [s.caption for s in shown]) if shown else None
+        )
+        if grid is not None:
+            trainer.log_image("samples/grid", grid)
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
-            write_samples(folder / f"step_{trainer.step:08d}", samples)
+            write_samples(folder / f"step_{trainer.step:08d}", samples, grid)
 
 
 def _is_image(sample: Any) -> bool:
@@ -81,12 +89,24 @@ def _is_image(sample: Any) -> bool:
     return is_bytes and sample.shape[2:] in ((), (1,), (3,), (4,))
 
 
-def write_samples(stem: Path, samples: Sequence[Any]) -> None:
-    """Writes texts to `STEM.txt`, images to `STEM_N.png` and other arrays to `STEM_N.npy`."""
+def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = None) -> None:
+    """Writes texts to `STEM.txt`, images to `STEM_N.png` and other arrays to `STEM_N.npy`.
+
+    A `grid` goes to `STEM.png`, in place of the images of the `CaptionedSample`s.
+    """
     from PIL import Image
 
-    texts = []
+    parts: list[tuple[int, Any]] = []
     for number, sample in enumerate(samples):
+        if isinstance(sample, CaptionedSample):
+            own = (sample.caption, sample.image if grid is None else None, sample.array)
+            parts += [(number, part) for part in own if part is not None]
+        else:
+            parts.append((number, sample))
+    if grid is not None:
+        Image.fromarray(grid).save(f"{stem}.png")
+    texts = []
+    for number, sample in parts:
         if _is_image(sample):
             pixels = sample[..., 0] if sample.shape[2:] == (1,) else sample
             Image.fromarray(pixels).save(f"{stem}_{number}.png")

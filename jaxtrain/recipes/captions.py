@@ -1,0 +1,89 @@
+"""Captions as token ids, for a diffusion model that trains its own text encoder."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxtrain.config.schema import Config
+from jaxtrain.data.cache import digest
+from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from jaxtrain.recipes.pretrained import tokenizer_in
+
+logger = logging.getLogger(__name__)
+
+# CLIP's limit. Every token joins the patches in attention.
+_LONGEST_DEFAULT = 77
+
+
+def caption_context(tokenizer: Tokenizer, captions: Sequence[str], length: int) -> dict[str, Any]:
+    """`text_tokens` and `text_mask`, each `[captions, length]`. Longer captions are cut."""
+    tokens = np.zeros((len(captions), length), np.int32)
+    mask = np.zeros(tokens.shape, bool)
+    for row, ids in enumerate(tokenizer.encode_batch(captions)):
+        tokens[row, : len(ids)], mask[row, : len(ids)] = ids[:length], True
+    return {"text_tokens": tokens, "text_mask": mask}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizedRows:
+    """Rows of `image` and `caption`, with `caption_context` in place of the caption."""
+
+    batched: ClassVar[bool] = True
+    rows: Any
+    tokenizer: Tokenizer
+    length: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {name: array[0] for name, array in self.take(np.array([index])).items()}
+
+    def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows at `indices`, stacked."""
+        rows = self.rows.take(indices)
+        captions = [str(caption) for caption in rows["caption"]]
+        return {"image": rows["image"], **caption_context(self.tokenizer, captions, self.length)}
+
+
+def caption_tokenizer(config: Config, captions: Sequence[str], earlier: Path | None) -> Tokenizer:
+    """That of the `earlier` run, whose weights need it; else the config's, or a new one."""
+    if earlier and (tokenizer := tokenizer_in(earlier)):
+        return tokenizer
+    settings, corpora = config.tokenizer, [[_CaptionText(captions)]]
+    if settings.path:
+        return Tokenizer.from_file(settings.path)
+    if settings.kind == "bpe":
+        return bpe_tokenizer(corpora, settings.vocab_size)
+    return char_tokenizer(corpora) if settings.kind == "char" else byte_tokenizer()
+
+
+def caption_length(tokenizer: Tokenizer, captions: Sequence[str], given: int | None) -> int:
+    """`given`, or else what the longest caption needs, within a limit. Says if any is cut."""
+    lengths = [len(ids) for ids in tokenizer.encode_batch(captions)]
+    length = given or min(max([1, *lengths]), _LONGEST_DEFAULT)
+    if cut := sum(count > length for count in lengths):
+        logger.warning(
+            "%d of %d texts are cut to the model's %d tokens (data.seq_len); the longest has %d.",
+            *(cut, len(lengths), length, max(lengths)),
+        )
+    return length
+
+
+class _CaptionText:
+    """Captions, as a tokenizer learns from them."""
+
+    start, bytes_per_char = 0, 1.0
+
+    def __init__(self, captions: Sequence[str]) -> None:
+        # BPE merges only what it sees twice, and a class name is one distinct caption.
+        self._captions = [*captions, *captions]
+        self.sha256, self.stop = digest(list(captions)), sum(map(len, self._captions))
+
+    def chunks(self) -> Iterator[str]:
+        return filter(None, self._captions)

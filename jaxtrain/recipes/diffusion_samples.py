@@ -1,0 +1,196 @@
+"""Samples of a diffusion run: from prompts or embeddings to images or latents."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxtrain.config.schema import Config
+from jaxtrain.data.image_tasks import read_embeddings
+from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models.diffusion import guided_sample
+from jaxtrain.models.diffusion_transformer import DiffusionTransformer
+from jaxtrain.recipes.captions import caption_context, caption_length
+from jaxtrain.recipes.diffusion_model import DataFacts, context_of, objective, read_facts
+from jaxtrain.recipes.pretrained import tokenizer_in
+from jaxtrain.recipes.recipe import import_target
+from jaxtrain.training.callbacks.sample_grid import CaptionedSample
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | Mapping[str, Any]
+"""A text, or a row with `text_embeddings [length, width]` and `text_mask [length]`."""
+
+_MOST_AT_ONCE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """The `sample_fn` of a diffusion run. A sample's noise depends on the key and its number."""
+
+    config: Config
+    facts: DataFacts
+    tokenizer: Tokenizer | None
+
+    @classmethod
+    def of_run(cls, config: Config) -> "Sampler":
+        """From the run folder alone."""
+        return cls(config, read_facts(config.run_dir), tokenizer_in(config.run_dir))
+
+    def prompts(self, text: str, embeddings: str | None) -> Sequence[Prompt]:
+        """`text`, or the rows of the file `embeddings`, or else the prompts of the training."""
+        if embeddings is None:
+            stored = self.config.samples.prompts or list(dict.fromkeys(self.facts.prompts))
+            if not text and not stored:
+                raise ConfigError("Pass --embeddings FILE, or --prompt TEXT with an --encoder.")
+            return [text] if text else stored
+        if not self.facts.is_latent:
+            raise ConfigError("This run has its own text encoder. Pass --prompt, not --embeddings.")
+        found = read_embeddings(embeddings, (self.facts.text_length, self.facts.text_width or 0))
+        return [
+            {"text_embeddings": vectors, "text_mask": mask, "row": row}
+            for row, (vectors, mask) in enumerate(zip(*found, strict=True))
+        ]
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Raises now what sampling would raise for the prompts, or for a function's name."""
+        if self.facts.is_latent and self.config.samples.decoder:
+            import_target(self.config.samples.decoder, "samples.decoder")
+        if prompts:
+            self._context(prompts)
+
+    def __call__(
+        self, model: DiffusionTransformer, prompts: Sequence[Prompt], key: jax.Array
+    ) -> list[CaptionedSample]:
+        settings, context = self.config.samples, self._context(prompts)
+        size = min(len(prompts), _MOST_AT_ONCE)
+        samples: list[CaptionedSample] = []
+        for start in range(0, len(prompts), size):
+            # The last part is filled up, so that there is one shape to compile.
+            numbers = np.arange(start, start + size).clip(max=len(prompts) - 1)
+            x = _sample(
+                model,
+                {name: rows[numbers] for name, rows in context.items()},
+                np.asarray(jax.random.key_data(key)),
+                numbers,
+                steps=settings.steps,
+                guidance_scale=settings.guidance_scale,
+                clip=None if self.facts.is_latent else 1.0,
+                **objective(self.config),
+            )
+            if not x.is_fully_addressable:
+                x = multihost_utils.process_allgather(x, tiled=True)
+            captions = [
+                prompt if isinstance(prompt, str) else f"embedding {prompt.get('row', number)}"
+                for number, prompt in enumerate(prompts[start : start + size], start)
+            ]
+            samples += self._finished(captions, np.asarray(x)[: len(captions)])
+        return samples
+
+    def _context(self, prompts: Sequence[Any]) -> dict[str, np.ndarray]:
+        facts = self.facts
+        if not facts.is_latent:
+            if self.tokenizer is None:
+                raise ConfigError(f"{self.config.run_dir} has lost its tokenizer.json. Restore it.")
+            caption_length(self.tokenizer, list(dict.fromkeys(prompts)), facts.text_length)
+            return caption_context(self.tokenizer, prompts, facts.text_length)
+        if isinstance(prompts[0], str):
+            embeddings, mask = self._encoded(prompts)
+        else:
+            embeddings = np.stack([row["text_embeddings"] for row in prompts])
+            mask = np.stack([row["text_mask"] for row in prompts])
+        if embeddings.shape[2] != facts.text_width:
+            raise DataError(
+                f"The prompts' embeddings have width {embeddings.shape[2]}, but the model takes "
+                f"{facts.text_width}. Use the text encoder that made the training data."
+            )
+        if mask[:, facts.text_length :].any():
+            logger.warning("Embeddings are cut to the model's length of %d.", facts.text_length)
+        return {"text_embeddings": embeddings, "text_mask": mask.astype(bool)}
+
+    def _encoded(self, prompts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        if (target := self.config.samples.encoder) is None:
+            raise ConfigError(
+                "This model takes text embeddings, so a prompt needs the function that makes them. "
+                "Name it as module:function in samples.encoder, or in generate's --encoder."
+            )
+        result = import_target(target, "samples.encoder")(list(prompts))
+        has_mask = isinstance(result, tuple) and len(result) == 2
+        embeddings = _as_array(result[0] if has_mask else result, "samples.encoder")
+        mask = (
+            _as_array(result[1], "samples.encoder") if has_mask else np.ones(embeddings.shape[:2])
+        )
+        if (
+            embeddings.ndim != 3
+            or not mask.shape == embeddings.shape[:2]
+            or len(mask) != len(prompts)
+        ):
+            raise DataError(
+                f"samples.encoder gave shape {embeddings.shape}, with a mask of {mask.shape}, for "
+                f"{len(prompts)} prompts. Return [prompts, length, width], or a tuple of that and "
+                "a mask [prompts, length]."
+            )
+        return embeddings, mask
+
+    def _finished(self, captions: list[str], x: np.ndarray) -> list[CaptionedSample]:
+        if not self.facts.is_latent:
+            return list(map(CaptionedSample, captions, _pixels(x)))
+        latents = x / self.facts.latent_scale
+        latents = np.moveaxis(latents, -1, 1) if self.facts.channels_first else latents
+        images: Any = [None] * len(x)
+        if target := self.config.samples.decoder:
+            # A copy, because the user's function may change it in place.
+            images = _decoded(import_target(target, "samples.decoder")(latents.copy()), len(x))
+        return list(map(CaptionedSample, captions, images, latents))
+
+
+@functools.partial(
+    jax.jit, static_argnames=("prediction", "schedule", "steps", "guidance_scale", "clip")
+)
+def _sample(
+    model: DiffusionTransformer,
+    context: Any,
+    key_data: jax.Array,
+    numbers: jax.Array,
+    **options: Any,
+) -> jax.Array:
+    key = jax.random.wrap_key_data(key_data)
+    noise = jax.vmap(lambda n: jax.random.normal(jax.random.fold_in(key, n), model.shape))(numbers)
+    context = context_of(model, context)
+    return guided_sample(model, noise, context, unconditional=model.unconditional, **options)
+
+
+def _decoded(result: Any, count: int) -> np.ndarray:
+    """A decoder's images as uint8 `[count, height, width, 1 or 3]`."""
+    given = _as_array(result, "samples.decoder")
+    images = given[..., None] if given.ndim == 3 else given
+    if images.ndim == 4 and images.shape[-1] not in (1, 3):
+        images = np.moveaxis(images, 1, -1)
+    is_known = images.dtype in (np.uint8, np.float32)
+    if images.ndim != 4 or len(images) != count or images.shape[-1] not in (1, 3) or not is_known:
+        raise DataError(
+            f"samples.decoder gave {given.dtype} of shape {given.shape} for {count} latents. "
+            "Return an image for each, with 1 or 3 channels: uint8, or floats from -1 to 1."
+        )
+    return images if images.dtype == np.uint8 else _pixels(images)
+
+
+def _as_array(value: Any, key: str) -> np.ndarray:
+    """Whole numbers as they are, and any other numbers as float32."""
+    if hasattr(value, "detach"):  # A PyTorch tensor, on any device and in any precision.
+        value = (value.float() if value.is_floating_point() else value).detach().cpu()
+    try:
+        array = np.asarray(value)
+        return array if array.dtype.kind in "iub" else array.astype(np.float32)
+    except (TypeError, ValueError):
+        raise DataError(f"{key} gave a {type(value).__name__}. Return an array.") from None
+
+
+def _pixels(x: np.ndarray) -> np.ndarray:
+    return np.rint((np.nan_to_num(x).clip(-1, 1) + 1) * 127.5).astype(np.uint8)
