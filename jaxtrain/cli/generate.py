@@ -68,6 +68,7 @@ def _from_diffusion_model(config: Config, arguments: argparse.Namespace) -> Iter
     sampler = Sampler.of_run(config)
     _warn_of_unused(config, arguments, "latents" if sampler.facts.is_latent else "images")
     prompts = sampler.prompts(arguments.prompt, arguments.embeddings)
+    sampler.check()
     model = load(config.run_dir, arguments.checkpoint)
     repeated = [prompt for prompt in prompts for _ in range(arguments.num_samples)]
     yield from sampler(model, repeated, jax.random.key(arguments.seed))

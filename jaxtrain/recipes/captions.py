@@ -12,6 +12,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import digest
 from jaxtrain.data.tokenizer import Tokenizer
 from jaxtrain.data.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.pretrained import tokenizer_in
 
 logger = logging.getLogger(__name__)
@@ -53,9 +54,13 @@ class TokenizedRows:
 
 def caption_tokenizer(config: Config, captions: Sequence[str], earlier: Path | None) -> Tokenizer:
     """That of the `earlier` run, whose weights need it; else the config's, or a new one."""
-    if earlier and (tokenizer := tokenizer_in(earlier)):
-        return tokenizer
     settings, corpora = config.tokenizer, [[_CaptionText(captions)]]
+    if earlier and (own := tokenizer_in(earlier)):
+        # A run keeps its own copy, so the named file need not outlive the first start.
+        path = settings.path
+        if path and Path(path).exists() and Tokenizer.from_file(path).to_json() != own.to_json():
+            raise ConfigError(f"tokenizer.path is not the tokenizer of {earlier}. Leave it out.")
+        return own
     if settings.path:
         return Tokenizer.from_file(settings.path)
     if settings.kind == "bpe":

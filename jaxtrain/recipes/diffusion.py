@@ -37,8 +37,10 @@ def diffusion(config: Config) -> Recipe:
         val_fraction=data.val_fraction,
         seed=config.seed,
     )
-    train, val, tokenizer = prepared.train, prepared.val, None
-    if prepared.kind == "pixels":
+    train: Mapping[str, Any] = prepared.train
+    val: Mapping[str, Any] = prepared.val
+    tokenizer = None
+    if prepared.embedding_shape is None:
         tokenizer = caption_tokenizer(config, prepared.captions, earlier)
         facts = _pixel_facts(config, prepared, tokenizer)
         train, val = (
@@ -46,7 +48,7 @@ def diffusion(config: Config) -> Recipe:
             for part in (train, val)
         )
     else:
-        facts = _latent_facts(prepared)
+        facts = _latent_facts(prepared, *prepared.embedding_shape)
     if earlier:
         facts = _like_earlier(facts, earlier)
     subject = "latents" if facts.is_latent else "images"
@@ -82,10 +84,12 @@ def diffusion(config: Config) -> Recipe:
 
 def evaluation_recipe(config: Config) -> Recipe:
     """A stored run's model, with the whole of each task as its validation data."""
-    tasks = {
-        name: task.model_copy(update={"val_path": None, "unconditional": None})
-        for name, task in config.data.tasks.items()
-    }
+    facts = diffusion_model.read_facts(config.run_dir)
+    keys: dict[str, Any] = {"val_path": None, "unconditional": None}
+    if facts.is_latent:
+        layout = "channels_first" if facts.channels_first else "channels_last"
+        keys |= {"layout": layout, "latent_scale": facts.latent_scale}
+    tasks = {name: task.model_copy(update=keys) for name, task in config.data.tasks.items()}
     recipe = diffusion(
         config.changed(data={"tasks": tasks, "val_fraction": 0}, samples={"every": 0})
     )
@@ -115,8 +119,8 @@ def _specs(config: Config) -> list[ImageSpec]:
     specs = []
     for name, task in config.data.tasks.items():
         keys = task.model_dump(include={"encoding", "layout", "latent_scale", "unconditional"})
-        paths = (builtin_data.locate(path) for path in (task.path, task.val_path))
-        specs.append(ImageSpec(name, *paths, **keys))
+        keys["path"], keys["val_path"] = map(builtin_data.locate, (task.path, task.val_path))
+        specs.append(ImageSpec(name, **keys))
     return specs
 
 
@@ -145,8 +149,7 @@ def _pixel_facts(config: Config, prepared: ImageTasks, tokenizer: Tokenizer) -> 
     )
 
 
-def _latent_facts(prepared: ImageTasks) -> DataFacts:
-    length, width = prepared.embedding_shape
+def _latent_facts(prepared: ImageTasks, length: int, width: int) -> DataFacts:
     return DataFacts(
         prepared.shape,
         length,

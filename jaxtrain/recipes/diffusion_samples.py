@@ -58,8 +58,13 @@ class Sampler:
             for row, (vectors, mask) in enumerate(zip(*found, strict=True))
         ]
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
+    def check(self, prompts: Sequence[Prompt] = ()) -> None:
         """Raises now what sampling would raise for the prompts, or for a function's name."""
+        if self.config.samples.guidance_scale != 1 and not self.config.diffusion.caption_dropout:
+            logger.warning(
+                "With diffusion.caption_dropout 0 the model never learns what guidance contrasts "
+                "with. Raise it, or set samples.guidance_scale to 1."
+            )
         if self.facts.is_latent and self.config.samples.decoder:
             import_target(self.config.samples.decoder, "samples.decoder")
         if prompts:

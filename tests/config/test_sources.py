@@ -156,9 +156,9 @@ def test_the_reference_lists_every_key_with_its_default(load):
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     rows = dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", page.partition("## Keys")[2], re.M))
     keys = validation.all_keys()
-    groups = {key.rpartition(".")[0] for key in keys} - {"early_stopping"}
+    groups = {key.rpartition(".")[0] for key in keys} - {"early_stopping", "model.lora"}
     assert rows.keys() == set(keys) - groups
-    base = "data: {tasks: {NAME: {path: x}}}\nearly_stopping: {}"
+    base = "data: {tasks: {NAME: {path: x}}}\nearly_stopping: {}\nmodel: {lora: {}}"
     for key, cell in rows.items():
-        if cell.startswith("`") and key != "early_stopping":
+        if cell.startswith("`") and key not in ("early_stopping", "model.lora"):
             assert load(base, f"{key}={cell.strip('`')}") == load(base), key

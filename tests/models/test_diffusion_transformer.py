@@ -39,6 +39,11 @@ def test_scanned_and_recomputed_blocks_give_the_same():
     np.testing.assert_allclose(found, call(random_model(), TEXT), atol=1e-4)
 
 
+def test_half_precision_weights_are_not_promoted_by_float32_inputs():
+    model = jax.tree.map(lambda leaf: leaf.astype(jax.numpy.bfloat16), random_model())
+    assert jax.eval_shape(call, model, TEXT).dtype == jax.numpy.bfloat16
+
+
 def test_patches_that_do_not_tile_are_refused_with_sizes_that_do():
     with pytest.raises(ConfigError, match=r"Use one of 1, 2\."):
         random_model(patch_size=4)

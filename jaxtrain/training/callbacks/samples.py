@@ -73,10 +73,12 @@ class SampleGenerator(Callback):
                 trainer.log_text(f"samples/{number}", sample)
             elif _is_image(sample):
                 trainer.log_image(f"samples/{number}", sample)
-        shown = [s for s in samples if isinstance(s, CaptionedSample) and s.image is not None]
-        grid = (
-            captioned_grid([s.image for s in shown], [s.caption for s in shown]) if shown else None
-        )
+        shown = [
+            (sample.image, sample.caption)
+            for sample in samples
+            if isinstance(sample, CaptionedSample) and sample.image is not None
+        ]
+        grid = captioned_grid(*zip(*shown, strict=True)) if shown else None
         if grid is not None:
             trainer.log_image("samples/grid", grid)
         if folder:
