@@ -27,6 +27,10 @@ def init_distributed() -> None:
     )
     if "coordinator_bind_address" in options:
         _keep_cpu_traffic_on(options["coordinator_bind_address"].rpartition(":")[0].strip("[]"))
+    if jax.default_backend() == "cpu":
+        # Only process 0 fills the cache, and on a CPU its cached program deadlocks with the
+        # others' freshly compiled ones.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def launcher_options() -> dict[str, Any] | None:

@@ -48,7 +48,7 @@ def launch(*arguments, **variables):
                     children.append(
                         subprocess.Popen([sys.executable, "-m", *arguments], stderr=file, **options)
                     )
-            statuses = [child.wait(timeout=400) for child in children]
+            statuses = [child.wait(timeout=240) for child in children]
         finally:
             for child in children:
                 child.kill()
