@@ -10,5 +10,5 @@ data:
   batch_size: 32
 model: {d_model: 96, num_heads: 3, num_layers: 3}
 optimizer: {name: muon, lr: 5e-3}
-train: {steps: 600}
-samples: {every: 300, count: 12, guidance_scale: 2}
+train: {steps: 1200}
+samples: {every: 400, count: 12, guidance_scale: 2}

@@ -24,7 +24,7 @@ def draw_shapes(folder: Path) -> dict:
     rng, side, lines = np.random.default_rng(0), _SIDE * _OVERSAMPLING, []
     kinds = itertools.product(range(_EACH), _COLOURS, ("circle", "square", "triangle"))
     for number, (_, colour, shape) in enumerate(kinds):
-        size = rng.uniform(0.5, 0.8) * side
+        size = rng.uniform(0.65, 0.85) * side
         left, top = rng.uniform(0, side - size, 2)
         right, bottom = left + size, top + size
         image = Image.new("RGB", (side, side), (20, 20, 30))
