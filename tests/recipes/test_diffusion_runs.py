@@ -69,7 +69,7 @@ def latent_run(command, home, quick_compilation):
     np.savez(data, latents=LATENTS[kinds], text_embeddings=EMBEDDINGS[kinds])
     np.save(empty, np.full((3, 5), 0.5, np.float32))
     task = f"data.tasks.z={{layout: channels_first, latent_scale: 0.1, unconditional: {empty}}}"
-    more = ["samples.guidance_scale=1.2", "data.val_fraction=0"]
+    more = ["samples.guidance_scale=1.2", "data.val_fraction=0", "checkpoint.keep_best=0"]
     command("--data", data, *TINY, task, *more, f"run_dir={home / 'latent'}")
     data.unlink()
     empty.unlink()
