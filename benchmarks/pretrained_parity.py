@@ -20,7 +20,7 @@ TEXT = (
     "A training run is a long chain of small updates. If one link is lost, or silently changed, "
     "the figure at the end no longer says what it seems to say.\n\nIn 2019, 37 of 120 runs failed!"
 )
-PROMPT = "What is the capital of France?"
+PROMPT = "The capital of France is a city that"
 
 
 def compare(name: str) -> bool:

@@ -176,7 +176,7 @@ def write_shape(shape: TransformerConfig) -> dict[str, Any]:
         "head_dim": shape.head_width,
     }
     names = _GPT2_KEYS if family == "gpt2" else _LLAMA_KEYS
-    written = {"model_type": family, "architectures": [_CLASSES[family]]}
+    written: dict[str, Any] = {"model_type": family, "architectures": [_CLASSES[family]]}
     written |= {theirs: values[ours] for ours, theirs in names.items()}
     if family == "gpt2":
         activation = next(k for k, ours in _GPT2_ACTIVATIONS.items() if ours == shape.activation)

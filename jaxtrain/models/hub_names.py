@@ -45,7 +45,8 @@ def their_tensors(family: str, ours: Iterable[str]) -> dict[str, Tensor]:
     """Their tensors by name, for our parameters' paths."""
     if family == OWN_FAMILY:
         return {path: Tensor([path], False) for path in ours}
-    table, tensors = _GPT2 if family == "gpt2" else _LLAMA, {}
+    table = _GPT2 if family == "gpt2" else _LLAMA
+    tensors: dict[str, Tensor] = {}
     # Sorted so that GPT-2's joined projection gets its parts in the order q, k, v.
     for path in sorted(ours, key=lambda path: ("/v/" in path, "/k/" in path)):
         *modules, leaf = path.split("/") if "/" in path else (path, "table")

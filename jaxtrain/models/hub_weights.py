@@ -123,7 +123,7 @@ def write_folder(
             raise ConfigError(f"{name} is not finite in {kind.name}. Export in float32.")
         return value
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}" if shards[1:] else "model"
         save_file({n: joined(n) for n in names}, folder / f"{file}.safetensors", {"format": "pt"})
