@@ -14,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
 
 settings.register_profile(
     "seeded",

@@ -21,7 +21,9 @@ def locate(name: str, *, weights: bool) -> Path:
         ConfigError: there is no such model, or the hub cannot be reached.
     """
     folder = Path(name).expanduser()
-    if folder.exists() or folder.is_absolute() or name.startswith((".", "~")):
+    # `runs/typo` has the form of a hub name, but is none of the hub's business.
+    is_nearby = len(folder.parts) > 1 and folder.parent.exists()
+    if folder.exists() or is_nearby or folder.is_absolute() or name.startswith((".", "~")):
         if not (folder / "config.json").is_file():
             problem = "has no config.json or run.json" if folder.exists() else "does not exist"
             raise ConfigError(
@@ -44,7 +46,8 @@ def _download(name: str, weights: bool) -> Path:
 
 
 def _explain(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    status = getattr(response, "status_code", None)
     if status in (401, 403, 404) or type(error).__name__ == "HFValidationError":
         return (
             "the Hugging Face hub has no model of that name for you. Check the spelling; a gated "

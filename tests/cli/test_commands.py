@@ -141,7 +141,7 @@ def test_a_bad_file_exits_2_and_leaves_no_run(command, tmp_path, monkeypatch, co
         ("train.accumulation=3", "accumulation"),
         ("mesh.fsdp=3", "fsdp"),
         ("checkpoint.monitor=val/los", "val/loss"),
-        ("model.pretrained=nowhere", "model.pretrained"),
+        ("model.pretrained=./nowhere", "model.pretrained"),
         ("tokenizer.path=nowhere.json", "nowhere.json"),
         ("data.tasks.book.encoding=klingon", "klingon"),
         ("recipe=nowhere:make", "no module nowhere"),
@@ -182,7 +182,7 @@ from jaxtrain.main import main
 for arguments in (["--help"], ["generate", "--help"]):
     with contextlib.suppress(SystemExit):
         main(arguments)
-for line in ("sed=1", "--config none.yaml", "train", "eval x", "generate ."):
+for line in ("sed=1", "--config none.yaml", "train", "eval ./x", "generate ."):
     assert main(line.split()) == 2
 assert "jax" not in sys.modules
 """
