@@ -44,7 +44,8 @@ def adopt_state(state: TrainState, mesh: Mesh, placed: TrainState | None) -> Tra
             if jax.process_count() > 1 and getattr(leaf, "is_fully_addressable", True):
                 value = np.asarray(leaf)  # Every process has the same, so none need be sent.
                 return jax.make_array_from_callback(value.shape, sharding, lambda i: value[i])
-            return jax.device_put(leaf, sharding, may_alias=False)
+            # Even with `may_alias=False`, one replica would share the caller's buffer.
+            return jax.device_put(jnp.copy(leaf), sharding)
         if id(leaf) in seen:
             return jnp.copy(leaf)
         seen.add(id(leaf))

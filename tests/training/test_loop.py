@@ -142,6 +142,13 @@ def test_the_trainer_shows_its_place_and_the_rows_of_the_batch():
     assert seen == [(1, 0, 0, 0.05), (2, 0, 1, 0.05), (3, 0, 2, 0.05), (4, 1, 0, 0.05)]
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_state_that_is_on_no_mesh_survives_the_run(devices):
+    start = toy.state()
+    toy.trainer(start=start, mesh=jaxtrain.make_mesh(devices)).fit(steps=1)
+    assert (int(start.step), toy.weights(start).tolist()) == (0, [0, 0, 0])
+
+
 def poisoned(*rows):
     data = toy.rows(32)
     for row in rows:
