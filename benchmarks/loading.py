@@ -23,9 +23,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.lm_tasks import TaskSpec, make_tokenizer, prepare_tasks
-from jaxtrain.data.loader import TaskLoader
-from jaxtrain.data.rows import TokenRows
+from jaxtrain.data.lm.tasks import TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.lm.token_rows import TokenRows
+from jaxtrain.data.loading.loader import TaskLoader
 
 BILLION = 10**9
 _LETTERS = "eeeeeeetttttaaaaooooiiiinnnnssssrrrhhhllddcumfpgwybvkxjqzéü"

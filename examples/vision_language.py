@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw
 
 import jaxtrain
 from jaxtrain.config.schema import Config
-from jaxtrain.data.images import find_image, read_image
+from jaxtrain.data.images.pictures import find_image, read_image
 
 SIDE = 16  # Pixels.
 LENGTH = 24  # Bytes of a prefix and its suffix together.

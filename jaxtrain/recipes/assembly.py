@@ -13,7 +13,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.sharding import check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loader import TaskLoader
+from jaxtrain.data.loading.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.recipe import Recipe, call_target, import_target
 from jaxtrain.recipes.run_record import RunRecord

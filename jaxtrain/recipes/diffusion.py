@@ -12,8 +12,8 @@ import jax
 from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
-from jaxtrain.data.image_tasks import ImageSpec, ImageTasks, prepare_image_tasks
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.images.tasks import ImageSpec, ImageTasks, prepare_image_tasks
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion import diffusion_loss
 from jaxtrain.models.diffusion_transformer import DiffusionTransformer, check_patches

@@ -11,8 +11,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.image_tasks import read_embeddings
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.images.tasks import read_embeddings
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.diffusion import guided_sample
 from jaxtrain.models.diffusion_transformer import DiffusionTransformer

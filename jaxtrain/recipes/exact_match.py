@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from jaxtrain.data.record_rows import RecordRows
-from jaxtrain.data.task_spec import Rows
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.lm.record_rows import RecordRows
+from jaxtrain.data.lm.spec import Rows
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.models.generate import generate
 from jaxtrain.models.transformer import Transformer
 from jaxtrain.training.callbacks.callback import Callback

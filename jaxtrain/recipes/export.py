@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.hub_weights import write_folder
 from jaxtrain.models.weights import Weights

@@ -9,7 +9,7 @@ import jax
 
 from jaxtrain.config.schema import Config
 from jaxtrain.core.loss import Loss
-from jaxtrain.data.lm_tasks import (
+from jaxtrain.data.lm.tasks import (
     PreparedTasks,
     TaskInfo,
     TaskSpec,
@@ -17,8 +17,8 @@ from jaxtrain.data.lm_tasks import (
     prepare_tasks,
     whole_task,
 )
-from jaxtrain.data.rows import TokenRows
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.lm.token_rows import TokenRows
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, did_you_mean
 from jaxtrain.models.lm_loss import language_model_loss
 from jaxtrain.models.lora import ADAPTERS, add_lora

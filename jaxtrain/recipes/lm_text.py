@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from jaxtrain.config.schema import Samples
-from jaxtrain.data.lm_tasks import PreparedTasks
-from jaxtrain.data.record_rows import RecordRows
-from jaxtrain.data.record_text import Format, render_prompt
-from jaxtrain.data.record_tokens import encode_pieces
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.lm.record_rows import RecordRows
+from jaxtrain.data.lm.record_text import Format, render_prompt
+from jaxtrain.data.lm.record_tokens import encode_pieces
+from jaxtrain.data.lm.tasks import PreparedTasks
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.generate import generate
 from jaxtrain.models.transformer import Transformer

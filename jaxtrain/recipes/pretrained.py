@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrain.config import sources
 from jaxtrain.config.schema import Config
-from jaxtrain.data.tokenizer import Tokenizer
+from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import hub, hub_config
 from jaxtrain.training.run_folder import is_run

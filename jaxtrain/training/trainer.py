@@ -17,7 +17,7 @@ from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.optimizers import logged_rate
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loader import TaskLoader
+from jaxtrain.data.loading.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes, run_folder
 from jaxtrain.training.callbacks.callback import Callback, Logger

@@ -8,8 +8,8 @@ import pytest
 
 import jaxtrain
 from jaxtrain.config.sources import resolve
-from jaxtrain.data.lm_tasks import TaskSpec, prepare_tasks
-from jaxtrain.data.vocabulary import byte_tokenizer
+from jaxtrain.data.lm.tasks import TaskSpec, prepare_tasks
+from jaxtrain.data.tokens.vocabulary import byte_tokenizer
 from jaxtrain.models.lm_loss import language_model_loss
 from jaxtrain.recipes import lm, lm_text, pretrained
 from jaxtrain.recipes.exact_match import count_exact

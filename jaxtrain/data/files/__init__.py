@@ -1,0 +1,1 @@
+"""Finding files, and reading their bytes as text or as arrays."""

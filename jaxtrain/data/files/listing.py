@@ -1,0 +1,88 @@
+"""Listing a folder of very many small files, quickly enough to do it on every start."""
+
+import contextlib
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxtrain.data.cache import digest
+from jaxtrain.data.files.paths import is_hidden, missing_path
+from jaxtrain.errors import DataError
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files at a path.
+
+    Attributes:
+        path: The file or folder that was asked for.
+        root: That folder, or the one that the file lies in.
+        names: The files' paths from `root`, with forward slashes, sorted.
+        stamp: A hash that changes when a file is added, removed, moved or written to.
+    """
+
+    path: Path
+    root: Path
+    names: list[str]
+    stamp: str
+
+    def ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
+        """The names with one of the lower-case `suffixes`, in either case."""
+        return [name for name in self.names if name.lower().endswith(suffixes)]
+
+
+def composed(name: str) -> str:
+    """One spelling for a name: macOS stores accented letters in two parts, other systems in one."""
+    if name.isascii():
+        return name
+    with contextlib.suppress(UnicodeError):  # In an ASCII locale, UTF-8 names come as escapes.
+        name = name.encode(errors="surrogateescape").decode()
+    return unicodedata.normalize("NFC", name)
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    """`path` with `~` expanded, or a DataError if it is neither a file nor a folder."""
+    if not os.fspath(path):
+        raise DataError("the path is empty. Give a file or a folder.")
+    found = Path(os.path.expanduser(path))
+    if not (os.path.isfile(found) or os.path.isdir(found)):
+        raise missing_path(found)
+    return found
+
+
+def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False) -> Listing:
+    """Lists a file, or a folder to any depth, leaving out hidden files and the paths `without`.
+
+    With `siblings`, a file stands for the whole folder that it lies in.
+    """
+    root = path if path.is_dir() else path.parent
+    inside = root.resolve()
+    left_out = {Path(os.path.relpath(other.resolve(), inside)).as_posix() for other in without}
+    found: dict[str, str] = {}
+
+    def note(name: str, stat: os.stat_result) -> None:
+        found[name] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+    try:
+        folders = [("", {inside})] if path == root or siblings else []
+        if path != root:
+            note(path.name, path.stat())
+        while folders:
+            prefix, above = folders.pop()
+            with os.scandir(root / prefix) as entries:
+                for entry in entries:
+                    if is_hidden(entry.name) or (name := prefix + entry.name) in left_out:
+                        continue
+                    if entry.is_dir():
+                        if (real := Path(entry.path).resolve()) not in above:  # Links can loop.
+                            folders.append((f"{name}/", above | {real}))
+                    elif entry.is_file() or entry.is_symlink():
+                        # A broken link raises here: losing a file quietly would change the data.
+                        note(name, entry.stat())
+    except OSError as error:
+        raise DataError(f"cannot read {error.filename}: {error.strerror}.") from error
+    names = sorted(found, key=composed)
+    stamp = digest([str(inside), path == root or path.name, names, [found[n] for n in names]])
+    return Listing(path, root, names, stamp)

@@ -1,0 +1,118 @@
+"""Rows of captioned pictures, and of latents with text embeddings, read from mapped files."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtrain.data.images.latent_store import LatentStore
+from jaxtrain.data.images.picture_store import PictureStore
+from jaxtrain.data.lm.spec import draw_held_out
+from jaxtrain.data.lm.token_rows import MappedRows
+
+# The weights of Pillow's conversion to grey (ITU-R 601), in 65,536ths.
+_LUMA = np.array([19595, 38470, 7471], np.uint32)
+
+
+class Split(NamedTuple):
+    """One side of a seeded draw. The default is everything."""
+
+    fraction: float = 0.0
+    seed: int = 0
+    held_out: bool = False
+
+    def of(self, count: int) -> np.ndarray:
+        """The ascending numbers of this side's items, out of `count`."""
+        return draw_held_out(count, self.fraction, self.seed)[self.held_out]
+
+
+@dataclass(frozen=True)
+class PixelRows(MappedRows):
+    """Rows of `image`, `uint8[size, size, channels]`, and `caption`, a string."""
+
+    store: PictureStore
+    split: Split
+    channels: int
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @cached_property
+    def chosen(self) -> np.ndarray:
+        """The store's rows that these are. All of a picture's captions fall on one side."""
+        pictures = self.split.of(self.store.pixels.shape[0])
+        return np.flatnonzero(np.isin(self._arrays[1][:, 0], pictures))
+
+    def distinct_captions(self, limit: int) -> list[str]:
+        """The captions, sorted; evenly spaced ones if there are more than `limit`."""
+        numbers = np.unique(self._arrays[1][self.chosen, 1])
+        return self._captions(numbers[spread(len(numbers), limit)])
+
+    def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        pixels, pairs = self._arrays[:2]
+        pictures, captions = pairs[self.chosen[indices]].T
+        images = pixels[pictures]
+        if images.shape[-1] < self.channels:
+            images = images.repeat(self.channels, -1)
+        elif images.shape[-1] > self.channels:
+            images = ((images @ _LUMA + 0x8000) >> 16).astype(np.uint8)[..., None]
+        return {"image": images, "caption": np.array(self._captions(captions), object)}
+
+    def _captions(self, numbers: np.ndarray) -> list[str]:
+        text, starts = self._arrays[2].data, self._arrays[3]
+        spans = zip(starts[numbers].tolist(), starts[numbers + 1].tolist(), strict=True)
+        return [str(text[start : stop - 1], "utf-8") for start, stop in spans]
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        store = self.store
+        return [np.asarray(f.map()) for f in (store.pixels, store.pairs, store.text, store.starts)]
+
+
+@dataclass(frozen=True)
+class LatentRows(MappedRows):
+    """Rows of scaled `latents`, `float32[H, W, C]`, `text_embeddings`, `float32[length, D]`, and
+    `text_mask`, `bool[length]`. A shorter text is padded with zeros."""
+
+    store: LatentStore
+    split: Split
+    channels_first: bool
+    scale: float
+    length: int
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @cached_property
+    def chosen(self) -> np.ndarray:
+        """The store's rows that these are."""
+        return self.split.of(self.store.latents.shape[0])
+
+    def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        latents, tokens, mask, starts = self._arrays
+        rows = self.chosen[indices]
+        values = latents[rows].transpose(0, 2, 3, 1) if self.channels_first else latents[rows]
+        positions = starts[rows, None] + np.arange(self.length)
+        real = positions < starts[rows + 1, None]
+        positions[~real] = 0
+        embeddings = tokens[positions].astype(np.float32, copy=False)
+        embeddings[~real] = 0
+        return {
+            "latents": np.ascontiguousarray(values, np.float32) * np.float32(self.scale),
+            "text_embeddings": embeddings,
+            "text_mask": mask[positions] & real,
+        }
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        store = self.store
+        return [
+            np.asarray(f.map()) for f in (store.latents, store.tokens, store.mask, store.starts)
+        ]
+
+
+def spread(count: int, limit: int) -> np.ndarray:
+    """At most `limit` evenly spaced numbers below `count`."""
+    kept = min(count, limit)
+    return np.arange(kept) * count // max(kept, 1)

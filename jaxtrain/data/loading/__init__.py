@@ -1,0 +1,1 @@
+"""From sources of rows to batches: samplers, collation, read-ahead and `TaskLoader`."""

@@ -1,0 +1,1 @@
+"""Reading JSONL, JSON, CSV, TSV and Parquet files, and recognising their fields."""

@@ -1,0 +1,46 @@
+"""What every reader of records shares: lines of bounded length, and rows that know their place."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxtrain.data.files.text import read_text
+from jaxtrain.errors import DataError
+
+MAX_RECORD_CHARS = 1 << 24
+
+
+class BadRecord(Exception):
+    """One unusable record, which may be skipped. The text goes on from "FILE line N"."""
+
+
+class Row(NamedTuple):
+    """A record as a file holds it, or a `BadRecord`. `place` is such as "line 3"."""
+
+    place: str
+    value: Any
+
+
+def too_long(path: Path, line: int) -> DataError:
+    """The error for a record that is past the limit."""
+    return DataError(
+        f"{path} line {line} starts a record of over {MAX_RECORD_CHARS:,} characters. Split it, "
+        "or save running text as .txt."
+    )
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yields lines with their ends. Unlike `str.splitlines`, it never cuts at U+2028."""
+    start: list[str] = []
+    size, number = 0, 1
+    for chunk in read_text(path, encoding):
+        *ends, rest = chunk.split("\n")
+        for end in ends:
+            yield "".join([*start, end, "\n"])
+            start, size, number = [], 0, number + 1
+        start.append(rest)
+        size += len(rest)
+        if size > MAX_RECORD_CHARS:
+            raise too_long(path, number)
+    if size:
+        yield "".join(start)

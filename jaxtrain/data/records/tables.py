@@ -1,0 +1,183 @@
+"""CSV and TSV files as spreadsheets and people save them."""
+
+import collections
+import importlib.util
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.records.lines import MAX_RECORD_CHARS, BadRecord, Row, read_lines
+from jaxtrain.data.records.shapes import FIELDS_ADVICE, Layout, is_usual_name, plain_name
+from jaxtrain.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = ",;\t|"
+_HEAD_LINES = 50
+
+
+def _private_csv() -> Any:
+    """The `csv` parser's limit on a cell is small and process-wide; a second copy has its own."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_RECORD_CHARS)
+    return module
+
+
+_csv = _private_csv()
+
+
+def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> Iterator[Row]:
+    """Yields rows as dicts by header name, or as lists if `layout` has column numbers.
+
+    `advice` replaces the usual explanation of a header that does not fit.
+    """
+
+    def lines(skip: int = 0) -> Iterator[str]:
+        return itertools.islice(read_lines(path, encoding), skip, None)
+
+    head = list(itertools.islice(lines(), _HEAD_LINES))
+    if not "".join(head).strip():
+        return
+    usual = "\t" if format_suffix(path) == ".tsv" else ","
+    if layout.by_number:
+        delimiter, width = _regular_delimiter(path, head, usual, layout)
+        skip, header = 0, list[str]()
+    else:
+        delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
+        skip, delimiter, header = _find_header(path, head, delimiters, layout, advice)
+        width = max(column + 1 for column, name in enumerate(header) if name.strip())
+    # `a, b` in the header shows that the space belongs to the delimiter.
+    is_spaced = bool(header) and head[skip].count(f"{delimiter} ") >= max(width - 1, 1)
+    is_quoted = delimiter != "\t" or _uses_quoting(lines(skip), width)
+    rows = _parse(path, lines(skip), skip, delimiter, is_quoted, is_spaced)
+    for index, (line, cells) in enumerate(rows):
+        value: Any = cells
+        if isinstance(cells, BadRecord):
+            pass
+        elif "".join(cells[width:]).strip():
+            value = BadRecord(
+                f"has {len(cells)} cells in a table of {width} columns. Put a cell that holds "
+                f"{delimiter!r} in quotation marks."
+            )
+        elif header:
+            if index == 0 or list(map(plain_name, cells)) == list(map(plain_name, header)):
+                continue  # The header comes again in files that were joined.
+            value = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+        elif index == 0 and all(map(is_usual_name, cells[:width])):
+            logger.warning("Taking %s line %d for a header, not a record", path, line)
+            continue
+        yield Row(f"line {line}", value)
+
+
+def _loosely(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+    options = {"quoting": _csv.QUOTE_NONE} if delimiter == "\t" else {"skipinitialspace": True}
+    try:
+        return list(_csv.reader(lines, delimiter=delimiter, **options))
+    except _csv.Error:
+        return [[]]
+
+
+def _find_header(
+    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Layout, advice: str
+) -> tuple[int, str, list[str]]:
+    """The number of lines above the header, the delimiter, and the header's names."""
+    for (skip, line), delimiter in itertools.product(enumerate(head), delimiters):
+        names = [cell.strip().strip('"') for cell in _loosely([line], delimiter)[0]]
+        if not layout.fits(names):
+            continue
+        if title := "".join(head[:skip]).strip(f"{_DELIMITERS} \n"):
+            logger.warning("Skipping %.60r above the header in %s line %d", title, path, skip + 1)
+        counts = collections.Counter(map(plain_name, names))
+        if twice := [name for name in layout.used(names) if counts[plain_name(name)] > 1]:
+            raise DataError(f"{path} line {skip + 1} has two columns {twice[0]!r}. Rename one.")
+        return skip, delimiter, names
+    first = next(line.strip() for line in head if line.strip())
+    if advice:
+        raise DataError(f"{path} has no fitting header; it starts with {first!r:.120}. {advice}")
+    raise DataError(
+        f"{path} has no header with {layout.describe()}; it starts with {first!r:.120}. "
+        f"{FIELDS_ADVICE} Without a header, use column numbers: {{prompt: 0, completion: 1}}."
+    )
+
+
+def _regular_delimiter(
+    path: Path, head: Sequence[str], usual: str, layout: Layout
+) -> tuple[str, int]:
+    """The delimiter that gives the most rows the same number of cells, and that number."""
+    found = {}
+    for delimiter in _DELIMITERS:
+        widths = [len(row) for row in _loosely(head, delimiter) if "".join(row).strip()] or [1]
+        ((width, count),) = collections.Counter(widths).most_common(1)
+        found[delimiter] = width, count / len(widths) if width > 1 else 0
+    # Text is full of commas, so they split nothing that is whole enough as it is.
+    if layout.fits(range(found[usual][0])) and (usual == "\t" or found[usual][0] == 1):
+        return usual, found[usual][0]
+    fitting = {d: share for d, (width, share) in found.items() if layout.fits(range(width))}
+    best = [d for d, share in fitting.items() if share == max(fitting.values()) > 0] or [usual]
+    if "\t" in best:
+        best = ["\t"]
+    if len(best) > 1:
+        raise DataError(
+            f"{path} can be split at {best[0]!r} as well as at {best[1]!r}. Add a header, and "
+            "give `fields` by name."
+        )
+    return best[0], found[best[0]][0]
+
+
+def _uses_quoting(lines: Iterator[str], width: int) -> bool:
+    """Whether a TSV's quotation marks are a spreadsheet's, all through, and not its text's."""
+    raw: list[str] = []
+    is_needed = False
+
+    def remembered() -> Iterator[str]:
+        for line in lines:
+            raw.append(line)
+            yield line
+
+    try:
+        for number, cells in enumerate(_csv.reader(remembered(), delimiter="\t", strict=True)):
+            text, rows = "".join(raw), [line.count("\t") + 1 == width for line in raw]
+            raw.clear()
+            if '"' not in text:
+                continue
+            quoted = [cell for cell in cells if '"' + cell.replace('"', '""') + '"' in text]
+            is_merged = len(rows) > 1 and all(rows)
+            if is_merged or any('"' in cell and cell not in quoted for cell in cells):
+                return False
+            is_needed |= any(mark in cell for cell in quoted for mark in '"\t\n,')
+            is_needed |= number == 0 and quoted == cells
+    except _csv.Error:
+        return False
+    return is_needed
+
+
+def _parse(
+    path: Path, lines: Iterator[str], skip: int, delimiter: str, is_quoted: bool, is_spaced: bool
+) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    """The rows that are not empty, each with the number of its first line."""
+    quoting = _csv.QUOTE_MINIMAL if is_quoted else _csv.QUOTE_NONE
+    reader = _csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True
+    )
+    while True:
+        line = skip + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except _csv.Error as error:
+            problem = (
+                f"has a stray quotation mark ({error}). Put the whole cell in quotation marks, "
+                "and double those inside it."
+            )
+            if skip + reader.line_num > line:  # Skipping it could lose good rows uncounted.
+                raise DataError(f"{path} line {line} {problem}") from None
+            yield line, BadRecord(problem)
+        else:
+            if "".join(cells).strip():
+                yield line, cells

@@ -1,0 +1,113 @@
+"""A task's text files as one sequence of characters, which can be split and streamed."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from jaxtrain.data.cache import cached, digest
+from jaxtrain.data.files.encoding import choose_encoding
+from jaxtrain.data.files.paths import file_digest
+from jaxtrain.data.files.text import announce_guess, read_text
+from jaxtrain.errors import DataError
+
+
+class Text(Protocol):
+    """What a tokenizer learns from: a `Document`, or the text of some records."""
+
+    @property
+    def sha256(self) -> str: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def stop(self) -> int: ...
+
+    @property
+    def bytes_per_char(self) -> float: ...
+
+    def chunks(self) -> Iterator[str]: ...
+
+
+@dataclass(frozen=True)
+class Document:
+    """Characters `start` to `stop` of a file whose clean text has the hash `sha256`."""
+
+    path: Path
+    codec: str
+    guessed: bool
+    sha256: str
+    bytes_per_char: float
+    start: int
+    stop: int
+
+    def chunks(self) -> Iterator[str]:
+        """Yields the text."""
+        position = 0
+        for chunk in read_text(self.path, self.codec):
+            if part := chunk[max(self.start - position, 0) : self.stop - position]:
+                yield part
+            position += len(chunk)
+            if position >= self.stop:
+                return
+        raise DataError(f"{self.path} changed while it was being read. Run the command again.")
+
+
+Corpus = Sequence[Document]
+
+
+def open_corpus(files: Sequence[Path], encoding: str) -> Corpus:
+    """Checks and measures text files. Files seen before are not decoded again."""
+
+    def scan(_: Path) -> dict[str, Any]:
+        return {"files": [_scan(file, encoding) for file in files]}
+
+    scans = cached("scans", [encoding, *map(file_digest, files)], scan).facts["files"]
+    return [Document(file, **facts) for file, facts in zip(files, scans, strict=True)]
+
+
+def announce_guesses(corpus: Corpus) -> None:
+    """Names each guessed encoding once, with the first file that has it."""
+    first = {document.codec: document.path for document in reversed(corpus) if document.guessed}
+    for codec, path in first.items():
+        announce_guess(path, codec)
+
+
+def split_corpus(corpus: Corpus, val_fraction: float) -> tuple[Corpus, Corpus]:
+    """The head that is trained on, and the last `val_fraction` of the characters."""
+    left = int((1 - val_fraction) * sum(document.stop - document.start for document in corpus))
+    head, tail = [], []
+    for document in corpus:
+        cut = min(document.start + left, document.stop)
+        left -= cut - document.start
+        if cut > document.start:
+            head.append(replace(document, stop=cut))
+        if cut < document.stop:
+            tail.append(replace(document, start=cut))
+    return head, tail
+
+
+def corpus_fingerprint(corpus: Sequence[Text]) -> str:
+    """A hash of the text, whatever the files' names, encodings and line ends."""
+    return digest([[document.sha256, document.start, document.stop] for document in corpus])
+
+
+def _scan(path: Path, encoding: str) -> dict[str, Any]:
+    codec, guessed = choose_encoding(path, encoding)
+    sha256, chars, size, blank = hashlib.sha256(), 0, 0, True
+    for chunk in read_text(path, codec):
+        data = chunk.encode()
+        sha256.update(data)
+        chars, size, blank = chars + len(chunk), size + len(data), blank and chunk.isspace()
+    if blank:
+        raise DataError(f"{path} is empty: it holds no text. Fill it or leave it out.")
+    return {
+        "codec": codec,
+        "guessed": guessed,
+        "sha256": sha256.hexdigest(),
+        "bytes_per_char": size / chars,
+        "start": 0,
+        "stop": chars,
+    }

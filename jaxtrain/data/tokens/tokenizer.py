@@ -1,0 +1,176 @@
+"""Text to token ids and back, for any standard `tokenizer.json`."""
+
+import codecs
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxtrain.data.files.text import read_text
+from jaxtrain.errors import DataError
+
+END_OF_TEXT = "<|endoftext|>"
+_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "[SEP]")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_MAX_FILE_BYTES = 256 << 20
+
+
+def byte_alphabet() -> list[str]:
+    """The character that stands for each byte, 0 to 255, in a byte-level vocabulary."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    spare = iter(range(0x100, 0x200))
+    return [chr(byte if byte in visible else next(spare)) for byte in range(256)]
+
+
+_BYTE_OF = {character: byte for byte, character in enumerate(byte_alphabet())}
+
+
+class Tokenizer:
+    """A `tokenizers` tokenizer that never pads, truncates, adds tokens or drops characters.
+
+    The name of a special token in a text, such as `<|endoftext|>`, is read as that token, as in
+    `transformers`. Corpora use this to separate documents.
+    """
+
+    def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
+        """`definition` is the content of a `tokenizer.json`.
+
+        `settings` is what a pretrained model adds: special tokens such as `eos_token`, a
+        `chat_template`, and `stop_ids` if more tokens than end-of-text end an answer.
+        """
+        self.settings = dict(settings or {})
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._json: str = self._backend.to_str()
+        model = self._backend.model
+        if isinstance(model, tokenizers.models.BPE):
+            model.dropout = None
+            # With no unknown token BPE drops what it cannot spell. With an absent one it raises.
+            model.unk_token = model.unk_token or "<\0absent>"
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+    ) -> "Tokenizer":
+        """Opens a `tokenizer.json`, or the one in a folder."""
+        file = Path(path).expanduser()
+        if file.is_dir():
+            file /= "tokenizer.json"
+        if not file.is_file():
+            raise DataError(f"The tokenizer {file} does not exist. Check tokenizer.path.")
+        if file.stat().st_size > _MAX_FILE_BYTES:
+            raise DataError(f"{file} is over 256 MB, too large to be a tokenizer.json.")
+        try:
+            return cls("".join(read_text(file)), settings)
+        except Exception as error:  # The library raises nothing narrower.
+            raise DataError(
+                f"{file} is not a tokenizer.json that tokenizers {tokenizers.__version__} can "
+                f"read ({error}). Set tokenizer.path to one, or leave it out to train one."
+            ) from error
+
+    def to_json(self) -> str:
+        """The content of a `tokenizer.json`."""
+        return self._json
+
+    def files(self) -> dict[str, str]:
+        """The texts that store this tokenizer in a folder, by file name."""
+        return {"tokenizer.json": self._json} | (
+            {"tokenizer_config.json": json.dumps(self.settings, indent=2)} if self.settings else {}
+        )
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The largest id plus one."""
+        return max(self._backend.get_vocab().values(), default=-1) + 1
+
+    @cached_property
+    def eot_id(self) -> int | None:
+        """The id of the end-of-text token, if there is one under a usual name."""
+        ids = map(
+            self._backend.token_to_id, [self.settings.get("eos_token", END_OF_TEXT), *_END_TOKENS]
+        )
+        return next((id_ for id_ in ids if id_ is not None), None)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that end generation."""
+        end = [] if self.eot_id is None else [self.eot_id]
+        return sorted({*end, *self.settings.get("stop_ids", ())})
+
+    @cached_property
+    def prefix(self) -> str:
+        """The special tokens that the definition puts before a text, such as Llama's `<s>`."""
+        try:
+            plain = self._backend.encode("a")
+        except Exception:  # A character tokenizer may have no "a", and has no prefix either.
+            return ""
+        marked = zip(plain.tokens, plain.special_tokens_mask, strict=True)
+        return "".join(token for token, _ in takewhile(lambda pair: pair[1], marked))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the definition, independent of the file's layout."""
+        return hashlib.sha256("".join(self.files().values()).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`. Raises `DataError` for a character that has no token."""
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """`encode` for each text, on all cores."""
+        try:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        except Exception as error:
+            raise DataError(self._explain(texts, error)) from error
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, special tokens included. For generated ids use `stream`."""
+        return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+
+    def stream(self, ids: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
+        """Yields the text of `ids` as they arrive, in whole characters.
+
+        Bytes that form no character are dropped. `context` is the ids that came before, such as
+        a prompt: their text is not yielded, but it decides the spacing.
+        """
+        utf8 = codecs.getincrementaldecoder("utf-8")("ignore")
+        lead = list(context[-4:])  # No character is longer than four tokens.
+        previous: list[int] = []
+        for position, id_ in enumerate(map(int, chain(lead, ids))):
+            text = utf8.decode(self._bytes(id_, previous))
+            previous = [id_]
+            if text and position >= len(lead):
+                yield text
+
+    @cached_property
+    def _decoder(self) -> str:
+        return repr(self._backend.decoder)
+
+    def _bytes(self, id_: int, previous: list[int]) -> bytes:
+        token = self._backend.id_to_token(id_) or ""
+        if "ByteLevel" in self._decoder and all(character in _BYTE_OF for character in token):
+            return bytes(_BYTE_OF[character] for character in token)
+        if "ByteFallback" in self._decoder and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Other decoders put a space before a token, or not, depending on what precedes it.
+        return self.decode([*previous, id_])[len(self.decode(previous)) :].encode()
+
+    def _explain(self, texts: Sequence[str], error: Exception) -> str:
+        for character in dict.fromkeys(chain.from_iterable(texts)):
+            try:
+                self._backend.encode(character, add_special_tokens=False)
+            except Exception:
+                return (
+                    f"The tokenizer has no token for {character!r} (U+{ord(character):04X}). "
+                    "Remove it, or train with tokenizer.kind: bpe, which takes any text."
+                )
+        return f"The tokenizer cannot encode this text: {error}"
