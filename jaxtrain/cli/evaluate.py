@@ -5,8 +5,7 @@ import json
 import math
 from pathlib import Path
 
-from jaxtrain.cli import runtime
-from jaxtrain.cli.source import open_source
+from jaxtrain.cli import runtime, settings
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import resolve, task_name
 from jaxtrain.errors import ConfigError, printable
@@ -19,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--data is empty. Give a file, a folder or a glob.")
     if arguments.task is not None and arguments.data is None:
         raise ConfigError("--task says how to read --data. Pass both, or neither.")
-    config = open_source(arguments.source)
+    config = settings.source_config(arguments.source)
     if arguments.exact_match is not None:
         config = resolve({"train": {"exact_match": arguments.exact_match}}, under=config)
     config = runtime.tune_cpu(config)

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from jaxtrain.cli import runtime
+from jaxtrain.cli import runtime, settings
 from jaxtrain.errors import ConfigError, printable
 
 logger = logging.getLogger(__name__)
@@ -12,11 +12,7 @@ logger = logging.getLogger(__name__)
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the weights, with adapters merged, the config and the tokenizer."""
-    runtime.start_jax()
-    from jaxtrain.models.hub_config import OWN_FAMILY
-    from jaxtrain.recipes import export, loading, pretrained
-
-    config, out = pretrained.source_config(arguments.source), Path(arguments.out).expanduser()
+    config, out = settings.source_config(arguments.source), Path(arguments.out).expanduser()
     if config.recipe != "lm":
         raise ConfigError(
             f"export takes language models, but {arguments.source} is a run of {config.recipe}. "
@@ -24,6 +20,10 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.ema and config.train.ema_decay is None:
         raise ConfigError(f"{arguments.source} has no averaged weights. Leave --ema out.")
+    runtime.start_jax()
+    from jaxtrain.models.hub_config import OWN_FAMILY
+    from jaxtrain.recipes import export, loading
+
     export.check_target(out)
     weights = loading.open_weights(config.run_dir, arguments.checkpoint, ema=arguments.ema)
     family = export.export(config, weights, out, arguments.dtype)

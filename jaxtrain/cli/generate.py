@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxtrain.cli import runtime
-from jaxtrain.cli.source import open_source
+from jaxtrain.cli import runtime, settings
 from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import resolve
@@ -22,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _TEXT_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "format")
 _DIFFUSION_OPTIONS = ("guidance_scale", "steps", "encoder", "decoder")
+_NEEDS_OUT = "This run's samples are not text. Pass --out DIR to write them to files."
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -30,12 +30,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--num-samples must be 1 or more, and --seed from 0 to 2**31 - 1.")
     given = {key: getattr(arguments, key) for key in (*_TEXT_OPTIONS, *_DIFFUSION_OPTIONS)}
     options = {key: value for key, value in given.items() if value is not None}
-    config = resolve({"samples": options}, under=open_source(arguments.source))
+    config = resolve({"samples": options}, under=settings.source_config(arguments.source))
     _warn_of_unused(config, arguments, f"recipe: {config.recipe}")
     if arguments.embeddings is not None and (arguments.prompt or config.recipe != "diffusion"):
         raise ConfigError("--embeddings takes the place of --prompt, for a latent diffusion run.")
     if config.recipe == "diffusion" and arguments.out is None:
-        raise ConfigError("This run's samples are not text. Pass --out DIR to write them to files.")
+        raise ConfigError(_NEEDS_OUT)
     if arguments.out is not None:
         try:
             Path(arguments.out).mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out is not None:
         write_samples(Path(arguments.out) / "sample", samples)
     elif not all(isinstance(sample, str) for sample in samples):
-        raise ConfigError("This run's samples are not text. Pass --out DIR to write them to files.")
+        raise ConfigError(_NEEDS_OUT)
 
 
 def _warn_of_unused(config: Config, arguments: argparse.Namespace, subject: str) -> None:

@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from jaxtrain import __version__
+from jaxtrain.errors import did_you_mean
 
 _COMMANDS = {
+    "init": "write a commented config to start from",
     "train": "train a model, or go on with the run in run_dir",
     "eval": "evaluate a run on its validation data, or any model on --data",
     "generate": "sample from a run or a pretrained model",
@@ -19,6 +21,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     top = argparse.ArgumentParser(
         prog="jaxtrain",
         description="Trains JAX models. Without a command, the arguments are those of train.",
+        epilog="To begin: jaxtrain --data FILE. For a command's options: jaxtrain COMMAND --help.",
     )
     top.add_argument("--version", action="version", version=f"jaxtrain {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -26,6 +29,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         name: commands.add_parser(name, help=text, description=f"{text.capitalize()}.")
         for name, text in _COMMANDS.items()
     }
+    parsers["init"].add_argument(
+        "file", nargs="?", default="train.yaml", metavar="FILE", help="default: train.yaml"
+    )
     _add_config(parsers["train"])
     _add_config(parsers["inspect"])
     _add_source(parsers["eval"])
@@ -41,11 +47,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
 
     first = arguments[0] if arguments else "--help"
-    if first in ("-h", "--help", "--version") or not (
-        first[:1] == "-" or "=" in first or first in parsers
-    ):
-        # Prints the help, the version or the choice of commands, and exits.
-        top.parse_args([first])
+    if first in ("-h", "--help", "--version"):
+        top.parse_args([first])  # Prints and exits.
+    if not (first in parsers or first.startswith("-") or "=" in first):
+        top.error(
+            f"{first!r} is no command.{did_you_mean(first, parsers)} The commands are "
+            f"{', '.join(parsers)}. To train on a file, pass --data PATH or --config FILE."
+        )
     command, rest = (first, arguments[1:]) if first in parsers else ("train", arguments)
     return parsers[command].parse_intermixed_args(rest, argparse.Namespace(command=command))
 

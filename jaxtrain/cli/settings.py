@@ -1,13 +1,20 @@
-"""The config of a command, with what a resumed or pretrained run brings. Starts no JAX."""
+"""The config of a command, with what a resumed or pretrained run brings.
+
+JAX takes seconds to import, so mistyped keys and paths are reported before anything needs it.
+"""
 
 import argparse
+import glob
 import logging
+import os
 from pathlib import Path
 
 from jaxtrain.config import changes, sources
 from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
-from jaxtrain.errors import ConfigError
+from jaxtrain.data.files.paths import find_files
+from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models import hub
 from jaxtrain.training import run_folder
 
 logger = logging.getLogger(__name__)
@@ -18,9 +25,21 @@ def is_resume(run_dir: str) -> bool:
     return run_folder.is_run(Path(run_dir)) and bool(run_folder.saved_steps(Path(run_dir)))
 
 
+def source_config(source: str) -> Config:
+    """The config of a run folder, a model's folder or a hub name. Its `run_dir` is the folder."""
+    if run_folder.is_run(folder := Path(source).expanduser()):
+        return sources.read_stored(folder)
+    hub.locate(source, weights=False)
+    from jaxtrain.recipes import pretrained
+
+    return pretrained.source_config(source)
+
+
 def training_config(arguments: argparse.Namespace) -> Config:
     """Raises a ConfigError for a wrong key, or for a change that the stored run cannot take."""
     config = _from_sources(arguments)
+    if config.recipe in ("lm", "diffusion"):
+        _check_data(config)
     if unused := unused_keys(config, subject := f"recipe: {config.recipe}"):
         logger.warning("With %s, these have no effect: %s", subject, ", ".join(unused))
     return config
@@ -41,10 +60,27 @@ def _from_sources(arguments: argparse.Namespace) -> Config:
             logger.info("Changed: %s", change)
         return config
     config = sources.resolve(settings)
-    if config.model.pretrained:
-        from jaxtrain.recipes.pretrained import fine_tuning_config
+    if not (name := config.model.pretrained):
+        return config
+    if not run_folder.is_run(Path(name)):
+        try:
+            hub.locate(name, weights=False)
+        except ConfigError as error:
+            raise ConfigError(f"model.pretrained: {error}") from None
+    from jaxtrain.recipes.pretrained import fine_tuning_config
 
-        config = fine_tuning_config(settings, config)
-    if config.recipe in ("lm", "diffusion") and not config.data.tasks:
+    return fine_tuning_config(settings, config)
+
+
+def _check_data(config: Config) -> None:
+    if not config.data.tasks:
         raise ConfigError("There is no data. Pass --data PATH, or set data.tasks in the config.")
-    return config
+    for name, task in config.data.tasks.items():
+        for given in (task.path, task.val_path or []):
+            for path in [given] if isinstance(given, str) else given:
+                if path.startswith(sources.BUILTIN) or glob.has_magic(path) or os.path.exists(path):
+                    continue
+                try:
+                    find_files(path)  # For its wording of what is wrong.
+                except DataError as error:
+                    raise DataError(f"tasks.{name}: {error}") from None

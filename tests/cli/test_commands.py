@@ -175,14 +175,25 @@ def test_a_wrong_argument_exits_2(command, run, tmp_path, monkeypatch, arguments
     assert cause in command(*arguments, run, status=2).err
 
 
-def test_help_and_config_errors_do_not_import_jax(tmp_path):
+def test_help_version_init_and_config_errors_do_not_import_jax(tmp_path):
     script = """
 import contextlib, sys
 from jaxtrain.main import main
-for arguments in (["--help"], ["generate", "--help"]):
+for line in ("--help", "generate --help", "--version", "init"):
     with contextlib.suppress(SystemExit):
-        main(arguments)
-for line in ("sed=1", "--config none.yaml", "train", "eval ./x", "generate ."):
+        main(line.split())
+assert not {"numpy", "pydantic"} & set(sys.modules)
+for line in (
+    "sed=1",
+    "--config none.yaml",
+    "train",
+    "--data none.txt",
+    "--config train.yaml model.pretrained=./none",
+    "inspect --config train.yaml data.tasks.text.val_path=none.txt",
+    "eval ./x",
+    "generate .",
+    "export ./x --out y",
+):
     assert main(line.split()) == 2
 assert "jax" not in sys.modules
 """
@@ -190,7 +201,13 @@ assert "jax" not in sys.modules
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "--max-new-tokens" in done.stdout and done.stderr.count("error: ") == 5
+    assert "--max-new-tokens" in done.stdout and done.stderr.count("error: ") == 9
+    assert f"jaxtrain {jaxtrain.__version__}\n" in done.stdout
+
+
+@pytest.mark.parametrize(("word", "advice"), [("trian", "mean train"), ("my.yaml", "--config")])
+def test_a_first_word_that_is_no_command_gets_advice(command, word, advice):
+    assert advice in command(word, status=2).err.partition("error")[2]
 
 
 def test_a_command_leaves_no_thread_wake_up_pipe_or_log_handler(run):
