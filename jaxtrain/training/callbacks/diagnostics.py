@@ -44,16 +44,14 @@ class GradientMonitor(Callback):
 
     logs = ("grad_norm",)
 
-    def __init__(self, every: Every = 50, per_layer: bool = True) -> None:
-        self.every, self.per_layer = Interval.parse(every, "every"), per_layer
+    def __init__(self, every: Every = 50) -> None:
+        self.every = Interval.parse(every, "every")
 
     def on_before_zero_grad(self, trainer: Trainer) -> None:
         if self.every.due(trainer.step, trainer.steps_per_epoch):
             squares = jax.device_get(_squares_by_layer(trainer.grads))
             norms = {f"grad_norm/{layer}": square**0.5 for layer, square in squares.items()}
-            trainer.log(
-                {"grad_norm": sum(squares.values()) ** 0.5, **(norms if self.per_layer else {})}
-            )
+            trainer.log({"grad_norm": sum(squares.values()) ** 0.5, **norms})
 
 
 @jax.jit

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
-from jaxtrain.training.callbacks.handler import check_hook_name
+from jaxtrain.training.callbacks.handler import check_arguments, check_hook_name
 
 if TYPE_CHECKING:
     from jaxtrain.training.trainer import Trainer
@@ -31,6 +31,8 @@ def on(
         once: calls it only on the Nth firing; True is the first.
         when: calls it only if `when(trainer)` is true.
     """
+    if not isinstance(hook, str):
+        raise ConfigError('jaxtrain.on takes a hook\'s name, as in @jaxtrain.on("on_train_end").')
     check_hook_name(hook, "jaxtrain.on")
     counts = [count for count in (every, once) if count is not None]
     if len(counts) > 1 or any(not isinstance(count, int) or count < 1 for count in counts):
@@ -53,6 +55,7 @@ class FunctionCallback(Callback):
         when: Callable[[Trainer], bool] | None,
     ) -> None:
         self.callback_name = f"{hook}:{getattr(function, '__name__', type(function).__name__)}"
+        check_arguments(function, hook, self.callback_name)
         self._hook, self._function = hook, function
         self._every, self._once, self._when = every or 1, once, when
         self._firings = 0

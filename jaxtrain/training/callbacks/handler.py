@@ -1,5 +1,6 @@
 """Calls each hook on the callbacks that implement it, and moves their saved state."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -31,6 +32,21 @@ def check_hook_name(name: str, owner: str) -> None:
     if name not in HOOKS:
         advice = did_you_mean(_OTHER_TRAINERS.get(name, name), HOOKS)
         raise ConfigError(f"{owner}: {name} is not a hook, so it would never be called.{advice}")
+
+
+def check_arguments(function: Callable[..., Any], hook: str, owner: str) -> None:
+    """Raises a ConfigError now for what would be a TypeError when `hook` fires, maybe hours on."""
+    names = list(inspect.signature(getattr(Logger, hook)).parameters)[1:]
+    try:
+        # A decorator may supply arguments of its own, so what it wraps does not count.
+        inspect.signature(function, follow_wrapped=False).bind(*names)
+    except TypeError as error:
+        raise ConfigError(
+            f"{owner} cannot take the hook's arguments ({error}). It is called as "
+            f"{hook}({', '.join(names)})."
+        ) from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
 
 
 class CallbackHandler:
@@ -72,6 +88,7 @@ class CallbackHandler:
         is_stateful = _implements(callback, "on_save_checkpoint")
         for hook in (*HOOKS, "log") if isinstance(callback, Logger) else HOOKS:
             if _implements(callback, hook):
+                check_arguments(getattr(callback, hook), hook, f"{kind}.{hook}")
                 self._methods[hook].append((getattr(callback, hook), is_stateful))
 
     def __iter__(self) -> Iterator[Callback]:

@@ -28,6 +28,23 @@ def test_a_class_or_a_bare_function_is_refused():
             jaxtrain.CallbackHandler([wrong], None)
 
 
+def test_a_hook_with_another_trainers_arguments_is_refused_before_it_fires():
+    class Old(jaxtrain.Callback):
+        def on_train_end(self, trainer, pl_module):
+            pass
+
+    with pytest.raises(jaxtrain.ConfigError, match=r"Old.*pl_module.*on_train_end\(trainer\)"):
+        jaxtrain.CallbackHandler([Old()], None)
+    with pytest.raises(jaxtrain.ConfigError, match=r"on_evaluate_end\(trainer, results\)"):
+        jaxtrain.on("on_evaluate_end")(lambda trainer: None)
+
+
+def test_a_lone_callback_needs_no_list():
+    history = toy.History()
+    toy.trainer(history).fit(steps=1)
+    assert list(history["train/loss"]) == [1]
+
+
 class Remember(jaxtrain.Callback):
     def __init__(self, value=None, name=""):
         self.value, self.callback_name = value, name
@@ -68,6 +85,7 @@ def test_functions_run_every_once_or_when_and_count_across_a_resume(tmp_path):
     "hook, options",
     [
         ("on_epoch_end", {}),
+        (print, {}),  # The decorator without its brackets.
         ("on_train_end", {"every": 0}),
         ("on_train_end", {"every": 2, "once": 1}),
     ],
