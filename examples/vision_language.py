@@ -23,8 +23,6 @@ from filelock import FileLock
 from PIL import Image, ImageDraw
 
 import jaxtrain
-from jaxtrain.config.schema import Config
-from jaxtrain.data.images.pictures import find_image, read_image
 
 SIDE = 16  # Pixels.
 LENGTH = 24  # Bytes of a prefix and its suffix together.
@@ -146,7 +144,7 @@ def answer(model: Model, image: np.ndarray, prefix: str) -> str:
     return said.decode(errors="replace")
 
 
-def make_recipe(config: Config, folder: str, width: int = 32) -> jaxtrain.Recipe:
+def make_recipe(config: jaxtrain.Config, folder: str, width: int = 32) -> jaxtrain.Recipe:
     """Each value of the records' `task` is a task. A prompt is "IMAGE: QUESTION"."""
     root = Path(folder)
     if not root.exists():
@@ -157,7 +155,11 @@ def make_recipe(config: Config, folder: str, width: int = 32) -> jaxtrain.Recipe
         samples = []
         for prompt in prompts:
             name, _, prefix = prompt.partition(": ")
-            samples.append(f"{prompt} {answer(model, read_image(find_image(root, name)), prefix)}")
+            if not (root / name).is_file():
+                raise jaxtrain.DataError(f"{root} has no {name!r}. A prompt is IMAGE: QUESTION.")
+            with Image.open(root / name) as picture:
+                image = np.asarray(picture.convert("RGB"))
+            samples.append(f"{prompt} {answer(model, image, prefix)}")
         return samples
 
     shown = map(val.record, range(min(config.samples.count, len(val))))
