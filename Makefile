@@ -1,31 +1,41 @@
-# Each target sets up .venv by itself. PYTHON chooses the interpreter, 3.11 or newer.
+# Each target sets up VENV by itself. PYTHON chooses the interpreter, 3.11 or newer.
+# With EXTRAS=dev there is no PyTorch, and the tests that compare with it skip.
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev,bench
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: quickstart test lint benchmark
+# Few of the installed files are ever imported, so Python compiles them on first use, and must
+# be allowed to keep the result.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-quickstart: $(VENV)/.product
+.PHONY: quickstart install test lint benchmark
+
+quickstart: $(VENV)/.installed
 	$(BIN)/python -m jaxtrain.main --config configs/quickstart.yaml
 
-test: $(VENV)/.dev
+install: $(VENV)/.installed-$(EXTRAS)
+
+test: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-lint: $(VENV)/.dev
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.step_time
+benchmark: install
+	$(BIN)/python -m benchmarks.versus_torch
 
-$(VENV)/.product: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(PIP) -e .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.product
-	$(PIP) -e '.[dev,bench]'
-	touch $@
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(PIP) -e '.[$*]'
+	touch $(VENV)/.installed $@
