@@ -1,19 +1,18 @@
 """Builds one config from its sources: the stored run, the file, `--data`, and overrides."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import yaml_text
+from jaxtrain.config.paths import BUILTIN, PATH_KEYS, with_absolute_paths
 from jaxtrain.config.schema import Config
+from jaxtrain.config.typos import advice
 from jaxtrain.config.validation import validate
 from jaxtrain.errors import ConfigError
 
 Keys = dict[str, Any]
 
-BUILTIN = "builtin:"
-_PATH_KEYS = ("path", "val_path", "run_dir", "pretrained", "unconditional")
 # Null means "work it out" for these, and a resume must work out what the first run did.
 _WORKED_OUT = {
     ("data", "seq_len"),
@@ -46,7 +45,7 @@ def read_settings(file: str | None, data: str | None = None, overrides: Sequence
 
 def task_name(path: str) -> str:
     """A short name for a file, folder or glob, fit for a key and for a folder."""
-    stem = Path(path.removeprefix(BUILTIN)).absolute().name.split(".")[0]
+    stem = Path(path.removeprefix(BUILTIN).replace("\\", "/")).absolute().name.split(".")[0]
     return "".join(c for c in stem if c.isalnum() or c in "_- ").strip() or "data"
 
 
@@ -60,7 +59,7 @@ def resolve(settings: Keys, under: Config | Keys | None = None) -> Config:
     # `under`. Without paths, as in `data.tasks.a.weight=2`, they only adjust that list.
     if isinstance(tasks, dict) and any(isinstance(t, dict) and "path" in t for t in tasks.values()):
         merged["data"]["tasks"] = {name: merged["data"]["tasks"][str(name)] for name in tasks}
-    return _with_absolute_paths(validate(merged))
+    return with_absolute_paths(validate(merged), under if isinstance(under, Config) else None)
 
 
 def read_stored(run_dir: Path) -> Config:
@@ -81,13 +80,19 @@ def as_plain(config: Config) -> Keys:
 
 
 def _read(path: Path) -> Keys:
-    settings = yaml_text.read_file(path)
+    settings = yaml_text.read_file(path, _is_text)
     if not isinstance(settings, dict | None):
-        raise ConfigError(f"{path} is not a config: it must hold `key: value` lines.")
+        slip = advice(settings) if isinstance(settings, str) else ""
+        raise ConfigError(f"{path} is not a config: it must hold `key: value` lines.{slip}")
     # A section whose keys are all commented out reads as null.
     sections = {name for name, f in Config.model_fields.items() if f.default is not None}
     kept = {k: v for k, v in (settings or {}).items() if v is not None or k not in sections}
     return _one_length(kept, str(path))
+
+
+def _is_text(keys: Sequence[Any]) -> bool:
+    """Whether a number under these keys is a name or a prompt: `run_dir: 1.10` is not 1.1."""
+    return keys[0] not in ("recipe_args", "callbacks") and keys[-1] in (*PATH_KEYS, "prompts")
 
 
 def _one_length(settings: Keys, source: str) -> Keys:
@@ -101,9 +106,10 @@ def _parse_override(override: str) -> Keys:
     dotted, equals, text = override.partition("=")
     path = dotted.strip().split(".")
     if not equals or not all(path) or len(path) > yaml_text.MAX_DEPTH:
-        raise ConfigError(f"{override!r} is not an override. Write it as key.path=value.")
-    is_literal = path[-1] in _PATH_KEYS and text != "null" and not text.startswith(("[", '"', "'"))
-    value: Any = text if is_literal else yaml_text.parse(text, f"The override {dotted}")
+        raise ConfigError(f"{override!r:.200} is not an override. Write it as key.path=value.")
+    is_literal = path[-1] in PATH_KEYS and text != "null" and not text.startswith(("[", '"', "'"))
+    source = f"The override {dotted:.200}"
+    value: Any = text if is_literal else yaml_text.parse(text, source, _is_text, under=path)
     for key in reversed(path):
         value = {key: value}
     return value
@@ -139,27 +145,3 @@ def _merge(
         elif not (keep_worked_out and value is None and path in _WORKED_OUT):
             merged[key] = value
     return merged
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """So that the stored config means the same files from any working directory."""
-
-    def absolute(path: Any) -> Any:
-        if isinstance(path, list):
-            return [absolute(item) for item in path]
-        if path is None or path.startswith(BUILTIN):
-            return path
-        return os.path.abspath(os.path.expanduser(path))
-
-    tasks = {
-        name: task.model_copy(
-            update={k: absolute(getattr(task, k)) for k in ("path", "val_path", "unconditional")}
-        )
-        for name, task in config.data.tasks.items()
-    }
-    config = config.changed(
-        data={"tasks": tasks}, tokenizer={"path": absolute(config.tokenizer.path)}
-    )
-    if config.model.pretrained and os.path.exists(absolute(config.model.pretrained)):
-        config = config.changed(model={"pretrained": absolute(config.model.pretrained)})
-    return config.model_copy(update={"run_dir": absolute(config.run_dir)})

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxtrain.config.schema import Config, Section
+from jaxtrain.config.typos import advice
 from jaxtrain.errors import ConfigError, did_you_mean
 
 _MOST_PROBLEMS = 8
@@ -21,8 +22,10 @@ def validate(settings: dict[str, Any]) -> Config:
         for found in error.errors():
             key = ".".join(_real_path(settings, found["loc"], found["type"] == "missing"))
             # A value that fits no member of a union is reported once for each.
-            problems.setdefault(key, _describe(key, found))
-        raise ConfigError("\n".join(list(problems.values())[:_MOST_PROBLEMS])) from None
+            problems.setdefault(key, _describe(f"{key:.200}", found))
+            if len(problems) == _MOST_PROBLEMS:
+                break
+        raise ConfigError("\n".join(problems.values())) from None
 
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
@@ -53,16 +56,22 @@ def _real_path(value: Any, location: Sequence[Any], is_missing: bool) -> list[st
 def _describe(key: str, found: Any) -> str:
     message = found["msg"].removeprefix("Value error, ")
     if found["type"] == "extra_forbidden":
+        if slip := advice(found["loc"][-1]):
+            return f"{key} is not a config key.{slip}"
         if "." in found["loc"][-1]:
             return f"{key}: dots join keys on the command line only. In a file, nest the keys."
         return f"{key} is not a config key.{_nearest(key)}"
+    if found["type"] == "invalid_key":  # `{lr: 0,001}` has the keys lr and 1.
+        return f"{key} is not a config key. Is there a comma inside a number?"
     if found["type"] == "missing":
         return f"{key} must be set."
     if found["type"] == "model_type":
         message = "it must be a group of keys, such as {key: value}"
     if not key:
         return f"{message}."
-    return f"{key} is {found['input']!r:.80}: {message.replace('Input should', 'it should')}."
+    slip = advice(found["input"]) if isinstance(found["input"], str) else ""
+    message = message.replace("Input should", "it should")
+    return f"{key} is {found['input']!r:.80}: {message}.{slip}"
 
 
 def _nearest(key: str) -> str:

@@ -2,19 +2,25 @@
 
 import codecs
 import io
+import re
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.constructor import SafeConstructor
 
+from jaxtrain.config.typos import advice
 from jaxtrain.errors import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 _MAX_DIGITS = 100
+_TAG = "tag:yaml.org,2002:"
+
+_IsText = Callable[[Sequence[Any]], bool]
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -34,11 +40,11 @@ class _Constructor(SafeConstructor):
         return super().construct_yaml_int(node)
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_yaml_int)
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Constructor.add_constructor(f"{_TAG}int", _Constructor.construct_yaml_int)
+_Constructor.add_constructor(f"{_TAG}timestamp", SafeConstructor.construct_yaml_str)
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path, is_text: _IsText) -> Any:
     """The value in a YAML file, which may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark."""
     try:
         with path.open("rb") as file:
@@ -57,57 +63,86 @@ def read_file(path: Path) -> Any:
         raise ConfigError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     if not text.strip():
         raise ConfigError(f"The config {path} is empty. For the defaults, leave --config out.")
-    return parse(text, str(path))
+    return parse(text, str(path), is_text)
 
 
-def parse(text: str, source: str) -> Any:
-    """The value that `text` spells. `source` names it in errors."""
+def parse(text: str, source: str, is_text: _IsText, under: Sequence[str] = ()) -> Any:
+    """The value that `text` spells.
+
+    Args:
+        source: Names the text in errors.
+        is_text: Whether numbers under a path of keys stay text, as they are spelled.
+        under: The keys that the value will lie under. They count towards its depth.
+    """
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
         with warnings.catch_warnings(action="ignore"):
-            _check_size(text, source)
-            return yaml.load(text)
+            _check_size(text, source, len(under))
+            if (root := yaml.compose(text)) is None:
+                return None
+            _keep_spelling(root, under, is_text)
+            return yaml.constructor.construct_document(root)
     except ConfigError:
         raise
     except Exception as error:  # Odd tags and escapes raise all kinds besides YAMLError.
-        mark = getattr(error, "problem_mark", None)
-        where = f"{source} line {mark.line + 1}" if mark else source
-        problem = " ".join(str(getattr(error, "problem", None) or error).split())[:300]
-        if "'\\t'" in problem:
-            problem += " (indent with spaces, not tabs)"
-        elif "\xa0" in text:
-            line = text.count("\n", 0, text.index("\xa0")) + 1
-            problem += f" (line {line} has a no-break space: use a plain one)"
-        raise ConfigError(f"{where} is not valid YAML: {problem}") from None
+        raise _invalid(error, text, source) from None
 
 
-def _check_size(text: str, source: str) -> None:
-    """Counts values and depth as they would be with every alias written out."""
-    anchors: dict[str, tuple[int, int]] = {}
-    open_nodes: list[tuple[str | None, int]] = []
-    depths, values = [0], 0
+def _invalid(error: Exception, text: str, source: str) -> ConfigError:
+    problem, slip = str(getattr(error, "problem", None) or error), ""
+    if problem.startswith("but "):
+        problem = f"{getattr(error, 'context', '')} {problem}"
+    if mark := getattr(error, "problem_mark", None):
+        lines = re.split(r"\r\n?|\n", text)[max(mark.line - 1, 0) : mark.line + 1]
+        line, slip = mark.line + 1, advice(*lines[-1:])
+        if not slip and (slip := advice(*lines)):  # The parser often notices a line late.
+            line -= 1
+        source += f" line {line}"
+    return ConfigError(f"{source} is not valid YAML: {' '.join(problem.split()):.300}.{slip}")
+
+
+def _keep_spelling(node: nodes.Node, keys: Sequence[Any], is_text: _IsText) -> None:
+    if isinstance(node, nodes.MappingNode):
+        for key, value in node.value:
+            _keep_spelling(value, [*keys, key.value], is_text)
+    elif isinstance(node, nodes.SequenceNode):
+        for item in node.value:
+            _keep_spelling(item, keys, is_text)
+    elif node.tag in (f"{_TAG}int", f"{_TAG}float") and keys and is_text(keys):
+        node.tag = f"{_TAG}str"
+
+
+def _check_size(text: str, source: str, above: int) -> None:
+    """Counts values, characters and depth as they would be with every alias written out."""
+    too_large = ConfigError(
+        f"{source} is past the limits of a config: 1 MB and {MAX_VALUES:,} values, nested "
+        f"{MAX_DEPTH} deep."
+    )
+    if len(text) > MAX_BYTES:
+        raise too_large
+    anchors: dict[str | None, tuple[int, int, int]] = {}
+    open_nodes: list[tuple[str | None, int, int]] = []
+    depths, values, chars = [0], 0, 0
     for event in YAML(typ="safe", pure=True).parse(text):
         if isinstance(event, events.CollectionStartEvent):
-            anchors.pop(event.anchor, None)
-            open_nodes.append((event.anchor, values))
+            anchors[event.anchor] = (1, 0, MAX_DEPTH)  # Until it ends, an alias of it is a cycle.
+            open_nodes.append((event.anchor, values, chars))
             depths.append(0)
             values += 1
         elif isinstance(event, events.CollectionEndEvent):
-            (anchor, before), depth = open_nodes.pop(), depths.pop() + 1
-            anchors[anchor or ""] = (values - before, depth)
+            (anchor, values_before, chars_before), depth = open_nodes.pop(), depths.pop() + 1
+            anchors[anchor] = (values - values_before, chars - chars_before, depth)
             depths[-1] = max(depths[-1], depth)
         elif isinstance(event, events.AliasEvent):
-            is_cycle = any(anchor == event.anchor for anchor, _ in open_nodes)
-            size, depth = anchors.get(event.anchor, (1, MAX_DEPTH if is_cycle else 0))
-            values, depths[-1] = values + size, max(depths[-1], depth)
-        else:
-            values += 1
-        if values > MAX_VALUES or len(open_nodes) + depths[-1] > MAX_DEPTH:
-            raise ConfigError(
-                f"{source} is past the limits of a config: {MAX_VALUES:,} values, nested "
-                f"{MAX_DEPTH} deep."
-            )
+            count, length, depth = anchors.get(event.anchor, (1, 0, 0))
+            values, chars, depths[-1] = values + count, chars + length, max(depths[-1], depth)
+        elif isinstance(event, events.ScalarEvent):
+            anchors[event.anchor] = (1, len(event.value), 0)
+            values, chars = values + 1, chars + len(event.value)
+        depth = above + len(open_nodes) + depths[-1]
+        if values > MAX_VALUES or chars > MAX_BYTES or depth > MAX_DEPTH:
+            raise too_large
 
 
 def dump(value: Any) -> str:

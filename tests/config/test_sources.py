@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from jaxtrain.config import sources, validation, yaml_text
 from jaxtrain.errors import ConfigError
+from tests.data.damage import damaged
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,7 +52,19 @@ def test_exponents_are_numbers_in_a_file_and_in_an_override(load):
         ("callbacks: [{a: 1}]", "callbacks.0 needs a target"),
         ("- 1", "not a config"),
         (b"", "is empty"),
-        ("seed:\xa01\nrecipe: lm", "line 1 has a no-break space"),
+        ("seed:\xa01\nrecipe: lm", "line 1 .*no-break space"),
+        ("seed：1\nrecipe: lm", "line 1 .*full-width"),
+        ("train:\n\u3000steps: 3", "full-width"),
+        ("optimizer: {lr:0.1}", "space after the colon"),
+        ("seed = 3", "write `key: value`"),
+        ("```yaml\nseed: 3\n```", "Remove the ```"),
+        ("train: {steps: 1,000}", "comma inside a number"),
+        ("optimizer:\n  lr: 0,001", "no comma"),
+        ("train: {ema_decay: None}", "write null"),
+        ("tokenizer:\n  path: *.json", "line 2 .*in quotes"),
+        (r'run_dir: "D:\my runs"', "line 1 .*write paths with /"),
+        (r'run_dir: "runs\new"', "run_dir .*control character.*write paths with /"),
+        (r"data: {tasks: {a: {path: [C:\a.txt]}}}", "data.tasks.a.path .*a Windows path"),
         ("seed: !!python/name:os.sep", "not valid YAML"),
         (b"seed: 1\n# caf\xe9", "line 2 is not UTF-8"),
     ],
@@ -70,14 +83,31 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("#" * (yaml_text.MAX_BYTES + 1), "over 1 MB"),
         ("a: " + "[" * 100 + "]" * 100, "nested 32 deep"),
         (LAUGHS, "50,000 values"),
+        (f"a: [&a {'x' * 2000}{', *a' * 600}]", "1 MB"),
         ("recipe_args: &a {b: *a}", "limits"),
         ("seed: 0x" + "f" * 5000, "100 digits"),
     ],
-    ids=["size", "nesting", "aliases", "cycle", "digits"],
+    ids=["size", "nesting", "aliases", "aliased text", "cycle", "digits"],
 )
 def test_limits(load, text, message):
     with pytest.raises(ConfigError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["a=" + "x" * (yaml_text.MAX_BYTES + 1), f"a={LAUGHS}", "a." * 20 + "a=" + "[" * 20 + "]" * 20],
+    ids=["size", "aliases", "nesting with its keys"],
+)
+def test_an_override_has_the_same_limits(load, override):
+    with pytest.raises(ConfigError, match="past the limits"):
+        load("", override)
+
+
+def test_only_the_first_wrong_keys_are_looked_up(load):
+    with pytest.raises(ConfigError) as caught:
+        load("".join(f"k{n}: 1\n" for n in range(50)))
+    assert len(str(caught.value).splitlines()) == 8
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
@@ -129,14 +159,43 @@ def test_a_path_in_an_override_stays_text(load, name):
     assert Path(load("", f"run_dir={name}").run_dir).name == name
 
 
+def test_a_number_as_a_path_or_a_prompt_keeps_its_spelling(load):
+    config = load("run_dir: 1.10\nrecipe: a:b\nrecipe_args: {prompts: 5}", "samples.prompts=[007]")
+    assert (Path(config.run_dir).name, config.samples.prompts) == ("1.10", ["007"])
+    assert config.recipe_args == {"prompts": 5}
+
+
+def test_backslashes_separate_folders_unless_a_file_is_so_named(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load("", data="我的 书\\a.txt") == load("", data="我的 书/a.txt")
+    (tmp_path / "b\\a.txt").touch()
+    assert load("", data="b\\a.txt").data.tasks["a"].path == str(tmp_path / "b\\a.txt")
+
+
+def test_a_run_from_another_system_keeps_its_paths(load):
+    stored = validation.validate({"data": {"tasks": {"a": {"path": "C:\\a.txt"}}}})
+    assert load("", under=stored).data.tasks == stored.data.tasks
+
+
 KEYS = [key.replace("NAME", "a") for key in validation.all_keys()]
 PIECES = [*"[]{}:,-?|>'\"#\n\t 1", ": ", "&a ", "*a", "<<", "null", "1e999", '"\\UFFFFFFFF"', "~a"]
 PIECES += ["!!set ", "!!binary ", "!!int ", "!!omap ", "!!bool ", "data", "tasks", "train", "path"]
 YAML_LIKE = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
+VALID = b"""seed: &a 1
+data:
+  tasks: {a: {path: ["a b.txt"], weight: {0: *a, 9: 2.5}}}  # Two stages.
+samples:
+  prompts:
+    - Once
+"""
 
 
 @settings(max_examples=200)
-@given(st.binary() | YAML_LIKE, st.lists(st.tuples(st.sampled_from(KEYS), YAML_LIKE), max_size=1))
+@given(
+    st.binary() | YAML_LIKE | damaged(VALID),
+    st.lists(st.tuples(st.sampled_from(KEYS), YAML_LIKE), max_size=1),
+)
+@example(VALID, [])
 @example(b"%YAML 1.3\n---\n", [])
 @example(b"{[1]: 2, null: 3, 4: 5}", [])
 def test_any_input_gives_a_config_that_can_be_stored_or_a_config_error(load, text, overrides):
