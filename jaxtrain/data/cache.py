@@ -12,7 +12,7 @@ from typing import Any
 from jaxtrain.errors import ConfigError
 
 # Part of every key. Raise it when the same input would now be prepared differently.
-_FORMAT = 1
+_FORMAT = 2
 _MANIFEST = "manifest.json"
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from jaxtrain.data.files.code_pages import guess_code_page
-from jaxtrain.data.files.paths import open_bytes
+from jaxtrain.data.files.content import open_bytes
 from jaxtrain.errors import ConfigError, DataError
 
 _BLOCK = 1 << 16
@@ -44,7 +44,10 @@ def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
         head = file.read(_BLOCK)
     for magic, what in _CONTAINERS.items():
         if head.startswith(magic):
-            raise DataError(f"{path} is a binary file ({what}), not text. Save it as plain text.")
+            raise DataError(
+                f"{path} is a binary file ({what}), not text. Save it as plain text, or a table "
+                "as CSV."
+            )
     for mark, codec in _BOMS.items():
         if head.startswith(mark):
             return codec, False

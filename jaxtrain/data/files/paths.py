@@ -1,30 +1,25 @@
-"""Finding a task's files, opening them, and hashing their bytes."""
+"""Finding a task's files, and naming them in messages."""
 
 import glob
-import gzip
-import hashlib
-import io
 import logging
 import os
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from jaxtrain.data.cache import cached
 from jaxtrain.errors import DataError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
-_CLUTTER_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+_CLUTTER_NAMES = {
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("__macosx", "icon\r", "@eadir", "lost+found", "__pycache__"),
+}
 _CLUTTER_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".ico", ".mp3", ".mp4", ".wav"),
     *(".pdf", ".doc", ".docx", ".odt", ".rtf", ".xls", ".xlsx", ".epub", ".mobi"),
     *(".zip", ".7z", ".rar", ".tar", ".tar.gz", ".tgz"),
     *(".exe", ".dll", ".so", ".pyc", ".pkl", ".lnk", ".url", ".bak", ".tmp", ".swp", "~"),
 )
-# Smaller files are hashed on every start: it is quick, and trusts no timestamp.
-_REMEMBER_DIGEST_BYTES = 64 << 20
 
 
 def find_files(path: str | Sequence[str]) -> list[Path]:
@@ -59,7 +54,7 @@ def missing_path(path: Path) -> DataError:
 
 def is_hidden(name: str) -> bool:
     """Whether a file or folder is one that systems leave behind, and never data."""
-    return name.startswith(".") or name.lower() in _CLUTTER_NAMES
+    return name.startswith((".", "~$")) or name.lower() in _CLUTTER_NAMES
 
 
 def format_suffix(path: Path) -> str:
@@ -73,35 +68,6 @@ def name_files(files: Sequence[Path], shown: int = 3) -> str:
     return ", ".join(map(str, files[:shown])) + more
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """Opens a file, unpacking it if it is gzipped. A failed read is a `DataError`."""
-    try:
-        with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(3)[:3] == b"\x1f\x8b\x08" else file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror or error}.") from error
-
-
-def file_digest(path: Path) -> str:
-    """A hash of a file's bytes. That of a large file is remembered until the file is touched."""
-
-    def read(_: Path | None = None) -> dict[str, str]:
-        try:
-            with path.open("rb") as file:
-                return {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-        except OSError as error:
-            raise DataError(f"cannot read {path}: {error.strerror}.") from error
-
-    stat = path.stat()
-    if stat.st_size < _REMEMBER_DIGEST_BYTES:
-        return read()["sha256"]
-    key = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return cached("digests", key, read).facts["sha256"]
-
-
 def _expand(pattern: str) -> list[Path]:
     path = Path(pattern)
     if path.is_file():
@@ -111,7 +77,14 @@ def _expand(pattern: str) -> list[Path]:
     elif path.exists():
         raise missing_path(path)
     else:
-        found = sorted(map(Path, glob.glob(pattern, recursive=True)))
+        # Brackets in the name of a folder that exists are no pattern.
+        root = next((parent for parent in path.parents if os.path.isdir(parent)), Path())
+        matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+        found = sorted(
+            root / match
+            for match in matches
+            if _CLUTTER_NAMES.isdisjoint(Path(match.lower()).parent.parts)
+        )
     if not found:
         if set(pattern) & set("*?"):
             raise DataError(f"no file matches {pattern} (working directory: {Path.cwd()}).")

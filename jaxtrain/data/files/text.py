@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxtrain.data.files.content import open_bytes
 from jaxtrain.data.files.encoding import choose_encoding, first_bad_line, require_text
-from jaxtrain.data.files.paths import open_bytes
 from jaxtrain.errors import DataError
 
 logger = logging.getLogger(__name__)

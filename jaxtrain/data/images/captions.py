@@ -2,15 +2,18 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.listing import Listing, composed
+from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.files.text import read_text
+from jaxtrain.data.records.fields import fields_of, it_has, text_of
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
-from jaxtrain.data.records.shapes import Layout, plain_name
+from jaxtrain.data.records.shapes import Layout
 from jaxtrain.errors import DataError
 
 MAX_CAPTION_CHARS = 50_000
@@ -29,37 +32,72 @@ _LAYOUT = Layout(
     by_number=False,
 )
 _SPLITS = {"test", "val", "valid", "validation"}
+_NO_CAPTIONS = ("readme", "licen")
+
+# Notices, each with a place for a number of files and for the first of them.
+_LEFT_OUT = "{} of the pictures are left out, since the metadata does not name them, such as {!r}"
+_EMPTY = "{} of the pictures have an empty caption, such as {!r}"
+_GUESSED = "{} file(s) are read as CODEC, a guess, such as {!r}. Set `encoding:` if that is wrong."
+_UNREAD = (
+    "the captions are the folders' names, and {} file(s) are not read, such as {!r}. To take "
+    "captions from a table, name it metadata.csv or metadata.jsonl."
+)
 
 
-def find_captions(listing: Listing, encoding: str) -> list[tuple[str, str]]:
-    """Pairs of a name in `listing` and its caption. Metadata may name a picture several times."""
+class Captions(NamedTuple):
+    """Pairs of a picture's name and its caption, and warnings about what was guessed or left out.
+
+    Metadata may name a picture several times.
+    """
+
+    pairs: list[tuple[str, str]]
+    notices: list[str]
+
+
+def find_captions(listing: Listing, encoding: str) -> Captions:
+    """The captions of the pictures in `listing`."""
     top = {name.partition("/")[0].lower() for name in listing.names}
-    tables = _metadata_files(listing)
+    tables, pictures = _metadata_files(listing), listing.ending_in(PICTURE_SUFFIXES)
     if "train" in top and (held_out := sorted(top & _SPLITS)) and all("/" in t for t in tables):
         raise DataError(
             f"{listing.root} has the folders train and {held_out[0]}, which would be mixed. Set "
             "path to the first and val_path to the second."
         )
-    if tables:
-        known = {composed(name): name for name in listing.names}
-        pairs = [pair for name in tables for pair in _from_table(listing, name, known, encoding)]
-        if not pairs:
-            raise DataError(f"{listing.root / tables[0]} has no rows. Add one for each picture.")
-        return pairs
-    pictures = listing.ending_in(PICTURE_SUFFIXES)
-    if not pictures:
+    if not (tables or pictures):
         raise DataError(
             f"{listing.path} holds neither pictures nor latents. Give a folder of captioned "
             "pictures, or arrays named latents and text_embeddings."
         )
+    notices: dict[str, list[str]] = {}
+
+    def codec_of(name: str) -> str:
+        if format_suffix(path := listing.root / name) == ".parquet":
+            return encoding
+        codec, guessed = choose_encoding(path, encoding)
+        if guessed:
+            notices.setdefault(_GUESSED.replace("CODEC", codec), []).append(name)
+        return codec
+
     texts = {composed(name[:-4]): name for name in listing.ending_in((".txt",))}
     beside = [texts.get(composed(p.rpartition(".")[0])) or texts.get(composed(p)) for p in pictures]
-    if not any(beside):
-        return [(picture, _from_folder_name(listing.root, picture)) for picture in pictures]
-    return [
-        (picture, _from_text_file(listing.root, picture, text, encoding))
-        for picture, text in zip(pictures, beside, strict=True)
-    ]
+    if tables:
+        known = {composed(name): name for name in listing.names}
+        pairs = [pair for t in tables for pair in _from_table(listing, t, known, codec_of(t))]
+        if not pairs:
+            raise DataError(f"{listing.root / tables[0]} has no rows. Add one for each picture.")
+        named = {name for name, _ in pairs}
+        notices[_LEFT_OUT] = [name for name in pictures if name not in named]
+    elif any(beside):
+        pairs = [
+            (picture, _from_text_file(listing.root, picture, text, codec_of))
+            for picture, text in zip(pictures, beside, strict=True)
+        ]
+    else:
+        pairs = [(picture, _from_folder_name(listing.root, picture)) for picture in pictures]
+        others = listing.ending_in((*RECORD_SUFFIXES, ".txt", ".caption", ".xlsx", ".xls"))
+        notices[_UNREAD] = [name for name in others if not name.lower().startswith(_NO_CAPTIONS)]
+    notices[_EMPTY] = [name for name, text in pairs if not text]
+    return Captions(pairs, [say.format(len(n), n[0]) for say, n in notices.items() if n])
 
 
 def _metadata_files(listing: Listing) -> list[str]:
@@ -98,32 +136,26 @@ def _from_table(
             raise DataError(f"{path} {place} {problem}") from None
 
 
-def _cells(value: Any) -> tuple[str, str]:
+def _cells(value: object) -> tuple[str, str]:
     """A row's file name and caption."""
-    if isinstance(value, BadRecord):
-        raise value
-    if not isinstance(value, dict):
-        raise BadRecord('is not an object such as {"file_name": "a.png", "text": "a cat"}.')
-    row = {plain_name(name): cell for name, cell in value.items() if cell is not None}
-    cells = []
+    row, cells = fields_of(value, _FILE_FIELDS + _TEXT_FIELDS), []
     for names in (_FILE_FIELDS, _TEXT_FIELDS):
         if (name := next((name for name in names if name in row), None)) is None:
-            has = ", ".join(map(str, row)) or "nothing"
-            raise BadRecord(f"has no {names[0]!r} (it has: {has!r:.200}). Add it.")
-        if not isinstance(row[name], str):
-            raise BadRecord(f"has a {type(row[name]).__name__} as its {name!r}. Give text.")
-        cells.append(row[name].strip())
+            raise BadRecord(f"has no {names[0]!r} {it_has(row)}. Add it.")
+        cells.append(text_of(row, [name]).strip())
     return cells[0], cells[1]
 
 
-def _from_text_file(root: Path, picture: str, text: str | None, encoding: str) -> str:
+def _from_text_file(
+    root: Path, picture: str, text: str | None, codec_of: Callable[[str], str]
+) -> str:
     if text is None:
         raise DataError(
             f"the image {str(root / picture)!r} has no .txt file beside it, as others have. "
             "Write its caption in one, or remove it."
         )
     caption = ""
-    for chunk in read_text(root / text, encoding):
+    for chunk in read_text(root / text, codec_of(text)):
         caption = _checked(caption + chunk, str(root / text))
     return caption.strip()
 
@@ -144,4 +176,4 @@ def _checked(caption: str, where: str) -> str:
         caption.encode()
     except UnicodeError:
         raise DataError(f"{where} is not valid Unicode text. Repair it.") from None
-    return caption.replace("\r\n", "\n")
+    return caption

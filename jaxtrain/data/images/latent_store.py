@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.arrays import BFLOAT16, ArrayFile
+from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.files.paths import file_digest
 from jaxtrain.data.images.latent_files import Examples, Found, finite_blocks, read_examples
 from jaxtrain.errors import DataError
 

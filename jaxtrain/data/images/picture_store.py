@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.arrays import ArrayFile
+from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.files.paths import file_digest
-from jaxtrain.data.images.captions import PICTURE_SUFFIXES, find_captions
+from jaxtrain.data.images.captions import find_captions
 from jaxtrain.data.images.pictures import read_image
 
 logger = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:
     key = [listing.stamp, encoding, size]
     entry = cached("pictures", key, lambda folder: _build(folder, listing, encoding, size))
     facts = entry.facts
-    for what, (count, first) in facts["notices"].items():
-        logger.warning("%s: %d of the pictures %s, such as %r", listing.path, count, what, first)
+    for notice in facts["notices"]:
+        logger.warning("%s: %s", listing.path, notice)
     arrays = {
         name: ArrayFile(entry.folder / name, dtype, tuple(shape))
         for name, (dtype, shape) in facts["arrays"].items()
@@ -59,7 +59,7 @@ def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:
 
 
 def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str, Any]:
-    pairs = find_captions(listing, encoding)
+    pairs, notices = find_captions(listing, encoding)
     pictures = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in pairs))}
     captions = {text: i for i, text in enumerate(sorted({text for _, text in pairs}))}
     lines = [f"{text}\n".encode() for text in captions]
@@ -73,16 +73,10 @@ def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str
     arrays = {name: (table.dtype.str, table.shape) for name, table in tables.items()}
     files = [listing.root / name for name in pictures]
     arrays["pixels"] = "uint8", _write_pixels(folder / "pixels", files, size)
-    notices = {
-        "are left out, since the metadata does not name them": [
-            name for name in listing.ending_in(PICTURE_SUFFIXES) if name not in pictures
-        ],
-        "have an empty caption": [name for name, text in pairs if not text],
-    }
     return {
         "arrays": arrays,
         "fingerprint": digest([file_digest(folder / name) for name in arrays]),
-        "notices": {what: (len(names), names[0]) for what, names in notices.items() if names},
+        "notices": notices,
     }
 
 

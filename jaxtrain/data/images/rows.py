@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.images.latent_store import LatentStore
 from jaxtrain.data.images.picture_store import PictureStore
-from jaxtrain.data.lm.spec import draw_held_out
-from jaxtrain.data.lm.token_rows import MappedRows
+from jaxtrain.data.mapped_rows import MappedRows
 
 # The weights of Pillow's conversion to grey (ITU-R 601), in 65,536ths.
 _LUMA = np.array([19595, 38470, 7471], np.uint32)

@@ -4,8 +4,7 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from jaxtrain.data.images.picture_store import open_pictures
 from jaxtrain.data.images.rows import LatentRows, PixelRows, Split, spread
 from jaxtrain.data.images.spec import ImageRows, ImageSpec, ImageTasks
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.errors import ConfigError, DataError, printable
 
 __all__ = ["ImageSpec", "ImageTasks", "prepare_image_tasks", "read_embeddings"]
@@ -56,10 +56,7 @@ def prepare_image_tasks(
         DataError: A file is missing or damaged, or the tasks' data do not fit together.
         ConfigError: A setting is wrong, or the latents' layout is in doubt.
     """
-    if not 0 <= val_fraction < 1:
-        raise ConfigError(f"data.val_fraction is {val_fraction}. Use 0 or more, and less than 1.")
-    if not specs:
-        raise ConfigError("There is no data. Pass --data PATH, or set data.tasks.")
+    check_tasks(specs, val_fraction)
     named = {spec.name: spec for spec in specs}
     if len(named) < len(specs):
         raise ConfigError("Two tasks have the same name. Rename one.")
@@ -88,19 +85,11 @@ def prepare_image_tasks(
     return replace(tasks, captions=[captions[i] for i in spread(len(captions), MAX_CAPTIONS)])
 
 
-@contextmanager
-def _naming(task: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, DataError) as error:
-        raise type(error)(printable(f"tasks.{task}: {error}")) from error
-
-
 def _each(items: Mapping[_Key, Any], function: Callable[[str, Any], _T]) -> dict[_Key, _T]:
     """`function(task, item)` for every item, with the task's name put on its errors."""
     results = {}
     for key, item in items.items():
-        with _naming(key[0]):
+        with naming(key[0]):
             results[key] = function(key[0], item)
     return results
 
@@ -124,7 +113,7 @@ def _list(spec: ImageSpec) -> dict[_Key, Listing]:
             raise ConfigError(f"{given!r:.200} is not one folder or file. Make a task of each.")
         return existing(paths[0])
 
-    with _naming(spec.name):
+    with naming(spec.name):
         given = {"path": spec.path, "val_path": spec.val_path, "empty": spec.unconditional}
         paths = {key: one(path) for key, path in given.items() if path is not None}
         if "val_path" in paths and paths["val_path"].samefile(paths["path"]):

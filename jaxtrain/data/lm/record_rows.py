@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.lm.token_rows import MappedRows
+from jaxtrain.data.mapped_rows import MappedRows
 
 
 @dataclass(frozen=True)

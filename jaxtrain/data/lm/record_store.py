@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached, digest
+from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import choose_encoding
-from jaxtrain.data.files.paths import file_digest, format_suffix, name_files
+from jaxtrain.data.files.paths import format_suffix, name_files
 from jaxtrain.data.files.text import announce_guess
-from jaxtrain.data.lm.record_text import Record, render
-from jaxtrain.data.lm.spec import TaskSpec, draw_held_out
+from jaxtrain.data.held_out import draw_held_out
+from jaxtrain.data.lm.record_text import render
+from jaxtrain.data.lm.spec import TaskSpec
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import read_rows
-from jaxtrain.data.records.shapes import HasImage, Layout
+from jaxtrain.data.records.shapes import HasImage, Layout, Record
 from jaxtrain.errors import DataError
 
 logger = logging.getLogger(__name__)

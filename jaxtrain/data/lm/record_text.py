@@ -5,21 +5,14 @@ tokens in training and in generation.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
+from jaxtrain.data.records.shapes import Format, Record
 from jaxtrain.data.tokens.chat_template import render_turns
 from jaxtrain.data.tokens.tokenizer import Tokenizer
 
-Format = Literal["text", "completion", "chat"]
 Turn = Sequence[str]
 """A role (system, user, assistant or tool) and what it says."""
-
-
-class Record(NamedTuple):
-    """`content` is a string for "text", a prompt and its "completion", or the turns of a "chat"."""
-
-    format: Format
-    content: Any
 
 
 class Piece(NamedTuple):

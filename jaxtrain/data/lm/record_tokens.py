@@ -13,9 +13,10 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.lm.packing import WINDOW, pack
 from jaxtrain.data.lm.record_rows import RecordRows, map_file
 from jaxtrain.data.lm.record_store import RecordSet
-from jaxtrain.data.lm.record_text import Piece, Record, render
+from jaxtrain.data.lm.record_text import Piece, render
 from jaxtrain.data.lm.spec import Part, RecordCounts
 from jaxtrain.data.lm.token_rows import token_dtype
+from jaxtrain.data.records.shapes import Record
 from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import DataError
 

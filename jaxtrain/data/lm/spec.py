@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from jaxtrain.data.files.arrays import ArrayFile
 from jaxtrain.data.files.paths import name_files
 from jaxtrain.data.lm.record_rows import RecordRows
-from jaxtrain.data.lm.token_rows import TokenFile, TokenRows
+from jaxtrain.data.lm.token_rows import TokenRows
 from jaxtrain.errors import DataError
 
 Rows = TokenRows | RecordRows
@@ -74,20 +73,7 @@ class Part:
     records: RecordCounts | None = None
 
 
-def count_held_out(count: int, fraction: float) -> int:
-    """At least one of `count` items, unless `fraction` is 0, but never all."""
-    return min(max(round(fraction * count), 1), count - 1) if fraction else 0
-
-
-def draw_held_out(count: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ascending indices of the items that are trained on, and of those held out."""
-    # Unlike Generator's methods, a bit generator's raw stream is the same in every NumPy.
-    order = np.argsort(np.random.PCG64(seed % 2**64).random_raw(count), kind="stable")
-    held_out = count_held_out(count, fraction)
-    return np.sort(order[held_out:]), np.sort(order[:held_out])
-
-
-def windows(tokens: TokenFile, start: int, stop: int, seq_len: int, fingerprint: str) -> Part:
+def windows(tokens: ArrayFile, start: int, stop: int, seq_len: int, fingerprint: str) -> Part:
     """A stretch of one long sequence, as a part."""
     return Part(TokenRows(tokens, seq_len, start, stop), max(stop - start - 1, 0), fingerprint)
 

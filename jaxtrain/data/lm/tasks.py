@@ -4,8 +4,7 @@ To add a format, write a class shaped like `TextTask`, and name its suffixes in 
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from jaxtrain.data.lm.spec import Part, RecordCounts, Rows, TaskSpec
 from jaxtrain.data.lm.text_task import TextTask
 from jaxtrain.data.lm.token_task import TokenTask
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.data.tokens.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
 from jaxtrain.errors import ConfigError, DataError
@@ -117,7 +117,7 @@ def prepare_tasks(
     segmented = any(isinstance(task, RecordTask) and task.pack for task in tasks)
     prepared = PreparedTasks({}, {}, seq_len, vocab_size, {})
     for name, (spec, task) in opened.items():
-        with _naming(spec):
+        with naming(spec.name):
             train, found = task.prepare(tokenizer, seq_len, seed)
             task.check_trainable(train)
             val = _usable(found, name, spec, is_expected=bool(val_fraction or spec.val_path))
@@ -154,24 +154,13 @@ def whole_task(
     return part.rows
 
 
-@contextmanager
-def _naming(spec: TaskSpec) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, DataError) as error:
-        raise type(error)(f"tasks.{spec.name}: {error}") from error
-
-
 def _open_tasks(
     specs: Sequence[TaskSpec], val_fraction: float, seed: int
 ) -> dict[str, tuple[TaskSpec, _Task]]:
-    if not 0 <= val_fraction < 1:
-        raise ConfigError(f"data.val_fraction is {val_fraction}. Use 0 or more, and less than 1.")
-    if not specs:
-        raise ConfigError("There is no data. Pass --data PATH, or set data.tasks.")
+    check_tasks(specs, val_fraction)
     tasks: dict[str, tuple[TaskSpec, _Task]] = {}
     for spec in specs:
-        with _naming(spec):
+        with naming(spec.name):
             for name, task in _open(spec, *_find(spec), val_fraction, seed).items():
                 if name in tasks:
                     raise ConfigError(f"two tasks have the name {name!r}. Rename one.")

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached
+from jaxtrain.data.files.arrays import ArrayFile
 from jaxtrain.data.files.paths import name_files
 from jaxtrain.data.lm.spec import Part, TaskSpec, require_one_window, windows
-from jaxtrain.data.lm.token_rows import TokenFile, token_dtype
+from jaxtrain.data.lm.token_rows import token_dtype
+from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.tokens.corpus import (
     Corpus,
     announce_guesses,
@@ -49,6 +51,12 @@ class TextTask:
             raise ConfigError(f"{name_files(self._files)} is text, which needs a tokenizer.")
         train, val = self.texts
         announce_guesses([*train, *val])
+        # Notepad adds .txt to a name, and Windows then hides it.
+        if renamed := [f for f in self._files if Path(f.stem).suffix.lower() in RECORD_SUFFIXES]:
+            logger.warning(
+                "Reading %s as running text. For records, remove the last suffix from the name.",
+                name_files(renamed),
+            )
         if tokenizer.eot_id is None and len(self._files) > 1:
             logger.warning("The tokenizer has no end-of-text token, so nothing separates the files")
         return (
@@ -78,5 +86,5 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
             return {"size": out.tell() // np.dtype(dtype).itemsize}
 
     entry = cached("tokens", ["text", fingerprint, tokenizer.fingerprint], build)
-    tokens = TokenFile(entry.folder / "tokens.bin", dtype, entry.facts["size"])
-    return windows(tokens, 0, tokens.size, seq_len, fingerprint)
+    tokens = ArrayFile(entry.folder / "tokens.bin", dtype, (entry.facts["size"],))
+    return windows(tokens, 0, tokens.shape[0], seq_len, fingerprint)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached
-from jaxtrain.data.files.arrays import load_npy, load_torch
-from jaxtrain.data.files.paths import file_digest, format_suffix
-from jaxtrain.data.lm.token_rows import TokenFile, token_dtype
+from jaxtrain.data.files.arrays import ArrayFile, load_npy, load_torch
+from jaxtrain.data.files.content import file_digest
+from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.lm.token_rows import token_dtype
 from jaxtrain.errors import ConfigError, DataError
 
 _BLOCK_IDS = 1 << 22
@@ -25,7 +26,7 @@ _SHARD_MAGIC = {20240520: "<u2", 20240801: "<u4"}
 class TokenArray:
     """Checked ids: one long sequence, or a matrix with `columns`, stored row after row."""
 
-    tokens: TokenFile
+    tokens: ArrayFile
     columns: int | None
     largest_id: int
     largest_in: Path
@@ -66,7 +67,7 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
     key = ["ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
     entry = cached("tokens", key, build)
     facts = entry.facts
-    tokens = TokenFile(entry.folder / "tokens.bin", facts["dtype"], facts["size"])
+    tokens = ArrayFile(entry.folder / "tokens.bin", facts["dtype"], (facts["size"],))
     largest_id, largest_in = max(zip(facts["largest"], files, strict=True))
     return TokenArray(tokens, facts["columns"], largest_id, largest_in, facts["sha256"])
 

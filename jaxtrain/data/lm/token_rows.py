@@ -1,26 +1,13 @@
 """Rows of inputs, targets and a mask, read from a memory-mapped file of token ids."""
 
-import abc
-import operator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class TokenFile:
-    """`size` token ids in a file with no header."""
-
-    path: Path
-    dtype: str
-    size: int
-
-    def map(self) -> np.ndarray:
-        """The ids, `[size]`, read from disk as they are used."""
-        return np.asarray(np.memmap(self.path, self.dtype, "r", shape=(self.size,)))
+from jaxtrain.data.files.arrays import ArrayFile
+from jaxtrain.data.mapped_rows import MappedRows
 
 
 def token_dtype(vocab_size: int) -> str:
@@ -29,48 +16,18 @@ def token_dtype(vocab_size: int) -> str:
 
 
 @dataclass(frozen=True)
-class MappedRows(abc.ABC):
-    """A task of a language model. It pickles as paths, so worker processes share the files."""
-
-    batched = True  # The loader may read many rows at once, with `take`.
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]: ...
-
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """One row: `inputs` and `targets` as `int32[seq_len]`, and `mask` as `bool[seq_len]`.
-
-        A segmented row adds `segment_ids` (from 1; 0 is padding) and `positions`, also int32.
-        """
-        rows = self.take(np.array([operator.index(index)]))
-        return {name: values[0] for name, values in rows.items()}
-
-    def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        """The rows at `indices`, `[n]`, stacked into arrays of `[n, seq_len]`."""
-        indices, count = np.asarray(indices, np.int64), len(self)
-        if (outside := (indices < -count) | (indices >= count)).any():
-            raise IndexError(f"row {indices[outside][0]} is outside a task of {count} rows")
-        return self._read(indices % max(count, 1))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-@dataclass(frozen=True)
 class TokenRows(MappedRows):
-    """Rows cut from a file of ids.
+    """Rows of `inputs` and `targets`, `int32[seq_len]`, and `mask`, `bool[seq_len]`, cut from ids.
 
     Without `spans`, the tokens from `start` to `stop` are cut into windows in which each but the
     first is a target once. Otherwise `spans` is a .npy file of each row's start and stop, `[n, 2]`.
     With a `stride` below `seq_len`, whole windows start that many tokens apart, and overlap.
     A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
-    `segmented` rows are one segment each, so that they can share a batch with packed records.
+    `segmented` rows are one segment each, so that they can share a batch with packed records: they
+    add `segment_ids` (0 is padding) and `positions`, also int32.
     """
 
-    tokens: TokenFile
+    tokens: ArrayFile
     seq_len: int
     start: int = 0
     stop: int = 0
@@ -108,7 +65,7 @@ class TokenRows(MappedRows):
 
     @cached_property
     def _ids(self) -> np.ndarray:
-        return self.tokens.map()
+        return np.asarray(self.tokens.map())
 
     @cached_property
     def _spans(self) -> np.ndarray:

@@ -9,14 +9,8 @@ import numpy as np
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.lm.spec import (
-    Part,
-    TaskSpec,
-    count_held_out,
-    draw_held_out,
-    require_one_window,
-    windows,
-)
+from jaxtrain.data.held_out import count_held_out, draw_held_out
+from jaxtrain.data.lm.spec import Part, TaskSpec, require_one_window, windows
 from jaxtrain.data.lm.token_files import TokenArray, open_tokens
 from jaxtrain.data.lm.token_rows import TokenRows
 from jaxtrain.data.tokens.tokenizer import Tokenizer
@@ -81,7 +75,7 @@ class TokenTask:
     ) -> tuple[Part, Part]:
         if array.columns:
             return _split_matrix(array, array.columns, fraction, seq_len, seed, self._spec.pad_id)
-        size = array.tokens.size
+        (size,) = array.tokens.shape
         cut = int((1 - fraction) * size)
         return (
             windows(array.tokens, 0, cut, seq_len, digest([array.fingerprint, 0, cut])),
@@ -92,7 +86,7 @@ class TokenTask:
 def _split_matrix(
     array: TokenArray, columns: int, fraction: float, seq_len: int, seed: int, pad_id: int | None
 ) -> tuple[Part, Part]:
-    count = array.tokens.size // columns
+    count = array.tokens.shape[0] // columns
     held_out = count_held_out(count, fraction)
     content = [array.fingerprint, columns, pad_id, held_out, seed if held_out else None]
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxtrain.data.loading.batches import Batch, BatchReader
 from jaxtrain.data.loading.collate import check_padding
+from jaxtrain.data.loading.differences import order_differences
 from jaxtrain.data.loading.quotas import Weights, read_schedules
 from jaxtrain.data.loading.samplers import (
     BalancedSampler,
     RandomSampler,
     RoundRobinSampler,
     TaskSampler,
-    order_differences,
     whole_number,
 )
 from jaxtrain.data.loading.sources import Source, source_size

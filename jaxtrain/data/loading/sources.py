@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import numbers
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -103,24 +103,34 @@ def split_by_indices(
 
 def split_by_field(source: Source, field: str) -> dict[str, Subset]:
     """One task for each value of `field`, in order of first appearance. Reads every row once."""
+
+    def rows() -> Iterator[tuple[str, Any]]:
+        for index in range(len(source)):
+            with blame(f"Row {index} could not be read"):
+                row = source[index]
+            yield f"Row {index}", row
+
+    return split_by_indices(source, group_by_field(rows(), field))
+
+
+def group_by_field(rows: Iterable[tuple[str, Any]], field: str) -> dict[str, np.ndarray]:
+    """The row numbers for each value of `field`. Each row comes after its place, for errors."""
     groups: dict[str, array.array[int]] = {}
-    for index in range(len(source)):
-        with blame(f"Row {index} could not be read"):
-            row = source[index]
-        if field not in require_dict(row, f"Row {index}"):
+    for index, (place, row) in enumerate(rows):
+        if field not in require_dict(row, place):
             raise DataError(
-                f"Row {index} has no {field!r} to name its task (it has: {list(row)})."
+                f"{place} has no {field!r} to name its task (it has: {list(row)!r:.200})."
                 + did_you_mean(field, map(str, row))
             )
         value = row[field]
         value = value.item() if getattr(value, "ndim", None) == 0 else value
         if not isinstance(value, str | numbers.Integral):
             raise DataError(
-                f"Row {index} has {value!r:.60} as its {field!r}. "
+                f"{place} has {value!r:.60} as its {field!r}. "
                 "A task is named by a string or a whole number."
             )
         groups.setdefault(str(value), array.array("q")).append(index)
-    return {name: Subset(source, np.array(rows, np.int64)) for name, rows in groups.items()}
+    return {name: np.asarray(indices) for name, indices in groups.items()}
 
 
 class ConcatSource:

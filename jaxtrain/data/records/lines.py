@@ -21,26 +21,31 @@ class Row(NamedTuple):
     value: Any
 
 
-def too_long(path: Path, line: int) -> DataError:
-    """The error for a record that is past the limit."""
-    return DataError(
-        f"{path} line {line} starts a record of over {MAX_RECORD_CHARS:,} characters. Split it, "
-        "or save running text as .txt."
-    )
+def check_length(length: int, path: Path, line: int) -> None:
+    """Raises a DataError if the record that starts at `line` is past the limit."""
+    if length > MAX_RECORD_CHARS:
+        raise DataError(
+            f"{path} line {line} starts a record of over {MAX_RECORD_CHARS:,} characters. Split "
+            "it, or save running text as .txt."
+        )
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Yields lines with their ends. Unlike `str.splitlines`, it never cuts at U+2028."""
+    """Yields lines with their ends. Unlike `str.splitlines`, it never cuts at U+2028.
+
+    Files that were joined keep their byte order marks, and Windows's `copy` ends them with a
+    Ctrl-Z. Both are dropped.
+    """
     start: list[str] = []
     size, number = 0, 1
     for chunk in read_text(path, encoding):
         *ends, rest = chunk.split("\n")
         for end in ends:
-            yield "".join([*start, end, "\n"])
+            check_length(size + len(end), path, number)
+            yield "".join([*start, end, "\n"]).removeprefix("\ufeff")
             start, size, number = [], 0, number + 1
         start.append(rest)
         size += len(rest)
-        if size > MAX_RECORD_CHARS:
-            raise too_long(path, number)
-    if size:
-        yield "".join(start)
+        check_length(size, path, number)
+    if last := "".join(start).removeprefix("\ufeff").removesuffix("\x1a"):
+        yield last

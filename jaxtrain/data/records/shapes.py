@@ -1,18 +1,15 @@
 """Recognises a row's fields as a text, a prompt and its completion, or a chat."""
 
-import datetime
-import json
-import numbers
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from jaxtrain.data.lm.record_text import Record
+from jaxtrain.data.records.fields import Column, fields_of, it_has, plain_name, shown, text_of
+from jaxtrain.data.records.json_files import parse
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.errors import ConfigError
 
-Column = str | int
+Format = Literal["text", "completion", "chat"]
 Shape = Mapping[str, Sequence[Column]]
 """The columns that make up each part of a record."""
 
@@ -37,7 +34,13 @@ _ROLES = {
 }
 _USUAL_NAMES = {name for shape in _SHAPES for names in shape.values() for name in names}
 _USUAL_NAMES |= {"id", "task", "label", "category", "source", "target", "response"}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Record(NamedTuple):
+    """`content` is a string for "text", a prompt and its "completion", or the turns of a "chat"."""
+
+    format: Format
+    content: Any
 
 
 class HasImage(BadRecord):
@@ -48,11 +51,6 @@ class HasImage(BadRecord):
             "has an image, which a language model cannot see. Set `ignore_image: true` to train "
             "on the text alone, or use a recipe of your own."
         )
-
-
-def plain_name(name: Any) -> Column:
-    """A field's name without its case and stray spaces."""
-    return name if isinstance(name, int) else " ".join(name.strip("\ufeff").split()).casefold()
 
 
 def is_usual_name(cell: str) -> bool:
@@ -113,9 +111,9 @@ class Layout:
         Raises:
             BadRecord: The row has no known shape, or a part of it is no text.
         """
-        if isinstance(value, BadRecord):
-            raise value
-        row = _fields(dict(enumerate(value)) if self.by_number and type(value) is list else value)
+        if self.by_number and type(value) is list:
+            value = dict(enumerate(value))
+        row = fields_of(value, _USUAL_NAMES)
         if value and all(isinstance(cell, str) and not cell.strip() for cell in row.values()):
             return None
         if not self.ignore_image and (row.get("image") or row.get("images")):
@@ -123,17 +121,18 @@ class Layout:
         shape = self._match(set(row))
         if shape is None:
             raise BadRecord(self._missing(row))
-        task = "" if self.task_field is None else _text(row, [self.task_field]).strip()
+        task = "" if self.task_field is None else text_of(row, [self.task_field]).strip()
         if self.task_field is not None and not task:
-            raise BadRecord(f"has no {self.task_field!r} to name its task {_has(row)}.")
+            raise BadRecord(f"has no {shown(self.task_field)} to name its task {it_has(row)}.")
         if "messages" in shape:
             return task, Record("chat", self._turns(row, shape))
         columns = shape.get("text") or shape["completion"]
-        if not (scored := _text(row, columns)).strip():
-            raise BadRecord(f"has an empty {columns[0]!r}, so nothing to learn. Fill or remove it.")
+        if not (scored := text_of(row, columns)).strip():
+            name = shown(columns[0])
+            raise BadRecord(f"has an empty {name}, so nothing to learn. Fill or remove it.")
         if "text" in shape:
             return task, Record("text", scored)
-        prompt = _text(row, [*shape["prompt"], *shape.get("input", ())])
+        prompt = text_of(row, [*shape["prompt"], *shape.get("input", ())])
         return task, Record("completion", (prompt, scored))
 
     def _match(self, names: set[Column]) -> Shape | None:
@@ -150,12 +149,12 @@ class Layout:
                 for part, columns in shape.items():
                     for column in () if part in _OPTIONAL else columns:
                         if column not in row:
-                            name = f"column {column}" if self.by_number else repr(column)
-                            return f"has no {name} {_has(row)}. Repair it, or set fields.{part}."
-        return f"has none of {self.describe()} {_has(row)}. {FIELDS_ADVICE}"
+                            name = shown(column)
+                            return f"has no {name} {it_has(row)}. Repair it, or set fields.{part}."
+        return f"has none of {self.describe()} {it_has(row)}. {FIELDS_ADVICE}"
 
     def _turns(self, row: Mapping[Column, Any], shape: Shape) -> list[tuple[str, str]]:
-        system = _text(row, shape.get("system", ()))
+        system = text_of(row, shape.get("system", ()))
         turns = [("system", system)] if system else []
         for column in shape["messages"]:
             turns += map(self._turn, _as_list(row[column], column))
@@ -166,17 +165,18 @@ class Layout:
         return turns
 
     def _turn(self, value: Any) -> tuple[str, str]:
-        turn = _fields(value, "has a turn that is")
-        name = _text(turn, ["role" if "role" in turn else "from"])
+        turn = fields_of(value, _USUAL_NAMES, "has a turn that is")
+        if not (name := text_of(turn, ["role" if "role" in turn else "from"])):
+            raise BadRecord(f"has a turn with no role {it_has(turn)}. Add one.")
         if (role := _ROLES.get(name.strip().casefold())) is None:
             raise BadRecord(f"has the role {name!r:.40}. Use system, user, assistant or tool.")
         key = "content" if "content" in turn else "value"
         if isinstance(turn.get(key), list):
-            parts = [_fields(part, "has a part of a turn that is") for part in turn[key]]
+            parts = [fields_of(part, (), "has a part of a turn that is") for part in turn[key]]
             if not self.ignore_image and any("image" in str(part.get("type")) for part in parts):
                 raise HasImage
-            turn[key] = "".join(_text(part, ["text"]) for part in parts)
-        text = _text(turn, [key])
+            turn[key] = "".join(text_of(part, ["text"]) for part in parts)
+        text = text_of(turn, [key])
         if key not in turn or (role == "assistant" and not text.strip()):
             raise BadRecord(f"has a turn of the {role}'s with no content. Fill or remove it.")
         return role, text
@@ -186,44 +186,8 @@ def _needed(shape: Shape) -> list[Column]:
     return [name for part, names in shape.items() if part not in _OPTIONAL for name in names]
 
 
-def _has(row: Mapping[Column, Any]) -> str:
-    return f"(it has: {', '.join(map(str, row)) or 'nothing':.200})"
-
-
-def _fields(value: Any, subject: str = "is") -> dict[Column, Any]:
-    """The fields that are not null, by plain name."""
-    if not isinstance(value, dict):
-        kind = {list: "a list", type(None): "null"}.get(type(value), "a single value")
-        raise BadRecord(f'{subject} {kind}, not an object of fields such as {{"text": "..."}}.')
-    fields = {}
-    for name, cell in value.items():
-        if cell is not None and cell == cell:  # Tables write a missing number as NaN.
-            if (plain := plain_name(name)) in fields and plain in _USUAL_NAMES:
-                raise BadRecord(f"has two fields named {plain!r}. Rename one.")
-            fields[plain] = cell
-    return fields
-
-
 def _as_list(value: Any, column: Column) -> list[Any]:
-    try:
-        turns = json.loads(value) if isinstance(value, str) else value  # A table's cell.
-    except (ValueError, RecursionError):
-        turns = None
+    turns = parse(value) if isinstance(value, str) else value  # A table's cell.
     if not isinstance(turns, list):
-        raise BadRecord(f"has no list of turns in {column!r}. Write them as a JSON list.")
+        raise BadRecord(f"has no list of turns in {shown(column)}. Write them as a JSON list.")
     return turns
-
-
-def _text(row: Mapping[Column, Any], columns: Sequence[Column]) -> str:
-    """The columns that are not empty, with a blank line between them."""
-    texts = []
-    for column in columns:
-        value = row.get(column, "")
-        if isinstance(value, bool):
-            value = json.dumps(value)
-        elif not isinstance(value, str | numbers.Number | datetime.date):
-            raise BadRecord(f"has a {type(value).__name__} as its {column!r}. Give text.")
-        if _SURROGATE.search(text := str(value)):
-            raise BadRecord(f"has half of a surrogate pair in its {column!r}. Repair the escape.")
-        texts.append(text.replace("\r\n", "\n"))
-    return "\n\n".join(filter(None, texts))

@@ -4,19 +4,23 @@ import collections
 import importlib.util
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.records.fields import plain_name
 from jaxtrain.data.records.lines import MAX_RECORD_CHARS, BadRecord, Row, read_lines
-from jaxtrain.data.records.shapes import FIELDS_ADVICE, Layout, is_usual_name, plain_name
+from jaxtrain.data.records.shapes import FIELDS_ADVICE, Layout, is_usual_name
 from jaxtrain.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 50
+# Excel's way to name the delimiter. Saving the file again can quote the line, or pad it.
+_SEP_LINE = re.compile(r'(?i)"?sep=([^\w\n"])"?[,;\s]*')
 
 
 def _private_csv() -> Any:
@@ -44,15 +48,20 @@ def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> I
     if not "".join(head).strip():
         return
     usual = "\t" if format_suffix(path) == ".tsv" else ","
+    delimiters, skip = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual), 0
+    if named := _SEP_LINE.fullmatch(head[0]):
+        delimiters, skip, head[0] = [named[1]], 1, "\n"
     if layout.by_number:
-        delimiter, width = _regular_delimiter(path, head, usual, layout)
-        skip, header = 0, list[str]()
+        delimiter, width = _regular_delimiter(path, head, delimiters, layout)
+        header, examples = list[str](), [line for line in head if line.strip()]
     else:
-        delimiters = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
         skip, delimiter, header = _find_header(path, head, delimiters, layout, advice)
         width = max(column + 1 for column, name in enumerate(header) if name.strip())
-    # `a, b` in the header shows that the space belongs to the delimiter.
-    is_spaced = bool(header) and head[skip].count(f"{delimiter} ") >= max(width - 1, 1)
+        examples = [head[skip]]
+    # `a, b` in the header, or without one in every line, makes the space part of the delimiter.
+    is_spaced = all(line.count(f"{delimiter} ") >= max(width - 1, 1) for line in examples)
+    is_spaced &= bool(header) or (width > 1 and delimiter != "\t")
+    plain_header = list(map(plain_name, header))
     is_quoted = delimiter != "\t" or _uses_quoting(lines(skip), width)
     rows = _parse(path, lines(skip), skip, delimiter, is_quoted, is_spaced)
     for index, (line, cells) in enumerate(rows):
@@ -65,7 +74,7 @@ def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> I
                 f"{delimiter!r} in quotation marks."
             )
         elif header:
-            if index == 0 or list(map(plain_name, cells)) == list(map(plain_name, header)):
+            if index == 0 or list(map(plain_name, cells)) == plain_header:
                 continue  # The header comes again in files that were joined.
             value = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
         elif index == 0 and all(map(is_usual_name, cells[:width])):
@@ -106,11 +115,14 @@ def _find_header(
 
 
 def _regular_delimiter(
-    path: Path, head: Sequence[str], usual: str, layout: Layout
+    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Layout
 ) -> tuple[str, int]:
-    """The delimiter that gives the most rows the same number of cells, and that number."""
-    found = {}
-    for delimiter in _DELIMITERS:
+    """The delimiter that gives the most rows the same number of cells, and that number.
+
+    The first of `delimiters` is the usual one for the file.
+    """
+    found, usual = {}, delimiters[0]
+    for delimiter in delimiters:
         widths = [len(row) for row in _loosely(head, delimiter) if "".join(row).strip()] or [1]
         ((width, count),) = collections.Counter(widths).most_common(1)
         found[delimiter] = width, count / len(widths) if width > 1 else 0
@@ -145,10 +157,16 @@ def _uses_quoting(lines: Iterator[str], width: int) -> bool:
             raw.clear()
             if '"' not in text:
                 continue
-            quoted = [cell for cell in cells if '"' + cell.replace('"', '""') + '"' in text]
-            is_merged = len(rows) > 1 and all(rows)
-            if is_merged or any('"' in cell and cell not in quoted for cell in cells):
+            if len(rows) > 1 and all(rows):  # Whole rows would be merged.
                 return False
+            quoted, at = [], 0
+            for cell in cells:
+                if text.startswith('"', at):
+                    quoted.append(cell)
+                    at += 2 + cell.count('"')
+                elif '"' in cell:
+                    return False
+                at += len(cell) + 1
             is_needed |= any(mark in cell for cell in quoted for mark in '"\t\n,')
             is_needed |= number == 0 and quoted == cells
     except _csv.Error:
@@ -171,6 +189,11 @@ def _parse(
         except StopIteration:
             return
         except _csv.Error as error:
+            if "field limit" in str(error):
+                raise DataError(
+                    f"{path} line {line} starts a cell of over {MAX_RECORD_CHARS:,} characters. "
+                    "Close its quotation mark, or split it."
+                ) from None
             problem = (
                 f"has a stray quotation mark ({error}). Put the whole cell in quotation marks, "
                 "and double those inside it."

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from jaxtrain.data.cache import cached, digest
+from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import choose_encoding
-from jaxtrain.data.files.paths import file_digest
 from jaxtrain.data.files.text import announce_guess, read_text
 from jaxtrain.errors import DataError
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from jaxtrain import ConfigError, DataError, JSONLSource, TaskLoader
-from jaxtrain.data.images import jsonl_source
+from jaxtrain.data.records import lines as record_lines
 
 RECORDS = [
     {"image": f"in/{n}.png", "prefix": "红\u2028é?", "suffix": str(n), "task": "ab"[n % 2]}
@@ -46,6 +46,9 @@ SAVED = {
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "backslashes": lambda text: text.replace("/", "\\\\"),
+    "a list": lambda text: "[" + text.replace("}\n{", "},\n{") + "]",
+    "joined by copy": lambda text: text + "\x1a",
+    "other case": lambda text: text.replace('"image"', '"Image "'),
     "numbers": lambda text: text.replace('"suffix": "2"', '"suffix": 2'),
 }
 
@@ -78,14 +81,15 @@ def test_any_text_comes_back_as_it_was_written(tmp_path, records):
         ("[1]", "is a list"),
         ('{"image": "a", "prefix": "", "sufix": ""}', "has no 'suffix'.*Did you mean sufix"),
         ('{"image": null}', "has None as its 'image'"),
-        ('{"a": 1, "a": 2}', "cannot be read.*'a' twice"),
+        ('{"a": 1, "a": 2}', "has the key 'a' twice"),
         pytest.param('{"a":' + "[" * 100 + "]" * 100 + "}", "is nested over 100", id="deep"),
+        pytest.param('{"a": ' + "1" * 5000 + "}", "has a number of 5,000 digits", id="digits"),
         pytest.param("[" * 10**5, "is nested over 100", id="deeper"),
-        pytest.param(" " * (1 << 20) + "{}", "is over 1 MB long", id="long"),
+        pytest.param(" " * (1 << 20) + "{}", "starts a record of over", id="long"),
     ],
 )
 def test_a_bad_record_is_named_at_the_start(source, monkeypatch, encoding, line, message):
-    monkeypatch.setattr(jsonl_source, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(record_lines, "MAX_RECORD_CHARS", 1 << 20)
     with pytest.raises(DataError, match=rf"a\.jsonl line 6 {message}"):
         source(f"{lines(RECORDS)}\n{line}\n".encode(encoding))
 
@@ -120,8 +124,12 @@ def test_a_failing_image_or_transform_is_named_with_its_line(source, tmp_path):
 def test_a_changed_file_is_not_read_at_the_old_offsets(source):
     rows = source()
     source(lines(RECORDS[1:]))
-    with pytest.raises(DataError, match="changed while it was in use"):
-        rows[0]
+    assert [rows.record(index) for index in range(4)] == RECORDS
+
+
+def test_an_answer_keeps_its_spelling_and_other_numbers_stay_numbers(source):
+    (row,) = source('{"suffix": 1.50, "box": {"at": [-1, 2.5, 1e3, NaN, true, "7"]}}')
+    assert repr(row) == "{'suffix': '1.50', 'box': {'at': [-1, 2.5, 1000.0, nan, True, '7']}}"
 
 
 def test_splitting_reads_no_image(source, tmp_path):

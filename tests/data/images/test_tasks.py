@@ -58,8 +58,12 @@ def save(folder, form="csv", pixels=PIXELS):
 
 @pytest.mark.parametrize("form", ["csv", "spreadsheet", "jsonl", "txt", "classes"])
 def test_every_way_to_caption_gives_the_same_rows(tmp_path, form):
-    folder = save(tmp_path / "given", form)
+    folder = save(tmp_path / "我的 图片", form)
     (folder / "._0.png").write_bytes(b"left by macOS")
+    (folder / "Thumbs.db").write_bytes(b"left by Windows")
+    for litter in ("__MACOSX", "@eaDir"):
+        (folder / litter).mkdir()
+        (folder / litter / "0.png").write_bytes(b"no picture")
     (folder / "README.txt").write_text("no caption")
     tasks = prepare(folder)
     rows = everything(tasks.train["a"])
@@ -159,6 +163,24 @@ def test_a_second_start_decodes_nothing_and_still_warns(tmp_path, caplog):
         assert prepare(tmp_path / "metadata.csv").fingerprints == first.fingerprints
     assert "4 of the pictures are left out" in caplog.text
     assert "1 of the pictures have an empty caption, such as '1.png'" in caplog.text
+
+
+def test_captions_that_are_not_read_are_named(tmp_path, caplog):
+    (save(tmp_path, "classes") / "README.txt").write_text("no captions")
+    prepare(tmp_path)
+    assert not caplog.text
+    write_csv(tmp_path / "captions.csv", zip(NAMES, CAPTIONS, strict=True))
+    prepare(tmp_path)
+    assert "folders' names, and 1 file(s) are not read, such as 'captions.csv'" in caplog.text
+
+
+def test_a_guessed_encoding_is_said_once_on_every_start(tmp_path, caplog):
+    for file in save(tmp_path, "txt").glob("*.txt"):
+        file.write_text("a café on the corner", "cp1252")
+    for _ in range(2):
+        caplog.clear()
+        assert prepare(tmp_path).captions == ["a café on the corner"]
+        assert caplog.text.count("a guess") == 1 and "6 file(s) are read as cp1252" in caplog.text
 
 
 def test_rows_pickle_as_paths_and_feed_a_loader(tmp_path):

@@ -120,6 +120,26 @@ def test_a_glob_selects_files_but_a_real_name_is_no_glob(tmp_path):
         assert tasks.val == {}
 
 
+@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
+def test_litter_is_left_out_of_a_folder_with_any_name(tmp_path, pattern):
+    for name in [
+        "a.txt",
+        "__MACOSX/a.txt",
+        "._a.txt",
+        "Thumbs.db",
+        "~$a.txt",
+        "$RECYCLE.BIN/a.txt",
+    ]:
+        save(tmp_path / "[全集] 红楼梦" / name, f"in {name}")
+    tokenizer, tasks = prepare(tmp_path / "[全集] 红楼梦" / pattern, val_fraction=0)
+    assert text_of(tasks.train["novel"], tokenizer) == "in a.txt"
+
+
+def test_records_that_notepad_renamed_are_not_taken_for_text_in_silence(tmp_path, caplog):
+    prepare(save(tmp_path / "qa.jsonl.txt", '{"text": "one"}'))
+    assert "qa.jsonl.txt as running text" in caplog.text
+
+
 @pytest.mark.parametrize("kind", ["bpe", "char"])
 @pytest.mark.parametrize(
     ("content", "cause"),

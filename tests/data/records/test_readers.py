@@ -59,6 +59,11 @@ def read(store):
         ("a.csv", f"sep=;\nquestion;answer\n{SEMICOLONS}".encode("utf-8-sig"), {}),
         ("a.csv", f"Q,My A\n{CSV}", {"fields": {"prompt": "q", "completion": "my a"}}),
         ("a.csv", SEMICOLONS, NUMBERED),
+        ("a.csv", f"sep=;\r\n{SEMICOLONS}", NUMBERED),
+        ("a.csv", "SEP=^\nquestion^answer\n" + SEMICOLONS.replace(";", "^"), {}),
+        ("a.csv", SEMICOLONS.replace(";", "; "), NUMBERED),
+        ("a.csv", f'question,answer\n{CSV}\ufeff"question","answer"\n\x1a', {}),
+        ("a.csv", f"question,answer\n{CSV}".replace("\n", "\r").encode("utf-16-le"), {}),
         ("a.csv", f"question,answer\n{CSV}", NUMBERED),
         ("a.tsv", TSV, NUMBERED),
         ("a.tsv", "question\tanswer\n" + SEMICOLONS.replace(";", "\t"), {}),
@@ -69,6 +74,21 @@ def test_every_spelling_gives_the_same_records_and_hash(store, read, name, conte
     assert read(name, content, **keys) == PAIRS
     clean = store("clean.jsonl", JSONL).tasks[""].sha256
     assert store(name, content, **keys).tasks[""].sha256 == clean
+
+
+@pytest.mark.parametrize(
+    ("codec", "pair"),
+    [
+        ("cp1252", ["Où est le café ?", "À côté, pour 2 €"]),
+        ("gbk", ["今天晚上我们去什么地方吃饭？", "我们在家里自己做饭吃。"]),
+        ("shift_jis", ["今日の夜はどこで食べますか。", "うちで表のものを作ります。"]),
+    ],
+)
+def test_a_table_in_a_legacy_encoding_is_read_and_the_guess_said(store, caplog, codec, pair):
+    opened = store("我的 表.csv", f"Question;Answer\r\n{';'.join(pair)}\r\n".encode(codec))
+    opened.announce()
+    assert [record.content for _, record in opened.tasks[""]] == [pair]
+    assert "a guess" in caplog.text
 
 
 def test_parquet_is_read_and_names_its_extra_when_pyarrow_is_missing(read, monkeypatch):
@@ -147,7 +167,10 @@ BAD_LINES = {
     '{"messages": [{"role": "judge", "content": "u"}]}': "role 'judge'",
     '"words"': "not an object",
     '{"text": "t"': "not valid JSON",
-    "[" * 100_000: "nested too deeply",
+    "[" * 100_000: "nested over 100",
+    '{"text": "t", "a": ' + "[" * 100 + "]" * 100 + "}": "nested over 100",
+    '{"text": "a", "text": "b"}': "the key 'text' twice",
+    '{"messages": [{"content": "u"}]}': "no role",
 }
 
 
@@ -174,6 +197,7 @@ def test_bad_records_are_skipped_and_counted_on_request_even_from_the_cache(stor
         ("a.csv", "question,answer,Answer\na,b,c\n", "two columns"),
         ("a.tsv", TSV, "no header .* column numbers"),
         ("a.csv", "question,answer\n", "no usable record"),
+        ("a.csv", b"PK\x03\x04[Content_Types].xml", "Office document.* as CSV"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
         ("a.json", json.dumps(ROWS) * 2, "after the records' end"),
     ],
@@ -184,11 +208,16 @@ def test_a_damaged_file_is_refused(read, name, content, message):
 
 
 @pytest.mark.parametrize("content", ['{"text": "%s"}', '[{"text": "%s"}]'])
-def test_a_record_past_the_limit_is_refused(read, monkeypatch, content):
-    for module in (record_lines, readers):
-        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
+@pytest.mark.parametrize("length", [1000, 200_000])
+def test_a_record_past_the_limit_is_refused(read, monkeypatch, content, length):
+    monkeypatch.setattr(record_lines, "MAX_RECORD_CHARS", 1000)
     with pytest.raises(DataError, match="line 1 starts a record of over"):
-        read("a.jsonl", content % ("x" * 200_000))
+        read("a.jsonl", content % ("x" * length) + "\n")
+
+
+def test_a_quoted_cell_that_never_ends_is_refused_at_the_limit(read):
+    with pytest.raises(DataError, match="line 2 starts a cell of over"):
+        read("a.csv", 'text\n"' + ("x" * (1 << 17) + "\n") * 130)
 
 
 def test_an_image_is_refused_unless_ignored_and_never_just_skipped(read):

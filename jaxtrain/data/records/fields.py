@@ -1,0 +1,68 @@
+"""A row's fields, by names that ignore case and spaces, and their values as text."""
+
+import datetime
+import json
+import numbers
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from jaxtrain.data.records.lines import BadRecord
+
+Column = str | int
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def plain_name(name: Any) -> Column:
+    """A field's name without its case and stray spaces."""
+    return name if isinstance(name, int) else " ".join(name.strip("\ufeff").split()).casefold()
+
+
+def shown(column: Column) -> str:
+    """A field's name or number, for a message."""
+    return f"column {column}" if isinstance(column, int) else repr(column)
+
+
+def it_has(row: Mapping[Any, Any]) -> str:
+    """The names of a row's fields in brackets, for a message."""
+    return f"(it has: {', '.join(map(str, row)) or 'nothing':.200})"
+
+
+def as_object(value: Any, subject: str = "is") -> dict[Any, Any]:
+    """`value` if it is a dict. Raises it if it is a `BadRecord`, and a new one otherwise."""
+    if isinstance(value, BadRecord):
+        raise value
+    if not isinstance(value, dict):
+        kind = {list: "a list", type(None): "null"}.get(type(value), "a single value")
+        raise BadRecord(f'{subject} {kind}, not an object of fields such as {{"text": "..."}}.')
+    return value
+
+
+def fields_of(value: Any, unique: Container[Column], subject: str = "is") -> dict[Column, Any]:
+    """The fields that are not null, by plain name. No two may share a name in `unique`."""
+    fields = {}
+    for name, cell in as_object(value, subject).items():
+        if cell is not None and cell == cell:  # Tables write a missing number as NaN.
+            if (plain := plain_name(name)) in fields and plain in unique:
+                raise BadRecord(f"has two fields named {plain!r}. Rename one.")
+            fields[plain] = cell
+    return fields
+
+
+def text_of(row: Mapping[Column, Any], columns: Sequence[Column]) -> str:
+    """The columns that are not empty, with a blank line between them."""
+    texts = []
+    for column in columns:
+        value = row.get(column, "")
+        if isinstance(value, bool):
+            value = json.dumps(value)
+        elif not isinstance(value, str | numbers.Number | datetime.date):
+            raise BadRecord(f"has a {type(value).__name__} as its {shown(column)}. Give text.")
+        if _SURROGATE.search(text := str(value)):
+            raise BadRecord(
+                f"has half of a surrogate pair in its {shown(column)}, which is not valid "
+                "Unicode. Repair the escape."
+            )
+        texts.append(text.replace("\r\n", "\n"))
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,23 @@
+"""The errors that tasks of every kind share."""
+
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+
+from jaxtrain.errors import ConfigError, DataError, printable
+
+
+def check_tasks(specs: Sized, val_fraction: float) -> None:
+    """Raises a ConfigError if there is no task, or if `val_fraction` is no share of one."""
+    if not 0 <= val_fraction < 1:
+        raise ConfigError(f"data.val_fraction is {val_fraction}. Use 0 or more, and less than 1.")
+    if not specs:
+        raise ConfigError("There is no data. Pass --data PATH, or set data.tasks.")
+
+
+@contextmanager
+def naming(task: str) -> Iterator[None]:
+    """Starts the message of an error with the task that it is about."""
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        raise type(error)(printable(f"tasks.{task}: {error}")) from error
