@@ -40,11 +40,13 @@ def default_callbacks(
     return callbacks
 
 
-def with_essentials(callbacks: Iterable[Callback] | None, has_run_dir: bool) -> list[Callback]:
+def with_essentials(
+    callbacks: Callback | Iterable[Callback] | None, has_run_dir: bool
+) -> list[Callback]:
     """The user's callbacks, with those that every run folder needs."""
     if callbacks is None:
         return default_callbacks() if has_run_dir else [ProgressBar()]
-    chosen = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+    chosen: list[Callback] = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
     if has_run_dir and not any(isinstance(callback, JSONLLogger) for callback in chosen):
         chosen.insert(0, JSONLLogger())
     if has_run_dir and not any(isinstance(callback, ModelCheckpoint) for callback in chosen):
