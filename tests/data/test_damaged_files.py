@@ -123,3 +123,17 @@ def test_any_bytes_give_rows_or_a_clear_error(tmp_path, name):
             assert list(read(path))
 
     check()
+
+
+def test_a_tokenizer_that_makes_its_library_panic_is_a_data_error(tmp_path):
+    broken = {**TOKENIZER, "normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(broken))
+    with pytest.raises(DataError, match=r"is not a tokenizer\.json"):
+        Tokenizer.from_file(tmp_path)
+
+
+def test_a_huge_tokenizer_is_refused_unread(tmp_path):
+    with (tmp_path / "tokenizer.json").open("wb") as file:
+        file.truncate((256 << 20) + 1)
+    with pytest.raises(DataError, match="over 256 MB"):
+        Tokenizer.from_file(tmp_path)

@@ -44,9 +44,9 @@ def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> I
     def lines(skip: int = 0) -> Iterator[str]:
         return itertools.islice(read_lines(path, encoding), skip, None)
 
-    head = list(itertools.islice(lines(), _HEAD_LINES))
-    if not "".join(head).strip():
+    if not any(line.strip() for line in lines()):
         return
+    head = list(itertools.islice(lines(), _HEAD_LINES))
     usual = "\t" if format_suffix(path) == ".tsv" else ","
     delimiters, skip = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual), 0
     if named := _SEP_LINE.fullmatch(head[0]):
@@ -105,7 +105,7 @@ def _find_header(
         if twice := [name for name in layout.used(names) if counts[plain_name(name)] > 1]:
             raise DataError(f"{path} line {skip + 1} has two columns {twice[0]!r}. Rename one.")
         return skip, delimiter, names
-    first = next(line.strip() for line in head if line.strip())
+    first = next((line.strip() for line in head if line.strip()), "")
     if advice:
         raise DataError(f"{path} has no fitting header; it starts with {first!r:.120}. {advice}")
     raise DataError(

@@ -70,7 +70,9 @@ class Tokenizer:
             raise DataError(f"{file} is over 256 MB, too large to be a tokenizer.json.")
         try:
             return cls("".join(read_text(file)), settings)
-        except Exception as error:  # The library raises nothing narrower.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library may panic, and that is no `Exception`.
             raise DataError(
                 f"{file} is not a tokenizer.json that tokenizers {tokenizers.__version__} can "
                 f"read ({error}). Set tokenizer.path to one, or leave it out to train one."

@@ -225,7 +225,15 @@ def test_a_bad_folder_is_explained(tmp_path, form, name, content, message):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"channels": 4}, {"image_size": 0}, {"val_fraction": 1}, {"latent_scale": 2}], ids=str
+    "keys",
+    [
+        {"channels": 4},
+        {"image_size": 0},
+        {"image_size": 2049},
+        {"val_fraction": 1},
+        {"latent_scale": 2},
+    ],
+    ids=str,
 )
 def test_a_wrong_setting_is_named(tmp_path, keys):
     with pytest.raises(ConfigError, match=next(iter(keys))):

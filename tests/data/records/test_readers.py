@@ -196,6 +196,8 @@ def test_bad_records_are_skipped_and_counted_on_request_even_from_the_cache(stor
         ("a.csv", 'question,answer\n"a,b\nc,d\n', "line 2 has a stray quotation mark"),
         ("a.csv", "question,answer,Answer\na,b,c\n", "two columns"),
         ("a.tsv", TSV, "no header .* column numbers"),
+        ("a.csv", "sep=;\n", "no header"),
+        ("a.csv", "\n" * 50 + "question,answer\na,b\n", "no header"),
         ("a.csv", "question,answer\n", "no usable record"),
         ("a.csv", b"PK\x03\x04[Content_Types].xml", "Office document.* as CSV"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
@@ -218,6 +220,12 @@ def test_a_record_past_the_limit_is_refused(read, monkeypatch, content, length):
 def test_a_quoted_cell_that_never_ends_is_refused_at_the_limit(read):
     with pytest.raises(DataError, match="line 2 starts a cell of over"):
         read("a.csv", 'text\n"' + ("x" * (1 << 17) + "\n") * 130)
+
+
+def test_a_task_field_with_too_many_values_is_refused(store):
+    content = "text,id\n" + "".join(f"t,{n}\n" for n in range(1001))
+    with pytest.raises(DataError, match="line 1002 names task number 1,001"):
+        store("a.csv", content, task_field="id")
 
 
 def test_an_image_is_refused_unless_ignored_and_never_just_skipped(read):

@@ -44,3 +44,8 @@ def test_a_prompt_ends_with_the_cue_to_answer():
 def test_a_template_that_misbehaves_is_refused(template, message):
     with pytest.raises(DataError, match=message):
         render_turns({"chat_template": template}, CHAT)
+
+
+def test_a_chat_of_too_many_turns_is_refused():
+    with pytest.raises(DataError, match="1001 turns"):
+        render_turns({"chat_template": ""}, [("user", "a")] * 1001)
