@@ -25,7 +25,7 @@ def loss_fn(model, batch, key):
     """The step sets train or eval mode, seeds the dropout and keeps the batch statistics."""
     logits, labels = model(batch["x"]), batch["label"]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return jaxtrain.Loss(losses, np.ones(len(labels)), {"accuracy": logits.argmax(-1) == labels})
+    return jaxtrain.Loss(losses, metrics={"accuracy": logits.argmax(-1) == labels})
 
 
 def rings(count, seed):

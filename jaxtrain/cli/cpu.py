@@ -17,7 +17,7 @@ _M_ARENA_MAX = -8
 LARGEST_KEPT_MB = 128
 
 # About as many tokens as a core can work on before its activations fall out of cache.
-_TOKENS_PER_DEVICE = 512
+_TOKENS_PER_DEVICE = 1024
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

@@ -16,7 +16,7 @@ from jaxtrain.core.loss import Batch, Loss, LossFn, is_scalar
 from jaxtrain.core.model_def import Parts, named_leaves
 from jaxtrain.core.placement import place_batch, without_text
 from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings, use_mesh
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.core.step import Gradients, Metrics
 
 _MANY_SHAPES = 12
@@ -49,14 +49,9 @@ class _CompiledStep:
         return self._result
 
     def _place_state(self, state: TrainState) -> tuple[TrainState, Mesh | None]:
+        check_state(state)
         if isinstance(state.step, jax.core.Tracer):
             return state, None
-        if isinstance(state.step, jax.Array) and state.step.is_deleted():
-            raise RuntimeError(
-                "This state was donated to an earlier step, and its arrays are gone. Go on with "
-                "the state that the step returned: `state, metrics = step(state, batch)`. To keep "
-                "an old one, copy it first with `jax.tree.map(jnp.copy, state)`."
-            )
         mesh = self._mesh or mesh_of(state)
         scalars = (state.step, state.lr_scale, state.skip_streak)
         on_mesh = all(getattr(getattr(x, "sharding", None), "mesh", None) == mesh for x in scalars)
@@ -64,7 +59,8 @@ class _CompiledStep:
 
     def _place(self, state: TrainState, batch: Batch) -> tuple[TrainState, Batch, Mesh | None]:
         state, mesh = self._place_state(state)
-        batch = without_text(batch)
+        # Such as the tensors of a PyTorch DataLoader.
+        batch = jax.tree.map(lambda x: x.numpy() if hasattr(x, "numpy") else x, without_text(batch))
         maskable = not is_scalar(self._abstract_result(state, batch))
         batch = place_batch(batch, mesh, maskable=maskable)
         shapes = tuple(map(np.shape, jax.tree.leaves(batch)))
@@ -169,10 +165,15 @@ def _jit(function: Callable[..., Any], donate: bool) -> Any:
 
 def _pin(result: Any, layout: TrainState, mesh: Mesh) -> Any:
     """Keeps the state's layout from step to step, and gives every process all of the metrics."""
-    whole = NamedSharding(mesh, PartitionSpec())
+    # One process can read its metrics wherever they lie, and gathering them makes devices wait.
+    whole = NamedSharding(mesh, PartitionSpec()) if mesh.is_multi_process else None
     shardings: Any = whole
     if isinstance(result, Gradients):
         shardings = Gradients(layout.params, layout.model_state, whole)  # type: ignore[arg-type]
     elif isinstance(result, tuple):
         shardings = (layout, whole)
-    return jax.lax.with_sharding_constraint(result, shardings)
+
+    def pin(sharding: Any, part: Any) -> Any:
+        return part if sharding is None else jax.lax.with_sharding_constraint(part, sharding)
+
+    return jax.tree.map(pin, shardings, result, is_leaf=lambda node: node is None)

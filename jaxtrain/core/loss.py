@@ -29,7 +29,8 @@ class Loss:
 
     Attributes:
         total: `[rows]`, each row's summed loss.
-        weight: `[rows]`, each row's weight, such as its number of target tokens.
+        weight: `[rows]`, each row's weight, such as its number of target tokens. By default 1;
+            a scalar `total` and scalar metrics are then means over the rows.
         metrics: for each name, `[rows]` sums over `weight`, or a `(total, weight)` of its own.
         fused_total: a scalar to differentiate in place of `sum(total)`, for kernels that find
             their gradient in the forward pass. The step cannot mask a scalar, so it must
@@ -37,7 +38,7 @@ class Loss:
     """
 
     total: jax.Array
-    weight: jax.Array
+    weight: jax.Array | None = None
     metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fused_total: jax.Array | None = None
 
@@ -89,11 +90,15 @@ def to_sums(result: Any, batch: Batch) -> tuple[jax.Array, RowSums]:
             "mean, or jaxtrain.Loss(total, weight, metrics={...}) to report metrics too."
         )
     real = jnp.ones(rows, bool) if tasks is None else tasks >= 0
-    if isinstance(result, Loss):
-        loss = result
-    else:
-        per_row = jnp.broadcast_to(result, rows) if is_scalar(result) else jnp.asarray(result)
-        loss = Loss(per_row, jnp.ones(rows))
+    loss = result if isinstance(result, Loss) else Loss(jnp.asarray(result))
+    if loss.weight is None:
+
+        def spread(value: Any) -> Any:
+            is_mean = is_scalar(result) and not isinstance(value, tuple) and not np.ndim(value)
+            return jnp.broadcast_to(value, rows) if is_mean else value
+
+        metrics = {name: spread(metric) for name, metric in loss.metrics.items()}
+        loss = Loss(spread(loss.total), jnp.ones(rows), metrics, loss.fused_total)
 
     def by_row(name: str, value: Any) -> jax.Array:
         value = jnp.asarray(value, jnp.float32)

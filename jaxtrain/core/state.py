@@ -1,6 +1,7 @@
 """The immutable state that a training step maps to the next one."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +73,11 @@ class TrainState:
         """
         if ema_decay is not None and not 0 <= ema_decay < 1:
             raise ConfigError(f"ema_decay is {ema_decay}. It must be at least 0 and less than 1.")
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise ConfigError(
+                f"tx is a {type(tx).__name__}. Pass an Optax optimizer, such as optax.adamw(1e-3) "
+                'or jaxtrain.optimizer("adamw", 1e-3).'
+            )
         model_def = describe(model, trainable, freeze)
         parts = model_def.split(model)
         params = _copy(parts.params, at_least=jnp.float32)
@@ -101,7 +107,11 @@ class TrainState:
 
     def sizes(self) -> dict[str, int]:
         """How many numbers are `trained`, and how many `frozen`."""
-        return {"trained": optax.tree.size(self.params), "frozen": optax.tree.size(self.frozen)}
+        # Not `optax.tree.size`, which is deprecated for the bare shapes that `inspect` has.
+        return {
+            name: sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+            for name, tree in (("trained", self.params), ("frozen", self.frozen))
+        }
 
     @property
     def model(self) -> Any:
@@ -114,8 +124,25 @@ class TrainState:
         return self._model_with(self.params if self.ema is None else self.ema)
 
     def _model_with(self, params: Tree) -> Any:
+        check_state(self)
         parts = Parts(params, self.frozen, self.model_state)
         return self.model_def.merge(parts, jax.random.wrap_key_data(self.key), train=False)
+
+
+def check_state(state: Any) -> None:
+    """Explains the two usual ways of passing something other than a live `TrainState`."""
+    if not isinstance(state, TrainState):
+        raise TypeError(
+            f"The state is a {type(state).__name__}. Make one with jaxtrain.TrainState.create("
+            "model, tx), and unpack each step's result: `state, metrics = step(state, batch)`."
+        )
+    step = state.step
+    if isinstance(step, jax.Array) and not isinstance(step, jax.core.Tracer) and step.is_deleted():
+        raise RuntimeError(
+            "This state was donated to an earlier step, and its arrays are gone. Go on with "
+            "the state that the step returned: `state, metrics = step(state, batch)`. To keep "
+            "an old one, copy it first with `jax.tree.map(jnp.copy, state)`."
+        )
 
 
 def _copy(tree: Tree, at_least: Any = None) -> Tree:

@@ -1,6 +1,7 @@
 """The training and evaluation steps: pure functions of a state and a batch."""
 
 import inspect
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxtrain.core.loss import Batch, LossFn, RowSums, to_sums
 from jaxtrain.core.model_def import Parts, Tree
 from jaxtrain.core.optimizers import logged_rate
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.tuning import either
 
 Metrics = dict[str, Any]
 _TRAINING, _EVALUATION = 0, 1
@@ -93,6 +95,12 @@ def compute_gradients(
             parts = Parts(params, frozen, model_state)
             model, result = call_loss(state, parts, rows, key, loss_fn, train=True)
             total, sums = to_sums(result, rows)
+            if type(total) is not type(jax.tree.leaves(params)[0]):  # It is not differentiated.
+                warnings.warn(
+                    "The loss does not depend on the trained parameters, so nothing will learn. "
+                    "Compute it with loss_fn's first argument, not with a model from outside.",
+                    stacklevel=1,
+                )
             changed = state.model_def.split(model).model_state
             return total, (_cast_like(changed, model_state), sums)
 
@@ -126,29 +134,27 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
     # The norm is taken again because the caller may have replaced the gradients.
     finite = jnp.isfinite(metrics["loss"] + metrics["weight"] + optax.tree.norm(grads))
     empty = metrics["weight"] == 0
-
-    tx = optax.with_extra_args_support(state.tx)
-    updates, opt_state = tx.update(grads, state.opt_state, state.params, step=state.step)
-    params = optax.apply_updates(state.params, optax.tree.scale(state.lr_scale, updates))
-    params, opt_state_kept, model_state, ema = optax.tree.where(
-        finite & ~empty,
-        (params, opt_state, model_state, _average(state, params)),
-        (state.params, state.opt_state, state.model_state, state.ema),
-    )
     streak = jnp.where(empty, state.skip_streak, jnp.where(finite, 0, state.skip_streak + 1))
 
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
-    if (rate := logged_rate(opt_state)) is not None:
-        metrics["lr"] = rate * state.lr_scale
-    state = state.replace(
-        step=state.step + 1,
-        params=params,
-        model_state=model_state,
-        opt_state=opt_state_kept,
-        ema=ema,
-        skip_streak=streak,
-    )
-    return state, metrics
+    if logged_rate(state.opt_state) is not None:
+        # A skipped step has a rate too. The compiler drops the rest of this call.
+        metrics["lr"] = state.lr_scale * logged_rate(_updated(state, grads, model_state).opt_state)
+    state = either(finite & ~empty, _updated, _unchanged, state, grads, model_state)
+    return state.replace(step=state.step + 1, skip_streak=streak), metrics
+
+
+@jax.jit  # Traced once for both uses.
+def _updated(state: TrainState, grads: Tree, model_state: Tree) -> TrainState:
+    tx = optax.with_extra_args_support(state.tx)
+    updates, opt_state = tx.update(grads, state.opt_state, state.params, step=state.step)
+    params = optax.apply_updates(state.params, optax.tree.scale(state.lr_scale, updates))
+    opt_state, ema = _cast_like(opt_state, state.opt_state), _average(state, params)
+    return state.replace(params=params, model_state=model_state, opt_state=opt_state, ema=ema)
+
+
+def _unchanged(state: TrainState, *_: Any) -> TrainState:
+    return state
 
 
 def eval_step(
@@ -180,7 +186,15 @@ def call_loss(
     """Assembles the model and calls `loss_fn`. Gives the model, as the call left it, too."""
     streams_key, loss_key = jax.random.split(key)
     model = state.model_def.merge(parts, streams_key, train=train)
-    mode = {"train": train} if "train" in inspect.signature(loss_fn).parameters else {}
+    signature = inspect.signature(loss_fn)
+    mode = {"train": train} if "train" in signature.parameters else {}
+    try:
+        signature.bind(model, batch, loss_key, **mode)
+    except TypeError:
+        raise TypeError(
+            f"loss_fn takes ({', '.join(signature.parameters)}). It must take (model, batch, key), "
+            "even if it draws nothing from the key."
+        ) from None
     return model, loss_fn(model, batch, loss_key, **mode)
 
 

@@ -7,11 +7,21 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.core import tuning
+
 Rotation = tuple[jax.Array, jax.Array]
+
+
+@jax.checkpoint
+def gelu(x: jax.Array) -> jax.Array:
+    """Exact GELU. `jax.nn.gelu` goes through `erfc`, which costs three times as much as `erf`."""
+    wide = x.astype(jnp.float32)
+    return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swiglu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": gelu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
@@ -34,7 +44,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(kernel.shape[1]), tensor_axis=bias_axis) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x @ self.kernel[...]
+        y = tuning.linear(x, self.kernel[...])
         if self.lora_scale:
             a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
             y += (self.lora_scale * (x @ a)) @ b

@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from jaxtrain.core import tuning
 from jaxtrain.core.loss import Loss
 from jaxtrain.core.sharding import current_mesh
 from jaxtrain.models.transformer import Transformer
 
-# A chunk holds about this many logits, but enough positions to keep its products efficient.
-# A CPU wants it in cache. Accelerators want few chunks, as each sums a gradient over the devices.
-_CHUNK_LOGITS = 2**23
-_CHUNK_LOGITS_PER_ACCELERATOR = 2**28
+# A chunk has enough positions to keep its products efficient, however many logits that makes.
 _MIN_CHUNK = 64
 
 
@@ -45,9 +43,8 @@ def language_model_loss(
         mask &= batch["task_id"][:, None] >= 0
     weights = mask.astype(jnp.float32)
     targets = jnp.where(mask, batch["targets"], 0)
-    budget, mesh = _CHUNK_LOGITS, current_mesh()
-    if jax.default_backend() != "cpu":
-        budget = _CHUNK_LOGITS_PER_ACCELERATOR * (1 if mesh is None else mesh.size)
+    mesh = current_mesh()
+    budget = tuning.logits_per_device() * (1 if mesh is None else mesh.size)
     chunk = max(_MIN_CHUNK, budget // (len(mask) * model.config.vocab_size))
     total, rows, correct = cross_entropy(hidden, model.output_matrix(), targets, weights, chunk)
     return Loss(rows, weights.sum(1), {"accuracy": correct} if accuracy else {}, total)
@@ -113,13 +110,16 @@ def _sweep(
     rows, length, width = hidden.shape
     count = -(-length // chunk)
     size = -(-length // count)
+    # Each replica sums its own gradient, so that the devices meet once, and not for each chunk.
+    mesh = current_mesh()
+    replicas = 1 if mesh is None or rows % mesh.shape["data"] else mesh.shape["data"]
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
     def to_chunks(x: jax.Array) -> jax.Array:
         # Chunks cut across positions, so the rows stay on the devices that hold them.
         x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
         x = x.reshape(rows, count, size, -1).swapaxes(0, 1)
-        return x.reshape(count, rows * size, -1)
+        return x.reshape(count, replicas, rows // replicas * size, -1)
 
     def score(d_matrix: jax.Array | None, inputs: tuple) -> tuple[jax.Array | None, tuple]:
         h, target, weight = inputs
@@ -134,12 +134,13 @@ def _sweep(
             return None, (*sums, None)
         is_target = jnp.arange(matrix.shape[1]) == target
         d_logits = (odds * (weight / mass) - jnp.where(is_target, weight, 0)).astype(h.dtype)
-        return d_matrix + product(h.T, d_logits), (*sums, product(d_logits, matrix.T))
+        d_matrix += product(tuning.transposed(h), d_logits)
+        return d_matrix, (*sums, product(d_logits, matrix.T))
 
-    start = jnp.zeros_like(matrix, jnp.float32) if gradients else None
+    start = jnp.zeros_like(matrix, jnp.float32, (replicas, *matrix.shape)) if gradients else None
     chunks = to_chunks(hidden), to_chunks(targets), to_chunks(weights)
     d_matrix, (nats, hits, d_hidden) = jax.lax.scan(score, start, chunks)
     if gradients:
         d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
-        d_hidden = d_hidden.reshape(rows, -1, width)[:, :length]
+        d_hidden, d_matrix = d_hidden.reshape(rows, -1, width)[:, :length], d_matrix.sum(0)
     return nats.sum(0), hits.sum(0), (d_hidden, d_matrix)

@@ -16,7 +16,7 @@ from jaxtrain.core.compile import make_eval_step, make_train_step
 from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.optimizers import logged_rate
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.data.loading.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes, run_folder
@@ -90,6 +90,7 @@ class Trainer:
         max_skipped: int = 5,
         perplexity: bool = True,
     ) -> None:
+        check_state(state)
         validation = val_loader.values() if isinstance(val_loader, Mapping) else [val_loader]
         for given in (loader, *filter(None, validation)):
             if not isinstance(given, TaskLoader):

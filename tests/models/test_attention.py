@@ -26,7 +26,10 @@ def with_gradients(function, q, k, v, cotangent):
         (7, 4, False, False),
         (16, 4, True, False),
         (15, 2, True, True),
+        (30, 1, True, True),
+        (30, 2, False, True),
         (43, 2, True, True),
+        (43, 4, True, False),
         (43, 1, False, False),
         (43, 4, False, True),
     ],
@@ -47,11 +50,12 @@ def test_values_and_gradients_equal_jax_attention(length, kv_heads, causal, pack
         np.testing.assert_allclose(a, b, atol=1e-5)
 
 
-def test_bfloat16_stays_bfloat16_and_near_float32():
+@pytest.mark.parametrize("length", [20, 43])
+def test_bfloat16_stays_bfloat16_and_near_float32(length):
     def blocked(*qkv):
         return attention(*qkv, causal=True, block=8)
 
-    arrays = inputs(43, 2)
+    arrays = inputs(length, 2)
     halves = with_gradients(blocked, *(x.astype(jnp.bfloat16) for x in arrays))
     for half, full in zip(halves, with_gradients(blocked, *arrays), strict=True):
         assert half.dtype == jnp.bfloat16

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import html
+import importlib.util
 import io
 import os
 import re
 import struct
+import sys
 import time
 import zlib
 from collections.abc import Mapping
@@ -149,10 +152,26 @@ class TensorBoardLogger(Logger):
 
 def _record(fields: Mapping[str, Any]) -> bytes:
     """An event as a TFRecord. tensorboardX's `RecordWriter` cannot append to a file."""
-    # Not at the top: tensorboardX imports PyTorch if that is installed, which takes seconds.
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
-
-    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    event, masked_crc32c = _file_format()
+    data = event(wall_time=time.time(), **fields).SerializeToString()
     parts = struct.pack("<Q", len(data)), data
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+@functools.cache
+def _file_format() -> tuple[Any, Any]:
+    """tensorboardX's `Event` and checksum, without running the package's `__init__`.
+
+    That imports PyTorch if it is installed, which takes seconds and 200 MB.
+    """
+    spec = None if "tensorboardX" in sys.modules else importlib.util.find_spec("tensorboardX")
+    if spec:
+        sys.modules["tensorboardX"] = importlib.util.module_from_spec(spec)
+    try:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+    finally:
+        if spec:  # The user's own import must find the whole package.
+            for name in [name for name in sys.modules if name.split(".")[0] == "tensorboardX"]:
+                del sys.modules[name]
+    return Event, masked_crc32c

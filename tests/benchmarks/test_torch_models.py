@@ -2,16 +2,18 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.step_time import named_weights
+from benchmarks.versus_torch.job import fixed_noise, fixed_noise_loss, named_weights
 from jaxtrain.core.compile import make_train_step
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.state import TrainState
+from jaxtrain.models.diffusion_transformer import DiffusionTransformer
 from jaxtrain.models.lm_loss import language_model_loss
 from jaxtrain.models.transformer import Transformer, TransformerConfig
 
 torch = pytest.importorskip("torch")
 
-from benchmarks.torch_model import TorchTransformer, make_torch_step  # noqa: E402
+from benchmarks.versus_torch import torch_diffusion, torch_lm  # noqa: E402
+from benchmarks.versus_torch.torch_step import make_torch_step  # noqa: E402
 
 GPT2 = {"positions": "learned", "norm": "layernorm", "activation": "gelu", "bias": True}
 LLAMA = {"num_kv_heads": 2, "tie_embeddings": False}
@@ -25,7 +27,7 @@ def twins(length, std, **shape):
         lambda x: jax.device_put(rng.normal(x.ndim == 1, std, x.shape).astype("f")),
         jax.eval_shape(lambda: Transformer(config, jax.random.key(0))),
     )
-    return model, TorchTransformer(config, named_weights(model))
+    return model, torch_lm.TorchTransformer(config, named_weights(model))
 
 
 @pytest.fixture(autouse=True)
@@ -38,16 +40,17 @@ def one_torch_thread():
 
 
 # The longer rows take the blocked path through attention.
-@pytest.mark.parametrize(("shape", "length"), [(GPT2, 24), (LLAMA, 259)], ids=["gpt2", "llama"])
+@pytest.mark.parametrize(("shape", "length"), [(GPT2, 24), (LLAMA, 515)], ids=["gpt2", "llama"])
 def test_fifty_steps_match_pytorch(shape, length):
     model, twin = twins(length, 0.1, **shape)
     state = TrainState.create(model, optimizer("adamw", schedule="constant", **SETTINGS))
-    step, torch_step = make_train_step(language_model_loss), make_torch_step(twin, **SETTINGS)
+    step = make_train_step(language_model_loss)
+    torch_step = make_torch_step(twin, torch_lm.language_model_loss, **SETTINGS)
     rng = np.random.default_rng(0)
     ours, theirs = [], []
     for _ in range(50):
-        text = (rng.integers(1, 3, (4, length + 1)).cumsum(1) % 50).astype(np.int32)
-        mask = rng.random((4, length)) < 0.8
+        text = (rng.integers(1, 3, (2, length + 1)).cumsum(1) % 50).astype(np.int32)
+        mask = rng.random((2, length)) < 0.8
         batch = {"inputs": text[:, :-1], "targets": text[:, 1:], "mask": mask}
         state, metrics = step(state, batch)
         ours.append(float(metrics["loss"]))
@@ -68,3 +71,22 @@ def test_the_other_options_give_pytorchs_logits(shape):
     tokens = np.random.default_rng(0).integers(0, 50, (2, 12))
     expected = twin(torch.from_numpy(tokens)).detach()
     np.testing.assert_allclose(jax.jit(lambda m: m(tokens))(model), expected, atol=1e-4)
+
+
+def test_the_denoiser_gives_pytorchs_loss():
+    config = TransformerConfig(1, 3, d_model=16, num_heads=2, num_layers=1, d_ff=24, qk_norm=True)
+    sizes = {"shape": (6, 6, 2), "patch_size": 2, "unconditional": {}, "text_width": 5}
+    rng = np.random.default_rng(0)
+    model = jax.tree.map(
+        lambda x: jax.device_put(rng.normal(0, 0.4, x.shape).astype("f")),
+        jax.eval_shape(lambda: DiffusionTransformer(config, jax.random.key(0), **sizes)),
+    )
+    batch = {
+        "latents": rng.standard_normal((2, 6, 6, 2), "f"),
+        "text_embeddings": rng.standard_normal((2, 3, 5), "f"),
+        "text_mask": np.array([[1, 1, 1], [1, 0, 0]], bool),
+    }
+    tensors = {name: torch.tensor(x.copy()) for name, x in (batch | fixed_noise(batch)).items()}
+    twin = torch_diffusion.TorchDenoiser(config, named_weights(model))
+    expected = torch_diffusion.flow_loss(twin, tensors).item()
+    assert jax.jit(fixed_noise_loss)(model, batch, None).mean() == pytest.approx(expected, 1e-5)

@@ -1,0 +1,67 @@
+"""`jax_side MODE FOLDER ARGUMENTS` is `jaxtrain train ARGUMENTS` with one more callback.
+
+`trainer` lets the real loop run, and only holds it up between turns. `bare` leaves the loop at its
+start, and calls the compiled step itself. `check` writes the job to FOLDER for PyTorch, and then
+trains with nothing random.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.versus_torch import turns
+
+if __name__ == "__main__":  # The callback's module is imported later, once JAX is set up.
+    from jaxtrain.main import main
+
+    mode, folder, *arguments = sys.argv[1:]
+    target = f"target: '{__package__}.jax_side:take_turns'"
+    own = f"mode: {mode}, folder: '{folder}', replies: {turns.keep_stdout_for_replies()}"
+    sys.exit(main([*arguments, f"callbacks=[{{{target}, {own}}}]"]))
+
+
+def take_turns(mode: str, folder: str, replies: int) -> Any:
+    """The callback."""
+    import jax
+
+    import jaxtrain
+    from benchmarks.versus_torch import job
+    from jaxtrain.core.placement import place_batch
+
+    def product() -> Callable[[], Any]:
+        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        x = jax.random.normal(jax.random.key(0), (job.product_size(),) * 2, dtype)
+        return lambda: (x @ x).block_until_ready()
+
+    latest: dict[str, Any] = {}
+    server = turns.serve(
+        replies,
+        lambda: float(jax.block_until_ready(latest)["loss"]),
+        lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        product,
+    )
+
+    class Turns(jaxtrain.Callback):
+        def on_train_begin(self, trainer: jaxtrain.Trainer) -> None:
+            if mode == "check":
+                job.export(trainer, Path(folder))
+            if mode == "bare":
+                self.run_bare(trainer)
+
+        def on_train_batch_end(self, trainer: jaxtrain.Trainer, metrics: dict[str, Any]) -> None:
+            latest["loss"] = metrics["loss"]
+            next(server)
+
+        def run_bare(self, trainer: jaxtrain.Trainer) -> None:
+            rows = map(trainer.loader.batch, range(trainer.total_steps))
+            batches = [place_batch(batch, trainer.mesh, maskable=True) for batch in rows]
+            state = trainer.state
+            step = trainer.train_step.trace(state, batches[0]).lower().compile()
+            for batch in itertools.cycle(batches):
+                state, metrics = step(state, batch)
+                latest["loss"] = metrics["loss"]
+                next(server)
+
+    return Turns()

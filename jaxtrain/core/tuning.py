@@ -1,0 +1,64 @@
+"""Every choice in the step and the models that depends on the kind of device.
+
+None of them changes a result by more than rounding. Settings of the whole process, such as the
+number of CPU devices, are in `cli/cpu.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+
+def on_cpu() -> bool:
+    """Whether the program being traced will run on a CPU."""
+    return jax.default_backend() == "cpu"
+
+
+def attention_block() -> int:
+    """How many positions portable attention takes at a time. A CPU wants their scores in cache."""
+    return 128 if on_cpu() else 256
+
+
+def logits_per_device() -> int:
+    """About how many logits the language model's loss holds at a time."""
+    return 2**22 if on_cpu() else 2**28
+
+
+def transposed(x: jax.Array) -> jax.Array:
+    """`x.mT`, for the left side of a matrix product.
+
+    XLA would fold the transposition into the product. Its quick CPU kernels do not take that form,
+    and the others need up to twice as long, so there the transpose is written out.
+    """
+    return jax.lax.optimization_barrier(x.mT) if on_cpu() else x.mT
+
+
+def linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x @ kernel`, whose kernel gradient uses `transposed` unless `x` is the wider side."""
+    pays = on_cpu() and x.ndim == 2 and x.dtype == kernel.dtype and len(kernel) <= kernel.shape[1]
+    # Under `shard_map`, a hand-written gradient would have to sum over the replicas itself.
+    is_manual = jax.sharding.get_abstract_mesh().manual_axes
+    return _linear(x, kernel) if pays and not is_manual else x @ kernel
+
+
+@jax.custom_vjp
+def _linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return x @ kernel
+
+
+_linear.defvjp(
+    lambda x, kernel: (x @ kernel, (x, kernel)),
+    lambda saved, d_out: (d_out @ saved[1].T, transposed(saved[0]) @ d_out),
+)
+
+
+def either(which: jax.Array, if_true: Callable, if_false: Callable, *arguments: Any) -> Any:
+    """`if_true(*arguments) if which else if_false(*arguments)`, for a traced `which`.
+
+    A branch lets a CPU update arrays in place. On a GPU it would make the host wait for `which`.
+    """
+    if on_cpu():
+        return jax.lax.cond(which, if_true, if_false, *arguments)
+    return optax.tree.where(which, if_true(*arguments), if_false(*arguments))

@@ -1,0 +1,181 @@
+"""The forward and backward passes of portable attention, for short rows and for long ones.
+
+Arrays are head-major, `[batch, kv_heads, length * group, head_dim]`, where the `group` query heads
+that share a key head lie in neighbouring rows. Every product is then a plain batched matrix
+product. Queries come scaled. `segments` is `[batch, length]`, or None.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.core.tuning import transposed
+
+# Finite, so that a block in which a query sees no key gives no NaN.
+_HIDDEN = -1e30
+
+
+def scores(q: jax.Array, k: jax.Array, visible: jax.Array | None) -> jax.Array:
+    """Float32 `[batch, kv_heads, queries * group, keys]`; `visible` is `[batch, queries, keys]`."""
+    raw = _pairs(q, k)
+    if visible is None:
+        return raw
+    group = q.shape[2] // visible.shape[1]
+    return jnp.where(jnp.repeat(visible, group, axis=1)[:, None], raw, _HIDDEN)
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum("bhij,bhjk->bhik", a, b, preferred_element_type=jnp.float32)
+
+
+def _pairs(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The dot product of each row of `a` with each row of `b`."""
+    return jnp.einsum("bhid,bhjd->bhij", a, b, preferred_element_type=jnp.float32)
+
+
+def _visible(
+    causal: bool, segments: jax.Array | None, queries: tuple, keys: tuple
+) -> jax.Array | None:
+    """Bool `[batch or 1, queries, keys]` for two `(start, size)` spans; None if all are."""
+    q_index, k_index = (start + jnp.arange(size) for start, size in (queries, keys))
+    earlier = (k_index <= q_index[:, None])[None] if causal else None
+    if segments is None:
+        return earlier
+    q_ids, k_ids = (jax.lax.dynamic_slice_in_dim(segments, *span, 1) for span in (queries, keys))
+    same = q_ids[:, :, None] == k_ids[:, None, :]
+    return same if earlier is None else same & earlier
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def by_strips(
+    causal: bool, size: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> jax.Array:
+    """Attention for `size` queries at a time, each strip against the keys that it may see.
+
+    The weights are kept for the backward pass, which is quick, but quadratic in memory.
+    """
+    return _strips_forward(causal, size, q, k, v, segments)[0]
+
+
+def _strips(causal: bool, size: int, q: jax.Array, k: jax.Array) -> list[tuple[int, slice, int]]:
+    """For each strip: its first position, its rows of `q`, and how many keys it sees."""
+    length, group = k.shape[2], q.shape[2] // k.shape[2]
+    if not causal:
+        return [(0, slice(None), length)]
+    spans = [(start, min(start + size, length)) for start in range(0, length, size)]
+    return [(start, slice(start * group, end * group), end) for start, end in spans]
+
+
+def _strips_forward(
+    causal: bool, size: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> tuple[jax.Array, tuple]:
+    outs, weights, masses = [], [], []
+    for start, rows, end in _strips(causal, size, q, k):
+        visible = _visible(causal, segments, (start, end - start), (0, end))
+        strip = scores(q[:, :, rows], k[:, :, :end], visible)
+        strip = jnp.exp(strip - strip.max(-1, keepdims=True))
+        masses.append(strip.sum(-1, keepdims=True))
+        weights.append(strip.astype(v.dtype))
+        outs.append(_product(weights[-1], v[:, :, :end]) / masses[-1])
+    out = jnp.concatenate(outs, 2).astype(q.dtype)
+    return out, (q, k, v, out, weights, jnp.concatenate(masses, 2))
+
+
+def _strips_backward(causal: bool, size: int, saved: tuple, d_out: jax.Array) -> tuple:
+    q, k, v, out, weights, mass = saved
+    d_out = (d_out / mass).astype(v.dtype)
+    mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    d_q, d_k, d_v = [], [], []
+    for (_, rows, end), strip in zip(_strips(causal, size, q, k), weights, strict=True):
+        d_weights = _pairs(d_out[:, :, rows], v[:, :, :end])
+        d_scores = (strip * (d_weights - mean[:, :, rows])).astype(q.dtype)
+        unseen = [(0, 0)] * 3 + [(0, k.shape[2] - end)]
+        d_q.append(_product(d_scores, k[:, :, :end]))
+        d_k.append(jnp.pad(_product(transposed(q[:, :, rows]), d_scores), unseen))
+        d_v.append(jnp.pad(_product(transposed(d_out[:, :, rows]), strip), unseen))
+    d_k, d_v = (functools.reduce(jnp.add, parts).mT.astype(k.dtype) for parts in (d_k, d_v))
+    return jnp.concatenate(d_q, 2).astype(q.dtype), d_k, d_v, None
+
+
+by_strips.defvjp(_strips_forward, _strips_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def by_blocks(
+    causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> jax.Array:
+    """FlashAttention's algorithm, on `q`, `k` and `v` with a leading axis of blocks.
+
+    The backward pass computes each block's weights again, so memory is linear in length. Both
+    passes are loops, which keeps compile time independent of length.
+    """
+    return _blocks_forward(causal, q, k, v, segments)[0]
+
+
+def _blocks_forward(
+    causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
+) -> tuple[jax.Array, tuple]:
+    size = k.shape[-2]
+
+    def query_block(inputs: tuple) -> tuple[jax.Array, jax.Array]:
+        i, queries = inputs
+
+        def add_keys(j: jax.Array, carry: tuple, on_diagonal: bool = False) -> tuple:
+            out, peak, mass = carry
+            visible = _visible(False, segments, (i * size, size), (j * size, size))
+            if on_diagonal:
+                earlier = np.tri(size, dtype=bool)[None]
+                visible = earlier if visible is None else visible & earlier
+            block = scores(queries, k[j], visible)
+            new_peak = jnp.maximum(peak, block.max(-1, keepdims=True))
+            weights, fade = jnp.exp(block - new_peak), jnp.exp(peak - new_peak)
+            out = out * fade + _product(weights.astype(v.dtype), v[j])
+            return out, new_peak, mass * fade + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros_like(queries, jnp.float32)
+        carry = zeros, zeros[..., :1] + _HIDDEN, zeros[..., :1]
+        carry = jax.lax.fori_loop(0, i if causal else len(k), add_keys, carry)
+        out, peak, mass = add_keys(i, carry, on_diagonal=True) if causal else carry
+        return (out / mass).astype(q.dtype), peak + jnp.log(mass)
+
+    out, log_mass = jax.lax.map(query_block, (jnp.arange(len(q)), q))
+    return out, (q, k, v, segments, out, log_mass)
+
+
+def _blocks_backward(causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
+    # Blocks are `[keys, queries]` here, so that no product has a transposed left side.
+    q, k, v, segments, out, log_mass = saved
+    size, group = k.shape[-2], q.shape[-2] // k.shape[-2]
+    mean = (d_out.astype(jnp.float32) * out).sum(-1)[..., None, :]
+    log_mass = log_mass.mT
+
+    def key_block(d_q: jax.Array, inputs: tuple) -> tuple[jax.Array, tuple]:
+        j, keys, keys_transposed, values = inputs
+
+        def add_queries(i: jax.Array, carry: tuple) -> tuple:
+            d_q, d_k, d_v = carry
+            block = _pairs(keys, q[i])
+            visible = _visible(causal, segments, (i * size, size), (j * size, size))
+            if visible is not None:
+                block = jnp.where(jnp.repeat(visible.mT, group, axis=2)[:, None], block, _HIDDEN)
+            weights = jnp.exp(block - log_mass[i])
+            d_scores = (weights * (_pairs(values, d_out[i]) - mean[i])).astype(q.dtype)
+            return (
+                d_q.at[i].add(_product(keys_transposed, d_scores)),
+                d_k + _product(d_scores, q[i]),
+                d_v + _product(weights.astype(v.dtype), d_out[i]),
+            )
+
+        zeros = jnp.zeros_like(keys, jnp.float32)
+        start = d_q, zeros, zeros
+        d_q, d_k, d_v = jax.lax.fori_loop(j if causal else 0, len(q), add_queries, start)
+        return d_q, (d_k.astype(k.dtype), d_v.astype(v.dtype))
+
+    blocks = jnp.arange(len(k)), k, k.mT, v
+    d_q, (d_k, d_v) = jax.lax.scan(key_block, jnp.zeros_like(q.mT, jnp.float32), blocks)
+    return d_q.mT.astype(q.dtype), d_k, d_v, None
+
+
+by_blocks.defvjp(_blocks_forward, _blocks_backward)

@@ -1,0 +1,34 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxtrain.core import tuning
+
+
+@pytest.fixture(params=[True, False], ids=["cpu", "accelerator"])
+def on_cpu(request, monkeypatch):
+    monkeypatch.setattr(tuning, "on_cpu", lambda: request.param)
+    return request.param
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 3), (3, 7), (7, 3)])
+def test_linear_has_the_value_and_gradients_of_a_plain_product(on_cpu, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, kernel, d_out = (
+        rng.normal(size=shape).astype("f")
+        for shape in ((5, inputs), (inputs, outputs), (5, outputs))
+    )
+    out, backward = jax.vjp(tuning.linear, x, kernel)
+    expected = x @ kernel, d_out @ kernel.T, x.T @ d_out
+    for found, wanted in zip((out, *backward(d_out)), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("which", [True, False])
+def test_either_takes_one_side_whole_and_branches_only_on_a_cpu(on_cpu, which):
+    def choose(which, x):
+        return tuning.either(which, lambda x: {"x": x + 1}, lambda x: {"x": x * jnp.nan}, x)
+
+    np.testing.assert_array_equal(jax.jit(choose)(which, 2.0)["x"], 3 if which else np.nan)
+    assert ("cond" in str(jax.make_jaxpr(choose)(which, 2.0))) == on_cpu
