@@ -1,5 +1,6 @@
 """Moves a host batch onto the devices."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,7 +91,11 @@ def _pad(batch: Batch, extra: int) -> Batch:
 
 
 def _sharding(mesh: Mesh, leaf: Any, split: bool) -> NamedSharding:
-    by_rows = split and np.ndim(leaf) > 0
+    return _layout(mesh, split and np.ndim(leaf) > 0)
+
+
+@functools.cache
+def _layout(mesh: Mesh, by_rows: bool) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(ROW_AXES) if by_rows else PartitionSpec())
 
 

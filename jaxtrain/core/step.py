@@ -139,7 +139,8 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
     if logged_rate(state.opt_state) is not None:
         # A skipped step has a rate too. The compiler drops the rest of this call.
-        metrics["lr"] = state.lr_scale * logged_rate(_updated(state, grads, model_state).opt_state)
+        rate: Any = logged_rate(_updated(state, grads, model_state).opt_state)
+        metrics["lr"] = rate * state.lr_scale
     state = either(finite & ~empty, _updated, _unchanged, state, grads, model_state)
     return state.replace(step=state.step + 1, skip_streak=streak), metrics
 

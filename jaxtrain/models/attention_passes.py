@@ -43,7 +43,9 @@ def _visible(
     earlier = (k_index <= q_index[:, None])[None] if causal else None
     if segments is None:
         return earlier
-    q_ids, k_ids = (jax.lax.dynamic_slice_in_dim(segments, *span, 1) for span in (queries, keys))
+    q_ids, k_ids = (
+        jax.lax.dynamic_slice_in_dim(segments, start, size, 1) for start, size in (queries, keys)
+    )
     same = q_ids[:, :, None] == k_ids[:, None, :]
     return same if earlier is None else same & earlier
 
@@ -95,8 +97,8 @@ def _strips_backward(causal: bool, size: int, saved: tuple, d_out: jax.Array) ->
         d_q.append(_product(d_scores, k[:, :, :end]))
         d_k.append(jnp.pad(_product(transposed(q[:, :, rows]), d_scores), unseen))
         d_v.append(jnp.pad(_product(transposed(d_out[:, :, rows]), strip), unseen))
-    d_k, d_v = (functools.reduce(jnp.add, parts).mT.astype(k.dtype) for parts in (d_k, d_v))
-    return jnp.concatenate(d_q, 2).astype(q.dtype), d_k, d_v, None
+    sums = (functools.reduce(jnp.add, parts).mT.astype(k.dtype) for parts in (d_k, d_v))
+    return jnp.concatenate(d_q, 2).astype(q.dtype), *sums, None
 
 
 by_strips.defvjp(_strips_forward, _strips_backward)
@@ -126,7 +128,7 @@ def _blocks_forward(
             out, peak, mass = carry
             visible = _visible(False, segments, (i * size, size), (j * size, size))
             if on_diagonal:
-                earlier = np.tri(size, dtype=bool)[None]
+                earlier = jnp.asarray(np.tri(size, dtype=bool)[None])  # Quicker as a constant.
                 visible = earlier if visible is None else visible & earlier
             block = scores(queries, k[j], visible)
             new_peak = jnp.maximum(peak, block.max(-1, keepdims=True))

@@ -140,7 +140,7 @@ def _sweep(
     start = jnp.zeros_like(matrix, jnp.float32, (replicas, *matrix.shape)) if gradients else None
     chunks = to_chunks(hidden), to_chunks(targets), to_chunks(weights)
     d_matrix, (nats, hits, d_hidden) = jax.lax.scan(score, start, chunks)
-    if gradients:
+    if d_matrix is not None:
         d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
         d_hidden, d_matrix = d_hidden.reshape(rows, -1, width)[:, :length], d_matrix.sum(0)
     return nats.sum(0), hits.sum(0), (d_hidden, d_matrix)

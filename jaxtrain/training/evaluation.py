@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.core.compile import EvalStep
+from jaxtrain.core.loss import RowSums
 from jaxtrain.core.placement import place_batch, without_text
 from jaxtrain.core.sharding import use_mesh
 from jaxtrain.core.state import TrainState
@@ -71,6 +72,10 @@ class Evaluator:
     ) -> dict[str, float] | None:
         """The `val/` figures of the first `limit` batches; None if it was `interrupted`."""
         tally, unread = Tally(), []
+
+        def read(rows: RowSums, names: list[str]) -> None:
+            tally.add(Tally.of(jax.device_get(rows), names))
+
         for metric in self.metrics.values():
             metric.reset()
         for index, (group, batch) in enumerate(itertools.islice(self._batches(), limit)):
@@ -80,8 +85,8 @@ class Evaluator:
             if self.metrics:
                 self._update_metrics(state, batch)
             if len(unread) > 1:  # Reading one batch behind keeps the device busy.
-                tally.add(*unread.pop(0))
-        tally.add(*unread.pop())
+                read(*unread.pop(0))
+        read(*unread.pop())
 
         results = {**tally.means("val"), **tally.weights("val")}
         if self._with_perplexity and "val/loss" in results:

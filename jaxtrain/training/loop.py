@@ -176,7 +176,9 @@ class Loop:
         while len(self.unread) > leave:
             step, metrics = self.unread.pop(0)
             metrics = jax.device_get(metrics)
-            drawn = np.bincount(trainer.loader.sampler.draw(step - 1)[0], minlength=len(names))
+            if (tasks := metrics["rows"].task_id) is None:
+                tasks = trainer.loader.sampler.draw(step - 1)[0]
+            drawn = np.bincount(tasks[tasks >= 0], minlength=len(names))
             for name, count in zip(names, drawn.tolist(), strict=True):
                 progress.count(f"train/examples/{name}", count)
             shown = metrics.keys() & ({"lr"} if metrics["skipped"] else {"lr", "grad_norm"})
@@ -187,8 +189,9 @@ class Loop:
                 progress.count("train/skipped", 1)
                 self.check_finite(step, trainer.max_skipped)
             else:
-                progress.window.add(metrics["rows"], names)
-                progress.epoch.add(metrics["rows"], names)
+                sums = Tally.of(metrics["rows"], names)
+                progress.window.add(sums)
+                progress.epoch.add(sums)
                 trainer.recent_loss = float(metrics["loss"])
 
     def check_finite(self, step: int, limit: int) -> None:

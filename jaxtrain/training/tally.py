@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from jaxtrain.core.loss import RowSums
@@ -15,17 +14,26 @@ class Tally:
 
     sums: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
 
-    def add(self, rows: RowSums, task_names: Sequence[str]) -> None:
-        """Adds one batch, waiting for the device if need be."""
-        rows = jax.device_get(rows)
+    @classmethod
+    def of(cls, rows: RowSums, task_names: Sequence[str]) -> "Tally":
+        """The sums of one batch that is on the host."""
         groups: dict[str, np.ndarray | slice] = {"": slice(None)}
         if rows.task_id is not None:
-            groups |= {task_names[i]: rows.task_id == i for i in np.unique(rows.task_id) if i >= 0}
+            present = sorted(set(rows.task_id.tolist()) - {-1})
+            groups |= {task_names[i]: rows.task_id == i for i in present}
+        sums = {}
         for name, pair in rows.sums.items():
             both = np.array(pair, np.float64)
-            for task, chosen in groups.items():
-                before = self.sums.setdefault(name, {}).get(task, 0.0)
-                self.sums[name][task] = (before + both[:, chosen].sum(1)).tolist()
+            sums[name] = {task: both[:, chosen].sum(1).tolist() for task, chosen in groups.items()}
+        return cls(sums)
+
+    def add(self, other: "Tally") -> None:
+        """Adds `other`'s sums to these."""
+        for name, by_task in other.sums.items():
+            own = self.sums.setdefault(name, {})
+            for task, (total, weight) in by_task.items():
+                before = own.get(task, (0.0, 0.0))
+                own[task] = [before[0] + total, before[1] + weight]
 
     @property
     def weight(self) -> float:
