@@ -19,7 +19,7 @@ JAX_SIDES = ("trainer", "bare")
 TORCH_SIDES = ("eager", "compiled", "default")
 
 # For all sides but `default`. jaxtrain's own setting keeps less, which would hold PyTorch back.
-_KEEP_FREED_MEMORY = {
+KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_ARENA_MAX": "1",
@@ -64,7 +64,7 @@ class Launcher:
             "TRITON_CACHE_DIR": str(caches / "triton"),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The sides share one card.
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
-            **({} if mode == "default" else _KEEP_FREED_MEMORY),
+            **({} if mode == "default" else KEEP_FREED_MEMORY),
         }
         arguments = [mode, str(folder)]
         if is_jax:

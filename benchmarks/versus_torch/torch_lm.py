@@ -86,7 +86,9 @@ class TorchTransformer(nn.Module):
         weights: a jaxtrain `Transformer`'s parameters by dotted path, as in `blocks.0.q.kernel`.
     """
 
-    def __init__(self, config: TransformerConfig, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, config: TransformerConfig, weights: Mapping[str, np.ndarray] | None = None
+    ) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
         learned = config.positions == "learned"
@@ -100,7 +102,8 @@ class TorchTransformer(nn.Module):
         angles = torch.outer(torch.arange(config.max_len), 1 / config.rope_theta**exponents)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
-        self.load_state_dict(state_dict(weights))
+        if weights is not None:
+            self.load_state_dict(state_dict(weights))
 
     def forward(self, tokens: Tensor) -> Tensor:
         length = tokens.shape[1]

@@ -12,7 +12,7 @@ from jaxtrain.models.transformer import Transformer, TransformerConfig
 
 torch = pytest.importorskip("torch")
 
-from benchmarks.versus_torch import torch_diffusion, torch_lm  # noqa: E402
+from benchmarks.versus_torch import nanogpt_recipe, torch_diffusion, torch_lm  # noqa: E402
 from benchmarks.versus_torch.torch_step import make_torch_step  # noqa: E402
 
 GPT2 = {"positions": "learned", "norm": "layernorm", "activation": "gelu", "bias": True}
@@ -90,3 +90,9 @@ def test_the_denoiser_gives_pytorchs_loss():
     twin = torch_diffusion.TorchDenoiser(config, named_weights(model))
     expected = torch_diffusion.flow_loss(twin, tensors).item()
     assert jax.jit(fixed_noise_loss)(model, batch, None).mean() == pytest.approx(expected, 1e-5)
+
+
+def test_nanogpts_recipe_starts_from_chance_and_learns(tmp_path):
+    (text := tmp_path / "text.txt").write_text("abcdefgh" * 100)
+    assert nanogpt_recipe.main(text, seed=0, steps=0) == pytest.approx(np.log(8), abs=0.5)
+    assert nanogpt_recipe.main(text, seed=0, steps=12) < np.log(8) - 0.5
