@@ -14,7 +14,11 @@ import jaxtrain
 
 SIDE, WIDTH = 6, 24
 LYING, STANDING, NO_LABEL = 0, 1, 2
-OBJECTIVE = {"prediction": "v", "schedule": jaxtrain.cosine_schedule, "unconditional": NO_LABEL}
+OBJECTIVE = {
+    "prediction": "v",
+    "schedule": jaxtrain.cosine_noise_schedule,
+    "unconditional": NO_LABEL,
+}
 
 
 class ConvDenoiser(nnx.Module):

@@ -30,10 +30,12 @@ from jaxtrain.errors import JaxtrainError as JaxtrainError
 from jaxtrain.errors import NonFiniteError as NonFiniteError
 from jaxtrain.models.diffusion import diffusion_loss as diffusion_loss
 from jaxtrain.models.diffusion import guided_sample as guided_sample
-from jaxtrain.models.noise_schedules import cosine_schedule as cosine_schedule
-from jaxtrain.models.noise_schedules import flow_schedule as flow_schedule
-from jaxtrain.models.noise_schedules import linear_schedule as linear_schedule
-from jaxtrain.models.noise_schedules import scaled_linear_schedule as scaled_linear_schedule
+from jaxtrain.models.noise_schedules import cosine_noise_schedule as cosine_noise_schedule
+from jaxtrain.models.noise_schedules import flow_noise_schedule as flow_noise_schedule
+from jaxtrain.models.noise_schedules import linear_noise_schedule as linear_noise_schedule
+from jaxtrain.models.noise_schedules import (
+    scaled_linear_noise_schedule as scaled_linear_noise_schedule,
+)
 from jaxtrain.recipes.loading import load as load
 from jaxtrain.recipes.recipe import Recipe as Recipe
 from jaxtrain.training.callbacks.callback import Callback as Callback

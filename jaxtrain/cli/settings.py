@@ -12,9 +12,11 @@ from pathlib import Path
 from jaxtrain.config import changes, sources
 from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
+from jaxtrain.config.targets import check_module
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models import hub
+from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.training import run_folder
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,11 @@ def training_config(arguments: argparse.Namespace) -> Config:
     config = _from_sources(arguments)
     if config.recipe in ("lm", "diffusion"):
         _check_data(config)
+        _check_heads(config)
+    else:
+        check_module(config.recipe, "recipe")
+    for number, entry in enumerate(config.callbacks):
+        check_module(entry["target"], f"callbacks.{number}")
     if unused := unused_keys(config, subject := f"recipe: {config.recipe}"):
         logger.warning("With %s, these have no effect: %s", subject, ", ".join(unused))
     return config
@@ -70,6 +77,12 @@ def _from_sources(arguments: argparse.Namespace) -> Config:
     from jaxtrain.recipes.pretrained import fine_tuning_config
 
     return fine_tuning_config(settings, config)
+
+
+def _check_heads(config: Config) -> None:
+    """The checks of the model's shape that need no data."""
+    keys = {"d_model", "num_heads", "num_kv_heads", "head_dim", "positions"}
+    TransformerConfig(1, 1, num_layers=1, d_ff=1, **config.model.model_dump(include=keys))
 
 
 def _check_data(config: Config) -> None:

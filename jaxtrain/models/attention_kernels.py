@@ -14,7 +14,6 @@ from jaxtrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-KERNELS = ("auto", "portable", "cudnn", "splash")
 # cuDNN takes segments only as a dense bias of length x length for each row.
 _LONGEST_DENSE_MASK = 1024
 

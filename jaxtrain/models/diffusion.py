@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.noise_schedules import NoiseSchedule, cosine_schedule, flow_schedule
+from jaxtrain.models.noise_schedules import (
+    NoiseSchedule,
+    cosine_noise_schedule,
+    flow_noise_schedule,
+)
 
 Denoiser = Callable[[jax.Array, jax.Array, Any], jax.Array]
 """Maps `x [rows, ...]`, `t [rows]` and a pytree of `[rows, ...]` arrays to an array like `x`."""
@@ -40,7 +44,7 @@ def diffusion_loss(
         context: a pytree of `[rows, ...]` arrays, or None.
         prediction: what the denoiser gives: `noise`, `v` (`alpha * noise - sigma * x`) or `flow`
             (`noise - x`).
-        schedule: by default `flow_schedule` for `flow`, else `cosine_schedule`.
+        schedule: by default `flow_noise_schedule` for `flow`, else `cosine_noise_schedule`.
         unconditional: one row of context, without the rows axis, that says nothing.
         context_dropout: the share of rows that get `unconditional`, which guidance needs.
     """
@@ -78,7 +82,7 @@ def guided_sample(
 ) -> jax.Array:
     """Turns standard normal `noise [rows, ...]` into samples, in one compiled loop.
 
-    The steps are deterministic DDIM, which on `flow_schedule` is exactly Euler's method.
+    The steps are deterministic DDIM, which on `flow_noise_schedule` is exactly Euler's method.
 
     Args:
         guidance_scale: the prediction is `unconditional + scale * (conditional - unconditional)`.
@@ -118,12 +122,12 @@ def guided_sample(
 def _schedule_for(prediction: str, schedule: NoiseSchedule | None) -> NoiseSchedule:
     if prediction not in _TARGETS:
         raise ConfigError(f"prediction is {prediction!r}. Choose one of: {', '.join(_TARGETS)}.")
-    if prediction == "noise" and schedule is flow_schedule:
+    if prediction == "noise" and schedule is flow_noise_schedule:
         raise ConfigError(
-            "flow_schedule leaves no signal at t = 1, where a prediction of the noise then says "
+            "flow_noise_schedule leaves no signal at t = 1, where a prediction of the noise then says "
             "nothing. Use prediction flow or v, or another schedule."
         )
-    return schedule or (flow_schedule if prediction == "flow" else cosine_schedule)
+    return schedule or (flow_noise_schedule if prediction == "flow" else cosine_noise_schedule)
 
 
 def _call(denoiser: Denoiser, x: jax.Array, t: jax.Array, context: Any) -> jax.Array:

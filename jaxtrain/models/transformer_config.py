@@ -2,11 +2,9 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.attention_kernels import KERNELS
-from jaxtrain.models.layers import ACTIVATIONS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,12 +92,8 @@ class TransformerConfig:
                 is_sound, "rope_scaling", "it must be [factor, low, high, length], with low < high"
             )
         require(0 <= self.dropout < 1, "dropout", "it must be at least 0 and below 1")
-        for name, choices in (
-            ("positions", ("rotary", "learned")),
-            ("norm", ("rmsnorm", "layernorm")),
-            ("activation", tuple(ACTIVATIONS)),
-            ("attention", KERNELS),
-        ):
+        for name in ("positions", "norm", "activation", "attention"):
+            choices = get_args(TransformerConfig.__annotations__[name])
             require(getattr(self, name) in choices, name, f"the choices are {', '.join(choices)}")
 
         step = 2 if self.positions == "rotary" else 1

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxtrain.config.schema import Config
+from jaxtrain.config.targets import import_target
 from jaxtrain.data.images.tasks import read_embeddings
 from jaxtrain.data.tokens.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
@@ -19,7 +20,6 @@ from jaxtrain.models.diffusion_transformer import DiffusionTransformer
 from jaxtrain.recipes.captions import caption_context, caption_length
 from jaxtrain.recipes.diffusion_model import DataFacts, context_of, objective, read_facts
 from jaxtrain.recipes.pretrained import tokenizer_in
-from jaxtrain.recipes.recipe import import_target
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample
 
 logger = logging.getLogger(__name__)

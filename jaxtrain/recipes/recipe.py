@@ -1,17 +1,16 @@
 """`Recipe`: what a config turns into, and how the function that makes one is found."""
 
 import dataclasses
-import importlib
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxtrain.config.schema import Config
+from jaxtrain.config.targets import call_target
 from jaxtrain.core.loss import LossFn
 from jaxtrain.core.model_def import Trainable
-from jaxtrain.errors import ConfigError, did_you_mean
+from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.samples import SampleFn
 from jaxtrain.training.evaluation import Metric
@@ -72,37 +71,3 @@ def make_recipe(config: Config) -> Recipe:
             f"recipe {target} returned a {type(recipe).__name__}, not a jaxtrain.Recipe."
         )
     return recipe
-
-
-def import_target(target: str, key: str) -> Any:
-    """What `module:name` names. A bare name is looked up in `jaxtrain`. `key` is for errors."""
-    module_name, _, name = target.rpartition(":")
-    module_name = module_name or "jaxtrain"
-    if not all(part.isidentifier() for part in module_name.split(".")):
-        raise ConfigError(f"{key} is {target!r}. Write it as module:name, as Python imports it.")
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # The module exists, and one of its own imports failed.
-        raise ConfigError(
-            f"{key} is {target!r}, but there is no module {module_name} in the working directory "
-            "or on PYTHONPATH."
-        ) from None
-    if not callable(getattr(module, name, None)):
-        raise ConfigError(f"{key}: {module_name} has no {name}.{did_you_mean(name, dir(module))}")
-    return getattr(module, name)
-
-
-def call_target(target: str, key: str, *first: Any, arguments: Mapping[str, Any]) -> Any:
-    """Calls what `target` names with `arguments` from the config, checking their names first."""
-    function = import_target(target, key)
-    signature = inspect.signature(function)
-    try:
-        signature.bind(*first, **arguments)
-    except TypeError as error:
-        names = list(signature.parameters)[len(first) :]
-        hints = "".join(did_you_mean(name, names) for name in arguments if name not in names)
-        takes = ", ".join(names) or "no arguments"
-        raise ConfigError(f"{key}: {target} {error}.{hints} It takes: {takes}.") from None
-    return function(*first, **arguments)

@@ -190,6 +190,9 @@ for line in (
     "--data none.txt",
     "--config train.yaml model.pretrained=./none",
     "inspect --config train.yaml data.tasks.text.val_path=none.txt",
+    "--config train.yaml model.num_heads=3",
+    "recipe=nowhere:make",
+    '--config train.yaml callbacks=[{"target":"nowhere:Mine"}]',
     "eval ./x",
     "generate .",
     "export ./x --out y",
@@ -201,7 +204,7 @@ assert "jax" not in sys.modules
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "--max-new-tokens" in done.stdout and done.stderr.count("error: ") == 9
+    assert "--max-new-tokens" in done.stdout and done.stderr.count("error: ") == 12
     assert f"jaxtrain {jaxtrain.__version__}\n" in done.stdout
 
 

@@ -7,20 +7,24 @@ from hypothesis import strategies as st
 
 from jaxtrain import (
     ConfigError,
-    cosine_schedule,
+    cosine_noise_schedule,
     diffusion_loss,
-    flow_schedule,
+    flow_noise_schedule,
     guided_sample,
-    linear_schedule,
-    scaled_linear_schedule,
+    linear_noise_schedule,
+    scaled_linear_noise_schedule,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 STD, ROWS = 0.5, 4000
-CURVED = [cosine_schedule, linear_schedule, scaled_linear_schedule]
+CURVED = [cosine_noise_schedule, linear_noise_schedule, scaled_linear_noise_schedule]
 OBJECTIVES = [(kind, schedule) for kind in ("noise", "v") for schedule in CURVED]
-OBJECTIVES += [("flow", flow_schedule), ("v", flow_schedule), ("flow", cosine_schedule)]
+OBJECTIVES += [
+    ("flow", flow_noise_schedule),
+    ("v", flow_noise_schedule),
+    ("flow", cosine_noise_schedule),
+]
 NOISE = np.random.default_rng(0).normal(size=ROWS).astype(np.float32)
 NOISE = (NOISE - NOISE.mean()) / NOISE.std()
 
@@ -67,7 +71,7 @@ def test_flow_sampling_is_eulers_method():
 
 
 def test_guidance_one_is_conditional_sampling_and_other_scales_extrapolate():
-    denoiser, means = exact("flow", flow_schedule), np.full(ROWS, 0.8, np.float32)
+    denoiser, means = exact("flow", flow_noise_schedule), np.full(ROWS, 0.8, np.float32)
     conditional = guided_sample(denoiser, NOISE, means)
 
     @jax.jit  # A traced scale takes both passes.
@@ -81,7 +85,7 @@ def test_guidance_one_is_conditional_sampling_and_other_scales_extrapolate():
 
 
 def test_clipping_bounds_the_samples():
-    found = guided_sample(exact("flow", flow_schedule), NOISE, np.full(ROWS, 0.8), clip=1.0)
+    found = guided_sample(exact("flow", flow_noise_schedule), NOISE, np.full(ROWS, 0.8), clip=1.0)
     assert found.max() == 1 and found.min() < 0
 
 
@@ -103,8 +107,8 @@ def test_dropout_replaces_the_whole_context_of_that_share_of_rows():
 @pytest.mark.parametrize(
     ("schedule", "betas"),
     [
-        (linear_schedule, np.linspace(1e-4, 0.02, 1000)),
-        (scaled_linear_schedule, np.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2),
+        (linear_noise_schedule, np.linspace(1e-4, 0.02, 1000)),
+        (scaled_linear_noise_schedule, np.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2),
     ],
 )
 def test_the_linear_schedules_follow_their_discrete_originals(schedule, betas):
@@ -123,7 +127,7 @@ def test_curved_schedules_keep_the_variance_and_lose_signal(schedule, t):
     ("options", "message"),
     [
         ({"prediction": "epsilon"}, "noise, v, flow"),
-        ({"prediction": "noise", "schedule": flow_schedule}, "no signal"),
+        ({"prediction": "noise", "schedule": flow_noise_schedule}, "no signal"),
         ({"guidance_scale": 2}, "needs `unconditional`"),
         ({"steps": 0}, "at least 1"),
         ({}, r"gave shape \(4000, 1\)"),
