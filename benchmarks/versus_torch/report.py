@@ -20,7 +20,9 @@ def _with_quartiles(figures: Mapping[str, float], digits: int) -> str:
 
 _ROWS: dict[str, Callable[[Mapping[str, Any]], str]] = {
     "ms a step": lambda side: _with_quartiles(side["step_ms"], int(side["step_ms"]["low"] < 100)),
-    "Time over jaxtrain's": lambda side: _with_quartiles(side["time_over_trainer"], 2),
+    "Time over jaxtrain's": lambda side: _with_quartiles(side["time_over_trainer"], 2).replace(
+        "1.00 (1.00–1.00)", "1"
+    ),
     "Tokens a second": lambda side: f"{side['tokens_per_second']:,.0f}",
     "Share of the ceiling": lambda side: f"{side['share_of_ceiling']:.0%}",
     "Peak MB": lambda side: f"{side['peak_mb']:,.0f}",

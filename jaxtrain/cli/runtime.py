@@ -1,5 +1,6 @@
 """Process-wide JAX settings, made before JAX touches a device."""
 
+import gc
 import importlib.util
 import logging
 import math
@@ -17,6 +18,11 @@ _NVIDIA_SIGNS = (
     Path("/proc/driver/nvidia/version"),
     Path("/usr/lib/wsl/lib/nvidia-smi"),
 )
+
+
+def collect_garbage_rarely() -> None:
+    """Imports and tracing make many objects that stay, which Python would scan again and again."""
+    gc.set_threshold(20_000)
 
 
 def start_jax() -> None:

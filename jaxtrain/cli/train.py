@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 def run(arguments: argparse.Namespace) -> None:
     """Trains to the config's length, and prints the last figures."""
+    runtime.collect_garbage_rarely()
     config = runtime.tune_cpu(settings.training_config(arguments))
     runtime.start_jax()
     # Imported only now, so that a wrong config is reported without waiting for JAX.

@@ -124,8 +124,8 @@ def _schedule_for(prediction: str, schedule: NoiseSchedule | None) -> NoiseSched
         raise ConfigError(f"prediction is {prediction!r}. Choose one of: {', '.join(_TARGETS)}.")
     if prediction == "noise" and schedule is flow_noise_schedule:
         raise ConfigError(
-            "flow_noise_schedule leaves no signal at t = 1, where a prediction of the noise then says "
-            "nothing. Use prediction flow or v, or another schedule."
+            "flow_noise_schedule leaves no signal at t = 1, where a prediction of the noise then "
+            "says nothing. Use prediction flow or v, or another schedule."
         )
     return schedule or (flow_noise_schedule if prediction == "flow" else cosine_noise_schedule)
 

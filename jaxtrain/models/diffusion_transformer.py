@@ -12,11 +12,16 @@ from flax import nnx
 
 from jaxtrain.core.sharding import current_mesh, keep_rows_split
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.attention import attention
-from jaxtrain.models.attention_kernels import choose_kernel, fused_attention
 from jaxtrain.models.layers import Linear, Norm, Rotation, rotation
 from jaxtrain.models.noise import normal
-from jaxtrain.models.transformer import Attend, Block, Transformer, TransformerConfig
+from jaxtrain.models.transformer import (
+    Attend,
+    Block,
+    Transformer,
+    TransformerConfig,
+    make_attend,
+    run_blocks,
+)
 
 _TIME_FREQUENCIES = np.geomspace(1, 200, 32, dtype=np.float32)
 # A side has tens of patches where a text has thousands of tokens.
@@ -138,28 +143,15 @@ class DiffusionTransformer(nnx.Module):
         # Padding is a segment of its own, which the rest cannot see.
         segments = jnp.pad(mask, [(0, 0), (rows * columns, 0)], constant_values=True)
         turn = _grid_rotation(rows, columns, mask.shape[1], self.config.head_width)
-        h = self._run_blocks(h, condition, segments.astype(jnp.int32), turn, keys)
+        attend = make_attend(self.config, h, causal=False, segment_ids=segments.astype(jnp.int32))
+        pairs = [(keys.pop(), keys.pop()) for _ in self.blocks]
+        h = run_blocks(
+            self.config, self.blocks, pairs, h, lambda b, x, k: b(x, condition, attend, turn, k)
+        )
 
         scale, shift = jnp.split(self.final_modulation(condition)[:, None], 2, axis=-1)
         h = self.head(self.final_norm(h[:, : rows * columns]) * (1 + scale) + shift)
         return h.reshape(-1, rows, columns, size, size * channels).swapaxes(2, 3).reshape(x.shape)
-
-    def _run_blocks(
-        self, x: jax.Array, condition: jax.Array, segments: jax.Array, turn: Rotation, keys: list
-    ) -> jax.Array:
-        config = self.config
-        kernel = choose_kernel(config.attention, x.shape[1], config.head_width, x.dtype, True)
-        path = attention if kernel == "portable" else functools.partial(fused_attention, kernel)
-        attend = functools.partial(path, causal=False, segment_ids=segments)
-
-        def run(x: jax.Array, layer: tuple[ModulatedBlock, Any]) -> tuple[jax.Array, None]:
-            return layer[0](x, condition, attend, turn, layer[1]), None
-
-        layers = [(block, (keys.pop(), keys.pop())) for block in self.blocks]
-        run = jax.checkpoint(run, prevent_cse=not config.scan_layers) if config.remat else run
-        if config.scan_layers:
-            return jax.lax.scan(run, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))[0]
-        return functools.reduce(lambda x, layer: run(x, layer)[0], layers, x)
 
 
 def check_patches(shape: tuple[int, int, int], patch_size: int) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -84,6 +84,35 @@ class Block(nnx.Module):
         h = activate(self.up(h)) if self.gate is None else activate(self.gate(h)) * self.up(h)
         x += dropout(self.down(h), config.dropout, keys[1])
         return keep_rows_split(x.reshape(shape))
+
+
+def make_attend(
+    config: TransformerConfig, x: jax.Array, *, causal: bool, segment_ids: jax.Array | None
+) -> Attend:
+    """Attention by the kernel that suits the config and blocks whose input is like `x`."""
+    packed = segment_ids is not None
+    kernel = choose_kernel(config.attention, x.shape[1], config.head_width, x.dtype, packed)
+    path = attention if kernel == "portable" else functools.partial(fused_attention, kernel)
+    return functools.partial(path, causal=causal, segment_ids=segment_ids)
+
+
+def run_blocks(
+    config: TransformerConfig, blocks: Iterable, keys: Iterable, x: jax.Array, apply: Callable
+) -> jax.Array:
+    """`x = apply(block, x, key)` for each block in turn, honouring `remat` and `scan_layers`."""
+
+    def run(x: jax.Array, layer: tuple[Any, Any]) -> tuple[jax.Array, None]:
+        return apply(layer[0], x, layer[1]), None
+
+    if config.remat:
+        run = jax.checkpoint(run, prevent_cse=not config.scan_layers)
+    layers = list(zip(blocks, keys, strict=True))
+    if config.scan_layers:
+        # Stacked here and not in storage, so that checkpoints do not depend on the option.
+        return jax.lax.scan(run, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))[0]
+    for layer in layers:
+        x, _ = run(x, layer)
+    return x
 
 
 class Transformer(nnx.Module):
@@ -176,31 +205,12 @@ class Transformer(nnx.Module):
         x = keep_rows_split(dropout(x, config.dropout, keys.pop()))
         pairs = [(keys.pop(), keys.pop()) for _ in self.blocks]
         if attends is None:
-            return self.final_norm(self._run_blocks(x, segment_ids, turn, pairs))
-        for block, attend, pair in zip(self.blocks, attends, pairs, strict=True):
-            x = block(x, attend, turn, pair)
+            attend = make_attend(config, x, causal=True, segment_ids=segment_ids)
+            x = run_blocks(config, self.blocks, pairs, x, lambda b, x, k: b(x, attend, turn, k))
+        else:
+            for block, own, pair in zip(self.blocks, attends, pairs, strict=True):
+                x = block(x, own, turn, pair)
         return self.final_norm(x)
-
-    def _run_blocks(
-        self, x: jax.Array, segment_ids: jax.Array | None, turn: Rotation | None, keys: list[Any]
-    ) -> jax.Array:
-        config, packed = self.config, segment_ids is not None
-        kernel = choose_kernel(config.attention, x.shape[1], config.head_width, x.dtype, packed)
-        path = attention if kernel == "portable" else functools.partial(fused_attention, kernel)
-        attend = functools.partial(path, causal=True, segment_ids=segment_ids)
-
-        def run(x: jax.Array, layer: tuple[Block, Any]) -> tuple[jax.Array, None]:
-            return layer[0](x, attend, turn, layer[1]), None
-
-        if config.remat:
-            run = jax.checkpoint(run, prevent_cse=not config.scan_layers)
-        layers = list(zip(self.blocks, keys, strict=True))
-        if config.scan_layers:
-            # Stacked here and not in storage, so that checkpoints do not depend on the option.
-            return jax.lax.scan(run, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))[0]
-        for layer in layers:
-            x, _ = run(x, layer)
-        return x
 
     def output_matrix(self) -> jax.Array:
         """`[d_model, vocab_size]`, which turns `hidden` into logits."""

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
@@ -57,7 +58,6 @@ class Writer:
         # Orbax fails on a relative path, but only later, in the background.
         folder = folder.absolute()
         partial = folder.with_name(f"{folder.name}.partial")
-        ocp = _orbax()
         self._orbax = self._orbax or _checkpointer()
         try:
             processes.on_main(lambda: _start(partial))
@@ -95,15 +95,7 @@ class Writer:
             running.result()
 
 
-def _orbax() -> Any:
-    """Imported on first use, which spares a new run's start."""
-    import orbax.checkpoint
-
-    return orbax.checkpoint
-
-
 def _checkpointer() -> Any:
-    ocp = _orbax()
     # Sharing a replicated array's write among devices compiles a slice for each shape and device.
     arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.process_count() > 1)
     registry = ocp.type_handlers.create_type_handler_registry(
@@ -273,7 +265,7 @@ def _read(folder: Path, wanted: Mapping[str, Any]) -> dict[str, Any]:
 def _read_from(
     folder: Path, layout: Mapping[str, Any], wanted: Mapping[str, Any]
 ) -> dict[str, Any]:
-    ocp, targets = _orbax(), _numbered(layout, wanted)
+    targets = _numbered(layout, wanted)
     arguments = {
         key: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, dtype=x.dtype)
         for key, x in targets.items()
