@@ -137,12 +137,13 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
     streak = jnp.where(empty, state.skip_streak, jnp.where(finite, 0, state.skip_streak + 1))
 
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
+    moving = state.replace(frozen=None)  # Frozen weights stay out, so that nothing copies them.
     if logged_rate(state.opt_state) is not None:
         # A skipped step has a rate too. The compiler drops the rest of this call.
-        rate: Any = logged_rate(_updated(state, grads, model_state).opt_state)
+        rate: Any = logged_rate(_updated(moving, grads, model_state).opt_state)
         metrics["lr"] = rate * state.lr_scale
-    state = either(finite & ~empty, _updated, _unchanged, state, grads, model_state)
-    return state.replace(step=state.step + 1, skip_streak=streak), metrics
+    moved = either(finite & ~empty, _updated, _unchanged, moving, grads, model_state)
+    return moved.replace(step=state.step + 1, frozen=state.frozen, skip_streak=streak), metrics
 
 
 @jax.jit  # Traced once for both uses.

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxtrain
 from jaxtrain.core import tuning
 
 
@@ -32,3 +33,15 @@ def test_either_takes_one_side_whole_and_branches_only_on_a_cpu(on_cpu, which):
 
     np.testing.assert_array_equal(jax.jit(choose)(which, 2.0)["x"], 3 if which else np.nan)
     assert ("cond" in str(jax.make_jaxpr(choose)(which, 2.0))) == on_cpu
+
+
+def test_a_step_updates_or_skips_alike_on_either_kind_of_device(on_cpu):
+    def loss_fn(model, batch, key):
+        return model["w"] * model["fixed"] * batch
+
+    tx = jaxtrain.optimizer("sgd", 0.5, weight_decay=0, clip_norm=None)
+    state = jaxtrain.TrainState.create({"w": jnp.ones(()), "fixed": jnp.ones(())}, tx, trainable="w")
+    step = jaxtrain.make_train_step(loss_fn)
+    for row, expected in ((1.0, 0.5), (np.nan, 0.5), (2.0, -0.5)):
+        state, metrics = step(state, np.array([row], "f"))
+        assert (state.model["w"], state.model["fixed"], metrics["lr"]) == (expected, 1, 0.5)
