@@ -40,7 +40,9 @@ def test_a_step_updates_or_skips_alike_on_either_kind_of_device(on_cpu):
         return model["w"] * model["fixed"] * batch
 
     tx = jaxtrain.optimizer("sgd", 0.5, weight_decay=0, clip_norm=None)
-    state = jaxtrain.TrainState.create({"w": jnp.ones(()), "fixed": jnp.ones(())}, tx, trainable="w")
+    state = jaxtrain.TrainState.create(
+        {"w": jnp.ones(()), "fixed": jnp.ones(())}, tx, trainable="w"
+    )
     step = jaxtrain.make_train_step(loss_fn)
     for row, expected in ((1.0, 0.5), (np.nan, 0.5), (2.0, -0.5)):
         state, metrics = step(state, np.array([row], "f"))
