@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from jaxtrain.cli import console, parser
+from jaxtrain.cli import console, interrupts, parser
 from jaxtrain.errors import ConfigError, DataError, Interrupted, JaxtrainError, printable
 
 _MODULES = {"eval": "evaluate"}
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and gives its exit status."""
     parsed = parser.parse(sys.argv[1:] if arguments is None else arguments)
     console.show_notices()
+    interrupts.never_lose_interrupt()
     # As `python -m` does, so that `module:name` finds the user's files under either spelling.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

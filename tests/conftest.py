@@ -53,6 +53,7 @@ def _process_state_restored():
             mock.patch.multiple(logger, handlers=[], propagate=logger.propagate),
             mock.patch.object(sys, "path", list(sys.path)),
             mock.patch("jaxtrain.cli.cpu.keep_freed_memory"),  # It cannot be undone.
+            mock.patch("jaxtrain.cli.interrupts.never_lose_interrupt"),  # Ctrl-C is pytest's.
         ):
             yield
     finally:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import resolve, task_name
 from jaxtrain.errors import ConfigError, printable
 from jaxtrain.training.run_folder import is_run
+
+logger = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -79,11 +82,31 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_only(config: Config, path: str, name: str | None) -> Config:
-    """The config with `path` as its one task, read as the run's task `name`, or its only one."""
+    """The config with `path` as its one task, read as the run's task `name`.
+
+    Without a name, that is the run's only task, or the one that has this file.
+    """
     known = config.data.tasks
     if name is not None and name not in known:
         raise ConfigError(f"--task is {name!r}, but the run's tasks are: {', '.join(known)}.")
     tasks = [task for key, task in known.items() if name in (None, key)]
+    if len(tasks) > 1:
+        tasks = [task for task in tasks if _has_file(task, path)]
+    with_fields = [key for key, task in known.items() if task.fields]
+    if len(tasks) != 1 and with_fields:
+        logger.warning(
+            "%s is read without any task's fields. To read it as %s is read, pass --task %s.",
+            path,
+            " or ".join(with_fields),
+            with_fields[0],
+        )
     like = tasks[0] if len(tasks) == 1 else Task(path=task_name(path))
     task = like.model_copy(update={"path": path, "val_path": path, "encoding": "auto"})
     return config.changed(data={"tasks": {task_name(path): task}})
+
+
+def _has_file(task: Task, path: str) -> bool:
+    lists = ([given] if isinstance(given, str) else given for given in (task.path, task.val_path))
+    return any(
+        Path(own).resolve() == Path(path).resolve() for paths in lists for own in paths or ()
+    )

@@ -47,9 +47,16 @@ def run(arguments: argparse.Namespace) -> None:
     built_in = {"lm": _from_text_model, "diffusion": _from_diffusion_model}
     samples = list(built_in.get(config.recipe, _from_recipe)(config, arguments))
     if arguments.out is not None:
-        write_samples(Path(arguments.out) / "sample", samples)
+        write_samples(_unused_stem(Path(arguments.out)), samples)
     elif not all(isinstance(sample, str) for sample in samples):
         raise ConfigError(_NEEDS_OUT)
+
+
+def _unused_stem(folder: Path) -> Path:
+    """`sample`, then `sample2` and so on, so that no earlier sample is overwritten."""
+    taken = {file.stem.partition("_")[0] for file in folder.iterdir()}
+    names = (f"sample{number if number > 1 else ''}" for number in itertools.count(1))
+    return folder / next(name for name in names if name not in taken)
 
 
 def _warn_of_unused(config: Config, arguments: argparse.Namespace, subject: str) -> None:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from jaxtrain import __version__
-from jaxtrain.errors import did_you_mean
+from jaxtrain.errors import did_you_mean, printable
 
 _COMMANDS = {
     "init": "write a commented config to start from",
@@ -55,7 +55,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             f"{', '.join(parsers)}. To train on a file, pass --data PATH or --config FILE."
         )
     command, rest = (first, arguments[1:]) if first in parsers else ("train", arguments)
-    return parsers[command].parse_intermixed_args(rest, argparse.Namespace(command=command))
+    parser = parsers[command]
+    parsed, unknown = parser.parse_known_intermixed_args(rest, argparse.Namespace(command=command))
+    if unknown:
+        advice = ". Set a config key as in train.steps=10." if "overrides" in parsed else ""
+        parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}{advice}"))
+    return parsed
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import TYPE_CHECKING
 
-from jaxtrain.cli import console, cpu, runtime, settings
+from jaxtrain.cli import cpu, interrupts, runtime, settings
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import printable
 
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     if config.model.pretrained and not settings.is_resume(config.run_dir):
         loading.start_from(trainer, config)
 
-    with console.exit_on_second_interrupt():
+    with interrupts.exit_on_second_interrupt():
         trainer.fit(steps=config.train.steps, epochs=config.train.epochs)
     if trainer.is_main_process:
         loss = trainer.val_results.get("val/loss")

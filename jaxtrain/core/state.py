@@ -63,7 +63,7 @@ class TrainState:
 
         Args:
             model: an NNX module, or any pytree of arrays.
-            tx: any Optax optimizer.
+            tx: an Optax optimizer. One that takes `value` gets the batch's loss.
             seed: the source of every key that `loss_fn` and the model's own streams get.
             ema_decay: keeps an average of the parameters, which evaluation then uses.
             ema_warmup: caps that decay at `(1 + step) / (10 + step)`.

@@ -138,18 +138,21 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
 
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
     moving = state.replace(frozen=None)  # Frozen weights stay out, so that nothing copies them.
+    arguments = (moving, grads, model_state, metrics["loss"])
     if logged_rate(state.opt_state) is not None:
         # A skipped step has a rate too. The compiler drops the rest of this call.
-        rate: Any = logged_rate(_updated(moving, grads, model_state).opt_state)
+        rate: Any = logged_rate(_updated(*arguments).opt_state)
         metrics["lr"] = rate * state.lr_scale
-    moved = either(finite & ~empty, _updated, _unchanged, moving, grads, model_state)
+    moved = either(finite & ~empty, _updated, _unchanged, *arguments)
     return moved.replace(step=state.step + 1, frozen=state.frozen, skip_streak=streak), metrics
 
 
 @jax.jit  # Traced once for both uses.
-def _updated(state: TrainState, grads: Tree, model_state: Tree) -> TrainState:
+def _updated(state: TrainState, grads: Tree, model_state: Tree, loss: jax.Array) -> TrainState:
     tx = optax.with_extra_args_support(state.tx)
-    updates, opt_state = tx.update(grads, state.opt_state, state.params, step=state.step)
+    updates, opt_state = tx.update(
+        grads, state.opt_state, state.params, step=state.step, value=loss
+    )
     params = optax.apply_updates(state.params, optax.tree.scale(state.lr_scale, updates))
     opt_state, ema = _cast_like(opt_state, state.opt_state), _average(state, params)
     return state.replace(params=params, model_state=model_state, opt_state=opt_state, ema=ema)

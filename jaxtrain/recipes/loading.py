@@ -51,10 +51,21 @@ def load(
         state = open_state(config, folder, _model_maker(config), mesh)
     else:
         folder = checkpoint_shelf.find(Path(run_dir).expanduser(), checkpoint)
-        state = _restored(folder, lambda key: model, mesh)
+        state = _restored(folder, lambda key: _with_arrays(model), mesh)
     # Off the mesh, so that the arrays can meet any others.
     state = jax.tree.map(lambda array: jax.numpy.asarray(jax.device_get(array)), state)
     return state.ema_model if ema else state.model
+
+
+def _with_arrays(model: Any) -> Any:
+    """The model with zeros for the bare shapes that `eval_shape` leaves."""
+
+    def filled(leaf: Any) -> Any:
+        is_bare = isinstance(leaf, jax.ShapeDtypeStruct)
+        return jax.numpy.zeros(leaf.shape, leaf.dtype) if is_bare else leaf
+
+    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model))
+    return jax.tree.map(filled, model) if is_abstract else model
 
 
 def find_weights(source: str, checkpoint: int | str) -> Path:

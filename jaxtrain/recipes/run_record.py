@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import yaml_text
-from jaxtrain.config.changes import refusal
+from jaxtrain.config.changes import compare, refusal
 from jaxtrain.config.schema import Config
-from jaxtrain.config.sources import as_plain
+from jaxtrain.config.sources import as_plain, read_stored
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.run_folder import write_file
@@ -23,16 +23,28 @@ class RunRecord(Callback):
     def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
         now = self._recipe.fingerprints
         changed = [key for key in state if key in now and now[key] != state[key]]
+        if not any(task.val_path for task in self._config.data.tasks.values()):
+            changed = list(dict.fromkeys(key.replace(".val_path", ".path") for key in changed))
         if changed:
             reasons = [f"{key}: the content is not what the run has used" for key in changed]
             raise refusal(self._config.run_dir, reasons)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         if trainer.is_main_process:
+            self._keep_earlier_config(trainer.step)
             for name, text in {**self._recipe.files, "config.yaml": self._text}.items():
                 write_file(Path(self._config.run_dir) / name, text)
         if trainer.step == 0:
             trainer.log_text("config", self._text)
+
+    def _keep_earlier_config(self, step: int) -> None:
+        """The steps so far were trained under it, whatever the run is told from now on."""
+        folder = Path(self._config.run_dir)
+        kept = folder / f"config-until-{step}.yaml"
+        if step and (folder / "config.yaml").exists() and not kept.exists():
+            earlier = read_stored(folder)
+            if compare(earlier, self._config):
+                write_file(kept, yaml_text.dump(as_plain(earlier)))
 
     def on_save_checkpoint(self, trainer: Trainer) -> dict[str, str | None]:
         return dict(self._recipe.fingerprints)

@@ -199,7 +199,8 @@ class Loop:
             raise NonFiniteError(
                 f"The loss or gradient was not finite on {self.streak} step(s) in a row, from step "
                 f"{step - self.streak + 1} to step {step}. None of them changed the weights. "
-                "Lower the learning rate, or check the data of those steps."
+                "Check the data of those steps, as for a label out of range, or lower the "
+                "learning rate."
             )
 
     def log(self) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from typing import TYPE_CHECKING
 
 from jaxtrain.errors import ConfigError, did_you_mean
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from jaxtrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+_SCORES = {"accuracy", "acc", "match", "f1", "auc", "precision", "recall", "bleu", "rouge"}
 
 
 def default_key(trainer: "Trainer") -> str:
@@ -34,6 +37,12 @@ def check_monitors(trainer: "Trainer") -> None:
     )
     for monitor in wanted:
         key = str(monitor.monitor)
+        if monitor.mode == "min" and _is_score(key):
+            logger.warning(
+                "%s takes the lowest %s as the best. If higher is better, set its mode to max.",
+                type(monitor).__name__,
+                key,
+            )
         if key in keys or key.startswith(families):
             continue
         problem = f"{type(monitor).__name__} monitors {key!r}, which this run does not log."
@@ -44,6 +53,12 @@ def check_monitors(trainer: "Trainer") -> None:
         if key.startswith("val/") and not trainer.evaluator:
             problem += " It has no validation data."
         raise ConfigError(f"{problem}{did_you_mean(key, keys)} The choices: {', '.join(keys)}.")
+
+
+def _is_score(key: str) -> bool:
+    """Whether the figure's name, leaving out any task's, ends like one that should rise."""
+    name = key.split("/")[:2][-1]
+    return re.split(r"[\W_]", name.lower())[-1] in _SCORES
 
 
 def _logged_keys(trainer: "Trainer") -> list[str]:

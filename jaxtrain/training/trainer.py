@@ -137,6 +137,7 @@ class Trainer:
         self._state, self._is_placed = state, False
         self.callbacks.fire("on_setup_parallel_model")
         self._state, self._is_placed = adopt_state(self._state, self.mesh, None), True
+        self._is_as_given = True
         self.callbacks.fire("on_after_trainer_initialized")
 
     @property
@@ -147,6 +148,7 @@ class Trainer:
     @state.setter
     def state(self, state: TrainState) -> None:
         self._state = adopt_state(state, self.mesh, self._state) if self._is_placed else state
+        self._is_as_given = False
 
     @property
     def step(self) -> int:
@@ -204,7 +206,13 @@ class Trainer:
         return self.state
 
     def evaluate(self) -> dict[str, float]:
-        """The `val/` figures over every validation row. Inside `fit`, they are logged too."""
+        """The `val/` figures of `state` over every validation row. `fit` logs them too."""
+        if self._is_as_given and self._loop is None and self.saver.has_later_than(self.step):
+            logger.warning(
+                "Evaluating the state that the Trainer was given, not the run in %s. For the "
+                "run's weights, first call trainer.load_model(trainer.run_dir).",
+                self.run_dir,
+            )
         return self.run_evaluation(interrupted=lambda: False) or {}
 
     def stop(self, reason: str = "stop() was called") -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.cli import console
+from jaxtrain.cli import interrupts
 from jaxtrain.data.tokens.tokenizer import Tokenizer
 
 TEXT = "".join(f"天下大势，分久必合{n % 7}。The cat sat.\n" for n in range(40))
@@ -69,6 +69,31 @@ def test_a_finished_run_says_so_and_extending_it_never_lifts_the_rate(
     command(*copy, f"train.steps={len(before) + 2}")
     rates = list(logged(tmp_path / "copy", "train/lr").values())
     assert rates == [*before.values(), pytest.approx(2e-3), pytest.approx(2e-3)]
+
+
+def test_a_changed_config_does_not_hide_what_was_trained(command, copy, run, logged, tmp_path):
+    def earlier():
+        return sorted((tmp_path / "copy").glob("config-until-*"))
+
+    command(*copy, "optimizer.lr=0.5")
+    command(*copy, "optimizer.lr=0.25")
+    last = max(logged(run, "train/loss"))
+    assert [file.name for file in earlier()] == [f"config-until-{last}.yaml"]
+    assert "lr: 0.02\n" in earlier()[0].read_text()
+    earlier()[0].unlink()
+    command(*copy)
+    assert earlier() == []
+
+
+def test_generating_again_overwrites_no_sample(command, run, tmp_path):
+    for prompt in ("The", "cat", "sat"):
+        command("generate", run, "--prompt", prompt, "--max-new-tokens", 1, "--out", tmp_path)
+    starts = {file.name: file.read_text("utf-8").split("\n")[1][:3] for file in tmp_path.iterdir()}
+    assert starts == {"sample.txt": "The", "sample2.txt": "cat", "sample3.txt": "sat"}
+
+
+def test_a_config_key_given_as_a_flag_gets_its_spelling(command):
+    assert "train.steps=10" in command("--steps", "10", status=2).err
 
 
 def test_extending_at_a_rate_of_zero_is_refused(command, copy):
@@ -214,7 +239,7 @@ def test_a_first_word_that_is_no_command_gets_advice(command, word, advice):
 
 
 def test_a_command_leaves_no_thread_wake_up_pipe_or_log_handler(run):
-    with console.exit_on_second_interrupt():
+    with interrupts.exit_on_second_interrupt():
         assert "second-interrupt" in {thread.name for thread in threading.enumerate()}
     assert "second-interrupt" not in {thread.name for thread in threading.enumerate()}
     assert signal.set_wakeup_fd(-1) == -1

@@ -209,3 +209,11 @@ def test_scan_equals_a_loop_by_hand():
 def test_accumulation_below_one_is_refused():
     with pytest.raises(jaxtrain.ConfigError, match="accumulation is 0"):
         pure(accumulation=0)(linear_state(), rows())
+
+
+def test_an_optimizer_that_watches_the_loss_gets_it():
+    tx = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+    state = jaxtrain.TrainState.create({"w": jnp.ones(())}, tx)
+    step = jaxtrain.make_train_step(lambda model, batch, key: model["w"] * batch["x"])
+    state, _ = step(state, {"x": np.array([2.0, 4.0], np.float32)})
+    assert state.opt_state[1].best_value == 3

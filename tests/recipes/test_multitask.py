@@ -109,6 +109,14 @@ def test_eval_gives_exact_match_on_request(command, run, tmp_path):
     assert (results["val/exact_match/new"], results["val/tokens"]) == (0.5, 5)
 
 
+def test_eval_reads_a_tasks_own_file_as_that_task_and_warns_of_others(command, config, run):
+    own, other = config.parent / "val.json", config.parent / "other.jsonl"
+    arguments = "eval", run, "--exact-match", 0, "--data"
+    assert command(*arguments, own).out == command(*arguments, own, "--task", "pairs").out
+    other.write_text('{"text": "a cat"}')
+    assert "pass --task pairs" in command(*arguments, other).err
+
+
 def test_a_records_loss_is_the_same_packed_and_alone(config, run):
     model, tokenizer = jaxtrain.load(run), pretrained.tokenizer_in(run)
     # Wrong answers, whose loss is far from 0 and moves with any change of context.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxtrain
 from jaxtrain.testing import RecordEvents
@@ -201,3 +202,30 @@ def test_a_second_trainer_leaves_a_locked_run_alone(tmp_path):
     with run_folder.claim(tmp_path), pytest.raises(jaxtrain.CheckpointError, match="locked"):
         trainer(tmp_path).fit(1)
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["run.json"]
+
+
+def test_evaluating_a_blank_state_beside_a_trained_run_gets_a_warning(tmp_path, caplog):
+    first = toy.trainer(run_dir=tmp_path)
+    blank = first.evaluate()
+    first.fit(steps=2)
+    trained = first.evaluate()
+    assert "load_model" not in caplog.text
+    second = toy.trainer(run_dir=tmp_path)
+    assert second.evaluate() == blank and "load_model" in caplog.text
+    caplog.clear()
+    second.load_model(second.run_dir)
+    assert second.evaluate() == trained != blank and "load_model" not in caplog.text
+
+
+def test_a_model_of_bare_shapes_is_enough_to_load(tmp_path):
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(3, 1, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+
+    def loss(model, batch, key):
+        return (model(batch["x"])[:, 0] - batch["y"]) ** 2
+
+    start = jaxtrain.TrainState.create(build(), jaxtrain.optimizer("sgd", 0.1))
+    trained = toy.trainer(run_dir=tmp_path, start=start, loss=loss).fit(steps=2).model
+    loaded = jaxtrain.load(tmp_path, model=nnx.eval_shape(build))
+    np.testing.assert_array_equal(loaded(np.eye(3)), trained(np.eye(3)))

@@ -14,8 +14,10 @@ _CLUTTER_NAMES = {
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("__macosx", "icon\r", "@eadir", "lost+found", "__pycache__"),
 }
+_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp")
 _CLUTTER_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".ico", ".mp3", ".mp4", ".wav"),
+    *_PICTURE_SUFFIXES,
+    *(".ico", ".mp3", ".mp4", ".wav"),
     *(".pdf", ".doc", ".docx", ".odt", ".rtf", ".xls", ".xlsx", ".epub", ".mobi"),
     *(".zip", ".7z", ".rar", ".tar", ".tar.gz", ".tgz"),
     *(".exe", ".dll", ".so", ".pyc", ".pkl", ".lnk", ".url", ".bak", ".tmp", ".swp", "~"),
@@ -93,7 +95,10 @@ def _expand(pattern: str) -> list[Path]:
     skipped: list[Path] = []
     _walk(sorted(path.iterdir()) if path.is_dir() else found, files, skipped, seen=set())
     if skipped:
-        logger.warning("Skipping hidden, empty or non-text files: %s", name_files(skipped))
+        pictures = sum(file.suffix.lower() in _PICTURE_SUFFIXES for file in skipped)
+        advice = ". To train on pictures, set recipe=diffusion." if pictures >= len(files) else ""
+        listed = name_files(skipped) + (advice if pictures else "")
+        logger.warning("Skipping hidden, empty or non-text files: %s", listed)
     if not files:
         raise DataError(f"{pattern} holds no data files.")
     return files

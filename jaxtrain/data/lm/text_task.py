@@ -13,6 +13,7 @@ from jaxtrain.data.files.paths import name_files
 from jaxtrain.data.lm.spec import Part, TaskSpec, require_one_window, windows
 from jaxtrain.data.lm.token_rows import token_dtype
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.data.records.shapes import is_usual_name
 from jaxtrain.data.tokens.corpus import (
     Corpus,
     announce_guesses,
@@ -69,6 +70,17 @@ class TextTask:
         require_one_window(train, self._files)
 
 
+def _record_suffix(start: str) -> str | None:
+    """The format that a text's first line belongs to, as when Excel saves "Unicode Text"."""
+    line = start[:1000].partition("\n")[0]
+    if line.startswith('{"'):
+        return ".jsonl"
+    for delimiter, suffix in (("\t", ".tsv"), (",", ".csv"), (";", ".csv")):
+        if sum(is_usual_name(cell.strip('"')) for cell in line.split(delimiter)) > 1:
+            return suffix
+    return None
+
+
 def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
     dtype, fingerprint = token_dtype(tokenizer.vocab_size), corpus_fingerprint(corpus)
 
@@ -83,8 +95,17 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
                         out.write(np.array(ids, dtype).tobytes())
                 except DataError as error:
                     raise DataError(f"cannot tokenize {document.path}. {error}") from error
-            return {"size": out.tell() // np.dtype(dtype).itemsize}
+            size = out.tell() // np.dtype(dtype).itemsize
+        start = next(corpus[0].chunks(), "") if corpus and not corpus[0].start else ""
+        return {"size": size, "starts_like": _record_suffix(start)}
 
     entry = cached("tokens", ["text", fingerprint, tokenizer.fingerprint], build)
+    if suffix := entry.facts.get("starts_like"):
+        logger.warning(
+            "Reading %s as running text, though it starts like records. For those, rename it to "
+            "end in %s.",
+            corpus[0].path,
+            suffix,
+        )
     tokens = ArrayFile(entry.folder / "tokens.bin", dtype, (entry.facts["size"],))
     return windows(tokens, 0, tokens.shape[0], seq_len, fingerprint)

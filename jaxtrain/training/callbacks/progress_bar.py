@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import logging
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,10 @@ class ProgressBar(Logger):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._first, self._epoch_began = None, time.monotonic()
+        if trainer.step:
+            is_done = trainer.step >= trainer.total_steps
+            left = "nothing to train" if is_done else f"going on to {trainer.total_steps}"
+            self._notice(trainer, f"The run is at step {trainer.step}: {left}.")
         console = Console(stderr=True)
         if trainer.is_main_process and console.is_terminal:
             text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
@@ -80,6 +85,13 @@ class ProgressBar(Logger):
         if self._bar:
             self._bar.stop()
         self._bar = None
+        if trainer.stop_reason is not None:
+            self._notice(trainer, f"Stopped at step {trainer.step}: {trainer.stop_reason}.")
+
+    def _notice(self, trainer: Trainer, text: str) -> None:
+        """For what the trainer logs too, which Python shows only if it is asked to."""
+        if not logging.getLogger("jaxtrain").isEnabledFor(logging.INFO):
+            self._print(trainer, text)
 
     def _status(self, trainer: Trainer, loss: float | None) -> str:
         epochs = -(-trainer.total_steps // trainer.steps_per_epoch)

@@ -1,4 +1,5 @@
 import pickle
+import re
 import subprocess
 import sys
 
@@ -176,3 +177,24 @@ def test_preparing_data_imports_no_heavy_library():
     heavy = "{'jax', 'torch', 'charset_normalizer'}"
     code = f"import sys, jaxtrain.data.lm.tasks; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("first_line", "suffix"),
+    [
+        ("Prompt\tCompletion", ".tsv"),
+        ('"text","label"', ".csv"),
+        ('{"text": "a"}', ".jsonl"),
+        ("Question, she said, and answer", None),
+    ],
+)
+def test_records_saved_as_text_get_a_warning(tmp_path, caplog, first_line, suffix):
+    prepare(save(tmp_path / "saved.txt", f"{first_line}\r\n{NOVEL}", "utf-16"))
+    assert re.findall(r"starts like records.* (\.\w+)\.", caplog.text) == [suffix] * bool(suffix)
+
+
+def test_captions_beside_their_pictures_point_to_the_diffusion_recipe(tmp_path, caplog):
+    save(tmp_path / "a.txt", NOVEL)
+    (tmp_path / "a.png").write_bytes(b"\x89PNG")
+    prepare(tmp_path)
+    assert "recipe=diffusion" in caplog.text

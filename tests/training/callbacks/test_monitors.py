@@ -100,3 +100,19 @@ def test_the_plateau_rule_is_pytorchs_through_a_resume(tmp_path):
 
     np.testing.assert_allclose(rates(callbacks, (4, 16), tmp_path), expected, rtol=1e-6)
     assert expected[-1] == 0.1
+
+
+@pytest.mark.parametrize(
+    ("key", "mode", "warns"),
+    [
+        ("val/accuracy", "min", True),
+        ("val/macro_f1/news", "min", True),
+        ("val/accuracy", "max", False),
+        ("val/loss/accuracy", "min", False),
+        ("val/f1_loss", "min", False),
+    ],
+)
+def test_minimising_a_score_gets_a_warning(key, mode, warns, caplog):
+    logs_it = type("LogsIt", (jaxtrain.Callback,), {"logs": [key]})()
+    toy.trainer([logs_it, jaxtrain.EarlyStopping(key, mode)], sanity_batches=0).fit(steps=0)
+    assert ("set its mode to max" in caplog.text) == warns

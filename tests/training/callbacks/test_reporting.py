@@ -128,3 +128,14 @@ def test_the_profiler_traces_just_its_steps(tmp_path):
     toy.trainer([jaxtrain.Profiler(2, 3, tmp_path), mark], val_loader=None).fit(steps=4)
     (trace,) = tmp_path.rglob("*.xplane.pb")
     assert set(re.findall(rb"marked-step-(\d)", trace.read_bytes())) == {b"2", b"3"}
+
+
+def test_progress_says_why_a_script_trains_less_than_it_asked_for(capsys, tmp_path):
+    def fit(steps, *callbacks):
+        toy.trainer([jaxtrain.ProgressBar(), *callbacks], tmp_path).fit(steps=steps)
+        return capsys.readouterr().err
+
+    assert "The run is at" not in fit(2)
+    assert "at step 2: nothing to train" in fit(2)
+    shown = fit(9, jaxtrain.on("on_train_batch_end")(lambda trainer, _: trainer.stop("enough")))
+    assert "at step 2: going on to 9" in shown and "Stopped at step 3: enough" in shown
