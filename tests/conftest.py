@@ -14,6 +14,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Compiling is most of the suite's time. This asks less of LLVM, and skips no pass of XLA.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
 
 settings.register_profile(
