@@ -6,7 +6,7 @@ data:
   batch_size: 16
   seq_len: 64
 tokenizer: {kind: bpe, vocab_size: 1024}
-model: {d_model: 128, num_heads: 4, num_layers: 2}
-optimizer: {lr: 4e-3}
+model: {d_model: 128, num_heads: 4, num_layers: 2, qk_norm: true}
+optimizer: {name: muon, lr: 6e-3, momentum: 0.9, schedule: wsd, decay_fraction: 0.7}
 train: {steps: 500, log_every: 100}
 samples: {every: 500, count: 1, prompts: ["A class definition"], max_new_tokens: 60}

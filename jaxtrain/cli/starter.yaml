@@ -34,7 +34,7 @@ model:
   # lora: {rank: 8, alpha: 16}
 
 optimizer:
-  name: adamw                       # adamw, sgd or muon
+  name: adamw                       # adamw, sgd or muon; muon with lr 6e-3 often learns sooner
   lr: 2e-3                          # the peak rate
   schedule: cosine                  # cosine, linear, constant or wsd
 
