@@ -23,9 +23,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.lm.tasks import TaskSpec, make_tokenizer, prepare_tasks
-from jaxtrain.data.lm.token_rows import TokenRows
-from jaxtrain.data.loading.loader import TaskLoader
+from jaxtrain.data.loader.loader import TaskLoader
+from jaxtrain.data.text.tasks import TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.text.token_rows import TokenRows
 
 BILLION = 10**9
 _LETTERS = "eeeeeeetttttaaaaooooiiiinnnnssssrrrhhhllddcumfpgwybvkxjqzéü"

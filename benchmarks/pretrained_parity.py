@@ -13,7 +13,7 @@ import transformers
 
 import jaxtrain
 from jaxtrain.config.schema import Samples
-from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.recipes import lm_text, pretrained
 
 TEXT = (

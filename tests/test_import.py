@@ -30,7 +30,7 @@ settings = dict(jax.config.values)
 for part in ("jaxtrain.core", "jaxtrain.models"):
     for module in pkgutil.walk_packages(importlib.import_module(part).__path__, part + "."):
         importlib.import_module(module.name)
-assert {"jaxtrain.core.step", "jaxtrain.models.transformer"} <= set(sys.modules)
+assert {"jaxtrain.core.step", "jaxtrain.models.lm.transformer"} <= set(sys.modules)
 assert settings.items() <= jax.config.values.items()
 # This raises once a device has been touched.
 jax.config.update("jax_num_cpu_devices", 3)

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.recipes import assembly, diffusion, lm
     from jaxtrain.recipes.loading import find_weights, open_state
     from jaxtrain.recipes.recipe import make_recipe
-    from jaxtrain.training import checkpoint
+    from jaxtrain.training.checkpoints import checkpoint
     from jaxtrain.training.trainer import Trainer
 
     folder = find_weights(config.run_dir, arguments.checkpoint)

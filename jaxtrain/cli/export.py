@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.ema and config.train.ema_decay is None:
         raise ConfigError(f"{arguments.source} has no averaged weights. Leave --ema out.")
     runtime.start_jax()
-    from jaxtrain.models.hub_config import OWN_FAMILY
+    from jaxtrain.models.pretrained.hub_config import OWN_FAMILY
     from jaxtrain.recipes import export, loading
 
     export.check_target(out)

@@ -29,7 +29,7 @@ def start_jax() -> None:
     """Turns the persistent compilation cache on, and joins the run's other processes, if any."""
     import jax
 
-    from jaxtrain.training.startup import init_distributed
+    from jaxtrain.training.distributed import init_distributed
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))

@@ -15,7 +15,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import check_module
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.models import hub
+from jaxtrain.models.pretrained import hub
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.training import run_folder
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.layers import Linear
-from jaxtrain.models.transformer import Transformer
+from jaxtrain.models.lm.transformer import Transformer
 
 ADAPTERS = ("*/lora_a", "*/lora_b")
 """The `trainable=` patterns that train the adapters alone."""

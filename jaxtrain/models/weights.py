@@ -13,8 +13,8 @@ from jax.experimental import multihost_utils
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 from jaxtrain.models.lora import linear_layers
-from jaxtrain.models.transformer import Transformer, TransformerConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.sharding import check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loading.loader import TaskLoader
+from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.run_record import RunRecord

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import digest
-from jaxtrain.data.tokens.tokenizer import Tokenizer
-from jaxtrain.data.tokens.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.pretrained import tokenizer_in
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.lm.spec import Rows
-from jaxtrain.data.lm.tasks import TaskInfo
-from jaxtrain.data.loading.loader import TaskLoader
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.loader.loader import TaskLoader
+from jaxtrain.data.text.spec import Rows
+from jaxtrain.data.text.tasks import TaskInfo
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.recipes.assembly import total_steps, train_loader
 from jaxtrain.recipes.lm import LanguageRecipe
 from jaxtrain.recipes.recipe import Recipe

@@ -13,10 +13,10 @@ from jaxtrain.config.recipe_keys import unused_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
 from jaxtrain.data.images.tasks import ImageSpec, ImageTasks, prepare_image_tasks
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.diffusion import diffusion_loss
-from jaxtrain.models.diffusion_transformer import DiffusionTransformer, check_patches
+from jaxtrain.models.diffusion.objective import diffusion_loss
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer, check_patches
 from jaxtrain.recipes import builtin_data, diffusion_model
 from jaxtrain.recipes.captions import TokenizedRows, caption_length, caption_tokenizer
 from jaxtrain.recipes.diffusion_model import DataFacts

@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import CheckpointError
-from jaxtrain.models.diffusion_transformer import DiffusionTransformer
-from jaxtrain.models.noise_schedules import SCHEDULES
+from jaxtrain.models.diffusion.schedules import SCHEDULES
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.transformer_config import TransformerConfig
 
 FACTS_FILE = "diffusion.json"

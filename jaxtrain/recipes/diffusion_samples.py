@@ -13,10 +13,10 @@ from jax.experimental import multihost_utils
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import import_target
 from jaxtrain.data.images.tasks import read_embeddings
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.models.diffusion import guided_sample
-from jaxtrain.models.diffusion_transformer import DiffusionTransformer
+from jaxtrain.models.diffusion.objective import guided_sample
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.recipes.captions import caption_context, caption_length
 from jaxtrain.recipes.diffusion_model import DataFacts, context_of, objective, read_facts
 from jaxtrain.recipes.pretrained import tokenizer_in

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from jaxtrain.data.lm.record_rows import RecordRows
-from jaxtrain.data.lm.spec import Rows
-from jaxtrain.data.tokens.tokenizer import Tokenizer
-from jaxtrain.models.generate import generate
-from jaxtrain.models.transformer import Transformer
+from jaxtrain.data.text.record_rows import RecordRows
+from jaxtrain.data.text.spec import Rows
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.models.lm.generate import generate
+from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.trainer import Trainer
 

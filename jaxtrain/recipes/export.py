@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.hub_weights import write_folder
+from jaxtrain.models.pretrained.hub_weights import write_folder
 from jaxtrain.models.weights import Weights
 from jaxtrain.recipes.pretrained import tokenizer_in
 

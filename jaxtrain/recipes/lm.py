@@ -9,7 +9,7 @@ import jax
 
 from jaxtrain.config.schema import Config
 from jaxtrain.core.loss import Loss
-from jaxtrain.data.lm.tasks import (
+from jaxtrain.data.text.tasks import (
     PreparedTasks,
     TaskInfo,
     TaskSpec,
@@ -17,12 +17,12 @@ from jaxtrain.data.lm.tasks import (
     prepare_tasks,
     whole_task,
 )
-from jaxtrain.data.lm.token_rows import TokenRows
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.text.token_rows import TokenRows
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, did_you_mean
-from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.models.lm.loss import language_model_loss
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 from jaxtrain.models.lora import ADAPTERS, add_lora
-from jaxtrain.models.transformer import Transformer, TransformerConfig
 from jaxtrain.recipes import builtin_data, lm_text
 from jaxtrain.recipes.exact_match import exact_match_callbacks
 from jaxtrain.recipes.pretrained import folder_of, tokenizer_in

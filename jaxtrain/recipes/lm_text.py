@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from jaxtrain.config.schema import Samples
-from jaxtrain.data.lm.record_rows import RecordRows
-from jaxtrain.data.lm.record_text import Format, render_prompt
-from jaxtrain.data.lm.record_tokens import encode_pieces
-from jaxtrain.data.lm.tasks import PreparedTasks
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.text.record_rows import RecordRows
+from jaxtrain.data.text.record_text import Format, render_prompt
+from jaxtrain.data.text.record_tokens import encode_pieces
+from jaxtrain.data.text.tasks import PreparedTasks
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.generate import generate
-from jaxtrain.models.transformer import Transformer
+from jaxtrain.models.lm.generate import generate
+from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.training.callbacks.samples import SampleFn
 
 _PROMPT_TOKENS = 16

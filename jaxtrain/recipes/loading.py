@@ -15,12 +15,12 @@ from jaxtrain.config.sources import read_stored
 from jaxtrain.core.sharding import make_mesh, state_shardings
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models import hub_weights
+from jaxtrain.models.pretrained import hub_weights
 from jaxtrain.models.weights import Weights, fill_state, weights_of
 from jaxtrain.recipes import diffusion_model, lm, pretrained
 from jaxtrain.recipes.recipe import make_recipe
-from jaxtrain.training import checkpoint_shelf
-from jaxtrain.training.checkpoint import INFO, read_info, read_layout, restore_weights
+from jaxtrain.training.checkpoints import store
+from jaxtrain.training.checkpoints.checkpoint import INFO, read_info, read_layout, restore_weights
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
 
@@ -50,7 +50,7 @@ def load(
         folder = find_weights(config.run_dir, checkpoint)
         state = open_state(config, folder, _model_maker(config), mesh)
     else:
-        folder = checkpoint_shelf.find(Path(run_dir).expanduser(), checkpoint)
+        folder = store.find(Path(run_dir).expanduser(), checkpoint)
         state = _restored(folder, lambda key: _with_arrays(model), mesh)
     # Off the mesh, so that the arrays can meet any others.
     state = jax.tree.map(lambda array: jax.numpy.asarray(jax.device_get(array)), state)
@@ -71,7 +71,7 @@ def _with_arrays(model: Any) -> Any:
 def find_weights(source: str, checkpoint: int | str) -> Path:
     """A run's whole checkpoint, or a model's folder itself."""
     if is_run(Path(source)):
-        return checkpoint_shelf.find(Path(source), checkpoint)
+        return store.find(Path(source), checkpoint)
     if checkpoint != "latest":
         raise ConfigError(f"{source} is no run, so it has no checkpoint {checkpoint!r} to choose.")
     return Path(source)

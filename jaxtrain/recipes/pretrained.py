@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxtrain.config import sources
 from jaxtrain.config.schema import Config
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
-from jaxtrain.models import hub, hub_config
+from jaxtrain.models.pretrained import hub, hub_config
 from jaxtrain.training.run_folder import is_run
 
 _HOW_TO_TRAIN = ("pretrained", "lora", "freeze", "frozen_dtype")

@@ -13,7 +13,7 @@ from jaxtrain.core.loss import RowSums
 from jaxtrain.core.placement import place_batch, without_text
 from jaxtrain.core.sharding import use_mesh
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loading.loader import TaskLoader
+from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes
 from jaxtrain.training.tally import Tally, perplexity

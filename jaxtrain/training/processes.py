@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain import errors
-from jaxtrain.training import plain_data
+from jaxtrain.training.checkpoints import plain_data
 
 T = TypeVar("T")
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxtrain.errors import CheckpointError, ConfigError
-from jaxtrain.training import checkpoint, checkpoint_shelf, plain_data, processes, run_folder
+from jaxtrain.training import processes, run_folder
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
-from jaxtrain.training.fingerprint import fingerprint
+from jaxtrain.training.checkpoints import checkpoint, plain_data, store
+from jaxtrain.training.checkpoints.fingerprint import fingerprint
 from jaxtrain.training.progress import Progress
 
 if TYPE_CHECKING:
@@ -54,9 +55,9 @@ class Saver:
 
         def then() -> None:
             if prune:
-                checkpoint_shelf.prune(run_dir, keep_last, kept)
+                store.prune(run_dir, keep_last, kept)
 
-        folder = checkpoint_shelf.path_of(run_dir, trainer.step)
+        folder = store.path_of(run_dir, trainer.step)
         arrays = checkpoint.select(trainer.state, None)
         if frozen := checkpoint.select(trainer.state, ["frozen"]):
             info["frozen"] = self._share(folder.parent, frozen)
@@ -110,16 +111,16 @@ class Saver:
         """The whole checkpoint that `source` and `which` name, the same for all processes."""
         self.wait()
         source = source.expanduser()
-        return Path(processes.on_main(lambda: str(checkpoint_shelf.find(source, which))))
+        return Path(processes.on_main(lambda: str(store.find(source, which))))
 
     def resume(self, run_dir: Path) -> None:
         """Loads the run's newest whole checkpoint, if it has one."""
         with contextlib.suppress(CheckpointError):  # A second Ctrl-C leaves a save running.
             self.wait()
         self._shared = None
-        step = processes.on_main(lambda: checkpoint_shelf.prepare_resume(run_dir))
+        step = processes.on_main(lambda: store.prepare_resume(run_dir))
         if step is not None:
-            self.load(checkpoint_shelf.path_of(run_dir, step))
+            self.load(store.path_of(run_dir, step))
             logger.info("Resuming %s from step %d.", run_dir, step)
 
     def load(self, folder: Path) -> None:

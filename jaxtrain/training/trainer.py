@@ -17,14 +17,14 @@ from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.optimizers import logged_rate
 from jaxtrain.core.state import TrainState, check_state
-from jaxtrain.data.loading.loader import TaskLoader
+from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes, run_folder
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
-from jaxtrain.training.checkpoint import read_info
+from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
 from jaxtrain.training.intervals import Every, Interval

@@ -6,9 +6,9 @@ from benchmarks.versus_torch.job import fixed_noise, fixed_noise_loss, named_wei
 from jaxtrain.core.compile import make_train_step
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.state import TrainState
-from jaxtrain.models.diffusion_transformer import DiffusionTransformer
-from jaxtrain.models.lm_loss import language_model_loss
-from jaxtrain.models.transformer import Transformer, TransformerConfig
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer
+from jaxtrain.models.lm.loss import language_model_loss
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 
 torch = pytest.importorskip("torch")
 

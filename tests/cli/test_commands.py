@@ -13,7 +13,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain.cli import interrupts
-from jaxtrain.data.tokens.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 
 TEXT = "".join(f"天下大势，分久必合{n % 7}。The cat sat.\n" for n in range(40))
 TINY = [

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.data.tokens.vocabulary import byte_tokenizer
+from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

@@ -16,7 +16,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain.main import main
-from jaxtrain.training import checkpoint_shelf
+from jaxtrain.training.checkpoints import store
 from jaxtrain.training.run_folder import saved_steps
 from tests.training import resumable
 
@@ -185,5 +185,5 @@ def test_a_second_ctrl_c_exits_at_once(start):
 
 def test_a_full_disk_fails_the_run_and_leaves_the_older_checkpoint_whole(start):
     assert start("FillDisk").exitcode == 1
-    assert checkpoint_shelf.find(RUN).name == "4"
+    assert store.find(RUN).name == "4"
     assert "checkpoints/8 failed" in Path("err").read_text()

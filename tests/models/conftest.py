@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.models.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 
 SIZES = {
     "vocab_size": 37,

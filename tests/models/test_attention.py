@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.models.attention import attention
+from jaxtrain.models.attention.attend import attention
 
 
 def inputs(length, kv_heads):

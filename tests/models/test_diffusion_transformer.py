@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxtrain import ConfigError
-from jaxtrain.models.diffusion_transformer import DiffusionTransformer
-from jaxtrain.models.transformer import TransformerConfig
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer
+from jaxtrain.models.lm.transformer import TransformerConfig
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

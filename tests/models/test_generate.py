@@ -4,8 +4,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.models import generate as generation
-from jaxtrain.models.generate import generate
+from jaxtrain.models.lm import generate as generation
+from jaxtrain.models.lm.generate import generate
 
 PROMPTS = [[5], [1, 2, 3, 4, 5, 6, 7], list(range(20))]
 

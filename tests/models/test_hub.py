@@ -11,10 +11,10 @@ import pytest
 
 import jaxtrain
 from jaxtrain.core.model_def import named_leaves
-from jaxtrain.models import hub_config, hub_weights
-from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.models.lm.loss import language_model_loss
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 from jaxtrain.models.lora import ADAPTERS, add_lora
-from jaxtrain.models.transformer import Transformer, TransformerConfig
+from jaxtrain.models.pretrained import hub_config, hub_weights
 from jaxtrain.models.weights import Weights, fill_state, parameter_shapes, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -5,7 +5,7 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxtrain.models.lm_loss import cross_entropy, language_model_loss
+from jaxtrain.models.lm.loss import cross_entropy, language_model_loss
 
 
 def make_batch(rows=4, length=16):

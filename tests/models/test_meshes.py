@@ -13,12 +13,12 @@ import jaxtrain
 from jaxtrain.core.memory import memory_advice, plan_memory
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.sharding import check_batch_size, use_mesh
-from jaxtrain.models import attention_kernels
-from jaxtrain.models.attention import attention
-from jaxtrain.models.attention_kernels import choose_kernel, fused_attention
-from jaxtrain.models.generate import generate
-from jaxtrain.models.lm_loss import language_model_loss
-from jaxtrain.models.transformer import Transformer, TransformerConfig
+from jaxtrain.models.attention import kernels
+from jaxtrain.models.attention.attend import attention
+from jaxtrain.models.attention.kernels import choose_kernel, fused_attention
+from jaxtrain.models.lm.generate import generate
+from jaxtrain.models.lm.loss import language_model_loss
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -223,9 +223,9 @@ def test_the_tpu_kernel_matches_the_portable_path_with_gradients(packed):
 def test_a_kernel_is_chosen_only_within_its_limits_and_said_aloud(
     monkeypatch, caplog, native, call, chosen
 ):
-    monkeypatch.setattr(attention_kernels, "_native_kernel", lambda: native)
+    monkeypatch.setattr(kernels, "_native_kernel", lambda: native)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    attention_kernels._say.cache_clear()
+    kernels._say.cache_clear()
     with caplog.at_level("INFO", "jaxtrain"):
         assert choose_kernel("auto", *call) == chosen
     assert f"Attention: {chosen}" in caplog.text

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxtrain.data.tokens.vocabulary import byte_tokenizer
+from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 
 NOVEL = Path(__file__).parents[2] / "configs/novel.yaml"
 SMALL = ["model={d_model: 8, num_heads: 1, num_layers: 1, d_ff: 8}", "train.tensorboard=false"]

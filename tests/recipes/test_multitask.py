@@ -8,9 +8,9 @@ import pytest
 
 import jaxtrain
 from jaxtrain.config.sources import resolve
-from jaxtrain.data.lm.tasks import TaskSpec, prepare_tasks
-from jaxtrain.data.tokens.vocabulary import byte_tokenizer
-from jaxtrain.models.lm_loss import language_model_loss
+from jaxtrain.data.text.tasks import TaskSpec, prepare_tasks
+from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
+from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.recipes import lm, lm_text, pretrained
 from jaxtrain.recipes.exact_match import count_exact
 

@@ -10,14 +10,15 @@ from flax import nnx
 
 import jaxtrain
 from jaxtrain.testing import RecordEvents
-from jaxtrain.training import checkpoint_shelf, checksums, run_folder
+from jaxtrain.training import run_folder
+from jaxtrain.training.checkpoints import checksums, store
 from jaxtrain.training.run_folder import saved_steps
 from tests.training import toy
 from tests.training.resumable import At, arrays, trainer
 
 
 def best(run_dir):
-    return int(checkpoint_shelf.find(run_dir, "best").name)
+    return int(store.find(run_dir, "best").name)
 
 
 def scored(run_dir, *scores, **checkpoint):
@@ -111,7 +112,7 @@ def test_a_save_that_fails_in_the_background_fails_the_run(tmp_path, monkeypatch
     monkeypatch.setattr(checksums, "seal", full)
     with pytest.raises(jaxtrain.CheckpointError, match="No space left"):
         trainer(tmp_path, every=1, keep_last=1).fit(steps)
-    assert list(tmp_path.glob("checkpoints/*")) == [checkpoint_shelf.find(tmp_path)]
+    assert list(tmp_path.glob("checkpoints/*")) == [store.find(tmp_path)]
     assert saved_steps(tmp_path) == [1]
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.training.checkpoint import read_info
-from jaxtrain.training.fingerprint import fingerprint
+from jaxtrain.training.checkpoints.checkpoint import read_info
+from jaxtrain.training.checkpoints.fingerprint import fingerprint
 from tests.training import toy
 
 

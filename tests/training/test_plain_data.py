@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from jaxtrain.training.plain_data import decode, encode
+from jaxtrain.training.checkpoints.plain_data import decode, encode
 
 KEYS = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.just("__type__")
 VALUES = st.recursive(

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from jaxtrain.errors import ConfigError
-from jaxtrain.training.startup import launcher_options
+from jaxtrain.training.distributed import launcher_options
 
 TWO = {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "2900"}
 

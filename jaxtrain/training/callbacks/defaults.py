@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxtrain.training.callbacks.callback import Callback
-from jaxtrain.training.callbacks.jsonl import JSONLLogger
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
 from jaxtrain.training.callbacks.monitor import EarlyStopping
-from jaxtrain.training.callbacks.progress_bar import ProgressBar
 from jaxtrain.training.callbacks.samples import SampleGenerator
-from jaxtrain.training.callbacks.tensorboard import TensorBoardLogger
+from jaxtrain.training.loggers.jsonl import JSONLLogger
+from jaxtrain.training.loggers.progress_bar import ProgressBar
+from jaxtrain.training.loggers.tensorboard import TensorBoardLogger
 
 
 def default_callbacks(

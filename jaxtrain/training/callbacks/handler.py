@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from jaxtrain.errors import CheckpointError, ConfigError, did_you_mean
-from jaxtrain.training import plain_data
 from jaxtrain.training.callbacks.callback import GRADIENT_HOOKS, HOOKS, Callback, Logger
+from jaxtrain.training.checkpoints import plain_data
 
 logger = logging.getLogger(__name__)
 

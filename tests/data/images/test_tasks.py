@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from jaxtrain.data.images.tasks import ImageSpec, prepare_image_tasks
-from jaxtrain.data.loading.loader import TaskLoader
+from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError, DataError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 4, 3), np.uint8)

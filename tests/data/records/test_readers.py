@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxtrain.data.lm.record_store import open_records
-from jaxtrain.data.lm.spec import TaskSpec
 from jaxtrain.data.records import lines as record_lines
 from jaxtrain.data.records import readers
+from jaxtrain.data.text.record_store import open_records
+from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.errors import ConfigError, DataError
 
 PAIRS = [["Hi, you", "嗨"], ['Say "a"', "1.50"], ["One\u2028line", "7"]]

@@ -5,7 +5,7 @@ import sys
 def test_writing_events_imports_no_pytorch_and_leaves_tensorboardx_usable():
     script = """
 import sys
-from jaxtrain.training.callbacks.tensorboard import _record
+from jaxtrain.training.loggers.tensorboard import _record
 
 assert b"loss" in _record({"step": 1, "summary": {"value": [{"tag": "loss", "simple_value": 1}]}})
 assert "torch" not in sys.modules

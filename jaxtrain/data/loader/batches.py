@@ -1,0 +1,105 @@
+"""Reads the rows that a sampler drew, and makes this process's batch of them."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.data.loader.collate import Collator
+from jaxtrain.data.loader.permutation import Shuffles
+from jaxtrain.data.loader.samplers import Draw, TaskSampler
+from jaxtrain.data.loader.sources import Source, blame, is_batched
+from jaxtrain.errors import DataError
+
+Batch = dict[str, Any]
+
+# How many rows of each task show the collator what its fields are like. A list's rows are free.
+SAMPLE_ROWS = 16
+SAMPLE_ROWS_OF_A_LIST = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchReader:
+    """Maps a step to its batch. This is all that a worker process is sent."""
+
+    tasks: Sequence[tuple[str, Source]]
+    sampler: TaskSampler
+    collate_fn: Callable[[list[Any]], Mapping[str, Any]] | None
+    pad_to: int | Mapping[str, int] | None
+    pad_value: float | Mapping[str, float]
+
+    def __call__(self, step: int) -> Batch:
+        return self.read(self.sampler.draw(step))
+
+    def shard(self, values: np.ndarray, padding: int) -> np.ndarray:
+        """This process's part of `values` [real rows], once padded to the global batch size."""
+        padded = np.full(self.sampler.batch_size, padding, np.int64)
+        padded[: len(values)] = values
+        return padded[self.sampler.shard]
+
+    def read(self, draw: Draw) -> Batch:
+        """This process's part of a global batch. Padding copies that batch's first row."""
+        tasks, rows = (self.shard(values, values[0]) for values in draw)
+        batch = self._read_stacked(tasks, rows) or self._read_rows(tasks.tolist(), rows.tolist())
+        if "task_id" in batch:
+            raise DataError("The rows have a field 'task_id', which the loader sets. Rename it.")
+        return {**batch, "task_id": self.shard(draw[0], -1).astype(np.int32)}
+
+    def _read_stacked(self, tasks: np.ndarray, rows: np.ndarray) -> Batch | None:
+        """The fast path, with one read for each task; None where it does not apply."""
+        if self.collate_fn or not all(is_batched(source) for _, source in self.tasks):
+            return None
+        batch: Batch = {}
+        for task in set(tasks.tolist()):
+            chosen = tasks == task
+            part = self._take(task, rows[chosen])
+            if not self._collator.accepts_stacked(part):
+                return None
+            for key, array in part.items():
+                if key not in batch:
+                    batch[key] = np.empty((len(rows), *array.shape[1:]), array.dtype)
+                batch[key][chosen] = array
+        return batch
+
+    def _read_rows(self, tasks: list[int], rows: list[int]) -> Mapping[str, Any]:
+        drawn = list(zip(tasks, rows, strict=True))
+        read = {place: self._row(*place) for place in dict.fromkeys(drawn)}
+        values = [read[place] for place in drawn]
+        if self.collate_fn is None:
+            return self._collator(values, [self._place(*place) for place in drawn])
+        with blame("collate_fn failed"):
+            batch = self.collate_fn(values)
+        if not isinstance(batch, Mapping):
+            raise DataError(f"collate_fn returned a {type(batch).__name__}. Return a dict.")
+        return batch
+
+    def _place(self, task: int, row: int) -> str:
+        return f"Task {self.tasks[task][0]!r} row {row}"
+
+    def _row(self, task: int, row: int) -> Any:
+        with blame(f"{self._place(task, row)} could not be read"):
+            return self.tasks[task][1][row]
+
+    def _take(self, task: int, rows: np.ndarray) -> Mapping[str, Any]:
+        name, source = self.tasks[task]
+        with blame(f"Task {name!r} could not be read"):
+            part = source.take(rows)  # type: ignore[attr-defined]
+            for key, array in part.items():
+                if len(array) != len(rows):
+                    raise DataError(f"take gave {len(array)} rows of {key!r} for {len(rows)}.")
+        return part
+
+    @functools.cached_property
+    def _collator(self) -> Collator:
+        sample = []
+        for task, (_, source) in enumerate(self.tasks):
+            size = len(source)
+            count = min(size, SAMPLE_ROWS_OF_A_LIST if type(source) is list else SAMPLE_ROWS)
+            # Scattered, because evenly spaced rows can fall in step with a pattern in the data.
+            for row in Shuffles([size], [0]).at(np.zeros(count, int), np.arange(count)).tolist():
+                with contextlib.suppress(DataError):  # Reported when the row is drawn.
+                    sample.append(self._row(task, row))
+        return Collator(sample, self.pad_to, self.pad_value, self.sampler.process_count)

@@ -1,0 +1,93 @@
+"""A task made of records: texts, prompts with their completions, or chats."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.text.record_store import RecordSet, RecordStore, open_records
+from jaxtrain.data.text.record_tokens import record_part
+from jaxtrain.data.text.spec import Part, TaskSpec
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordTask:
+    """Records to train on and to validate on. It announces what `stores` left out."""
+
+    natural_seq_len = None
+    largest_id = None
+
+    name: str
+    train: RecordSet
+    val: RecordSet | None
+    pack: bool
+    stores: Sequence[RecordStore]
+
+    @property
+    def texts(self) -> tuple[list[RecordSet], list[RecordSet]]:
+        """What a tokenizer may learn from, and what is held out."""
+        return [self.train], [self.val] if self.val else []
+
+    @property
+    def skipped(self) -> int:
+        """The number of bad records that were left out."""
+        return sum(store.facts["skipped"] for store in self.stores)
+
+    def prepare(
+        self, tokenizer: Tokenizer | None, seq_len: int, seed: int
+    ) -> tuple[Part, Part | None]:
+        """The training part, and the validation part if there is one."""
+        if tokenizer is None or tokenizer.eot_id is None:
+            raise ConfigError(
+                f"{name_files(self.train.files)} holds records, which need a tokenizer with an "
+                "end-of-text token, such as <|endoftext|> or </s>."
+            )
+        for store in self.stores:
+            store.announce()
+
+        def part(records: RecordSet, what: str) -> Part:
+            made = record_part(records, tokenizer, seq_len, self.pack)
+            if (counts := made.records) and (counts.truncated or counts.dropped):
+                logger.warning(
+                    "tasks.%s: of %d %s records, %d are truncated, and %d dropped because the "
+                    "prompt fills the row. The longest has %d tokens; data.seq_len is %d.",
+                    *(self.name, counts.records, what, counts.truncated, counts.dropped),
+                    *(counts.lengths["max"], seq_len),
+                )
+            return made
+
+        return part(self.train, "training"), part(self.val, "validation") if self.val else None
+
+    def check_trainable(self, train: Part) -> None:
+        """Raises a DataError if every record was dropped."""
+        if not train.targets:
+            raise DataError(
+                f"{name_files(self.train.files)} has nothing to train on: every prompt fills a "
+                f"whole row of {train.rows.seq_len} tokens. Raise data.seq_len."
+            )
+
+
+def open_record_tasks(
+    spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float, seed: int
+) -> dict[str, RecordTask]:
+    """One task, or one for each value of `spec.task_field`, named by that value."""
+    stores = [open_records(group, spec) for group in (files, val_files) if group]
+    if val_files and (extra := [name for name in stores[1].tasks if name not in stores[0].tasks]):
+        raise DataError(
+            f"{name_files(val_files)} has the task {extra[0]!r}, which {name_files(files)} lacks. "
+            "Correct its name, or remove its records."
+        )
+    tasks: dict[str, RecordTask] = {}
+    for value, records in stores[0].tasks.items():
+        name = value or spec.name
+        if val_files:
+            train, val = records, stores[1].tasks.get(value)
+        else:
+            train, val = records.split(val_fraction, seed)
+        tasks[name] = RecordTask(name, train, val or None, spec.pack, [] if tasks else stores)
+    return tasks

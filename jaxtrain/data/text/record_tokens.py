@@ -1,0 +1,127 @@
+"""From records to rows: tokenized once into the cache, then cut to length and packed."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.data.cache import cached, digest
+from jaxtrain.data.records.shapes import Record
+from jaxtrain.data.text.packing import WINDOW, pack
+from jaxtrain.data.text.record_rows import RecordRows, map_file
+from jaxtrain.data.text.record_store import RecordSet
+from jaxtrain.data.text.record_text import Piece, render
+from jaxtrain.data.text.spec import Part, RecordCounts
+from jaxtrain.data.text.token_rows import token_dtype
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_BATCH_CHARS = 1 << 18
+
+
+def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> list[list[int]]:
+    """The ids of each piece. If a piece is end-of-text, the tokenizer must have that token."""
+    encoded = tokenizer.encode_batch([piece.text for piece in pieces])
+    end = [] if tokenizer.eot_id is None else [tokenizer.eot_id]
+    return [ids if piece.text else end for piece, ids in zip(pieces, encoded, strict=True)]
+
+
+def record_part(records: RecordSet, tokenizer: Tokenizer, seq_len: int, packed: bool) -> Part:
+    """At least one record, as rows. Unless `packed`, each has a row to itself."""
+    key = [records.sha256, tokenizer.fingerprint]
+    tokens = cached("record-tokens", key, lambda folder: _tokenize(folder, records, tokenizer))
+    layout = cached(
+        "record-rows",
+        [key, seq_len, packed],
+        lambda folder: _lay_out(folder, tokens.folder, seq_len, packed),
+    )
+    facts, dtype = collections.Counter(layout.facts), token_dtype(tokenizer.vocab_size)
+    rows = RecordRows(tokens.folder, dtype, layout.folder, facts["rows"], seq_len, packed)
+    counts = RecordCounts(
+        records=len(records),
+        truncated=facts["truncated"],
+        dropped=facts["dropped"],
+        fill=facts["positions"] / max(facts["rows"] * seq_len, 1),
+        **tokens.facts,
+    )
+    return Part(rows, facts["targets"], digest([records.sha256, packed]), counts)
+
+
+def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[str, Any]:
+    logger.info("Tokenizing %s records", f"{len(records):,}")
+    formats: collections.Counter[str] = collections.Counter()
+    dtype, bounds, done = token_dtype(tokenizer.vocab_size), np.zeros(len(records) + 1, "<i8"), 0
+    stream = iter(records)
+    batch_sizes = np.bincount(np.cumsum(records.index[:, 1]) // _BATCH_CHARS)
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "scored.bin").open("wb") as scored:
+        for size in batch_sizes[batch_sizes > 0].tolist():
+            batch = list(itertools.islice(stream, size))
+            formats.update(record.format for _, record in batch)
+            try:
+                rendered = [render(record, tokenizer) for _, record in batch]
+                pieces = [piece for record in rendered for piece in record]
+                encoded = encode_pieces(tokenizer, pieces)
+            except DataError as error:
+                raise _blame(batch, tokenizer) or error from None
+            sizes = np.array([len(ids) for ids in encoded])
+            tokens.write(np.fromiter(itertools.chain.from_iterable(encoded), dtype).tobytes())
+            scored.write(np.repeat([piece.scored for piece in pieces], sizes).tobytes())
+            last_pieces = np.cumsum([len(record) for record in rendered]) - 1
+            bounds[done + 1 : done + 1 + size] = bounds[done] + np.cumsum(sizes)[last_pieces]
+            done += size
+    bounds.tofile(folder / "records.bin")
+    lengths = np.diff(bounds)
+    spread = np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf").tolist()
+    return {
+        "formats": dict(formats),
+        "lengths": dict(zip(("min", "median", "p95", "max"), spread, strict=True)),
+    }
+
+
+def _blame(batch: Sequence[tuple[str, Record]], tokenizer: Tokenizer) -> DataError | None:
+    for place, record in batch:
+        try:
+            encode_pieces(tokenizer, render(record, tokenizer))
+        except DataError as error:
+            return DataError(f"cannot tokenize {place}. {error}")
+    return None
+
+
+def _lay_out(folder: Path, tokens: Path, seq_len: int, packed: bool) -> dict[str, Any]:
+    counts: collections.Counter[str] = collections.Counter()
+    stream, done = _stretches(tokens, seq_len, counts), 0
+    with (folder / "stretches.bin").open("wb") as out, (folder / "rows.bin").open("wb") as starts:
+        starts.write(np.zeros(1, "<i8").tobytes())
+        while len(window := np.array(list(itertools.islice(stream, WINDOW)), "<i8")):
+            rows = pack(window[:, 1], seq_len) if packed else [[n] for n in range(len(window))]
+            out.write(window[list(itertools.chain.from_iterable(rows))].tobytes())
+            starts.write((done + np.cumsum([len(row) for row in rows])).astype("<i8").tobytes())
+            done += len(window)
+            counts.update(rows=len(rows), positions=int(window[:, 1].sum()))
+    return dict(counts)
+
+
+def _stretches(
+    tokens: Path, seq_len: int, counts: collections.Counter[str]
+) -> Iterator[tuple[int, int]]:
+    """The first token and the number of targets of each stretch that fits a row."""
+    scored = map_file(tokens, "scored", "?")
+    for start, stop in itertools.pairwise(map(int, map_file(tokens, "records", "<i8"))):
+        if scored[start]:  # A text has no prompt to stay with, so a long one goes on in more rows.
+            counts["targets"] += stop - start - 1
+            for first in range(start, stop - 1, seq_len):
+                yield first, min(seq_len, stop - 1 - first)
+            continue
+        targets = np.flatnonzero(scored[start + 1 : min(stop, start + 1 + seq_len)])
+        if not len(targets):
+            counts["dropped"] += 1
+            continue
+        counts["targets"] += len(targets)
+        counts["truncated"] += stop - start - 1 > seq_len
+        yield start, int(targets[-1]) + 1

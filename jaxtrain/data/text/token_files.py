@@ -1,0 +1,152 @@
+"""Reading ready-made token ids from .bin, .npy and .pt files into the cache."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.data.cache import cached
+from jaxtrain.data.files.arrays import ArrayFile, load_npy, load_torch
+from jaxtrain.data.files.content import file_digest
+from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.text.token_rows import token_dtype
+from jaxtrain.errors import ConfigError, DataError
+
+_BLOCK_IDS = 1 << 22
+_MAX_ID = (1 << 24) - 1
+_BIN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+# llm.c's shards start with 256 int32, of which the first tells the type of the ids.
+_SHARD_MAGIC = {20240520: "<u2", 20240801: "<u4"}
+
+
+@dataclass(frozen=True)
+class TokenArray:
+    """Checked ids: one long sequence, or a matrix with `columns`, stored row after row."""
+
+    tokens: ArrayFile
+    columns: int | None
+    largest_id: int
+    largest_in: Path
+    fingerprint: str
+
+
+def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
+    """Joins the files' arrays along the first axis, once, in the cache.
+
+    The copy keeps a run safe from later changes to the files, and needs no PyTorch to read.
+    """
+    if bin_dtype not in _BIN_DTYPES:
+        raise ConfigError(f"dtype is {bin_dtype!r}. Use one of: {', '.join(_BIN_DTYPES)}.")
+
+    def build(folder: Path) -> dict[str, Any]:
+        arrays = [_load(file, bin_dtype) for file in files]
+        largest = [_check(array, file) for array, file in zip(arrays, files, strict=True)]
+        for array, file in zip(arrays, files, strict=True):
+            if array.shape[1:] != arrays[0].shape[1:]:
+                raise DataError(
+                    f"{file} has shape {array.shape} but {files[0]} has {arrays[0].shape}. "
+                    "Make them separate tasks."
+                )
+        dtype, sha256 = token_dtype(max(largest) + 1), hashlib.sha256()
+        with (folder / "tokens.bin").open("wb") as out:
+            for block in (block for array in arrays for block in _blocks(array)):
+                data = block.astype(dtype).tobytes()
+                out.write(data)
+                sha256.update(data)
+        return {
+            "dtype": dtype,
+            "size": sum(array.size for array in arrays),
+            "columns": arrays[0].shape[1] if arrays[0].ndim == 2 else None,
+            "largest": largest,
+            "sha256": sha256.hexdigest(),
+        }
+
+    key = ["ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
+    entry = cached("tokens", key, build)
+    facts = entry.facts
+    tokens = ArrayFile(entry.folder / "tokens.bin", facts["dtype"], (facts["size"],))
+    largest_id, largest_in = max(zip(facts["largest"], files, strict=True))
+    return TokenArray(tokens, facts["columns"], largest_id, largest_in, facts["sha256"])
+
+
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    step = max(_BLOCK_IDS // array[0].size, 1)
+    return (array[start : start + step] for start in range(0, len(array), step))
+
+
+def _check(array: np.ndarray, path: Path) -> int:
+    """Returns the largest id."""
+    if array.size == 0:
+        raise DataError(f"{path} is empty: it holds no tokens.")
+    if array.dtype.kind not in "iu":
+        raise DataError(f"{path} holds {array.dtype} values. Save token ids as integers.")
+    if array.ndim not in (1, 2) or array.shape[1:] == (1,):
+        raise DataError(
+            f"{path} has shape {array.shape}. Save one long sequence, [tokens], or padded rows, "
+            "[rows, columns], with at least 2 columns."
+        )
+    smallest, largest = int(array.min()), int(array.max())
+    if smallest < 0 or largest > _MAX_ID:
+        advice = "Check dtype." if format_suffix(path) == ".bin" else "Pad with pad_id."
+        raise DataError(
+            f"{path} holds the id {smallest if smallest < 0 else largest}, but ids go from 0 to "
+            f"{_MAX_ID:,} and are never negative. {advice}"
+        )
+    return largest
+
+
+def _load(path: Path, bin_dtype: str) -> np.ndarray:
+    if path.suffix.lower() == ".gz":
+        raise DataError(f"{path} is gzipped, and tokens are read in place. Unpack it first.")
+    if path.stat().st_size == 0:
+        raise DataError(f"{path} is empty: it holds no tokens.")
+    if format_suffix(path) == ".bin":
+        return _load_bin(path, np.dtype(bin_dtype).newbyteorder("<"))
+    return load_npy(path) if format_suffix(path) == ".npy" else _load_torch(path)
+
+
+def _load_bin(path: Path, dtype: np.dtype) -> np.ndarray:
+    with path.open("rb") as file:
+        head = file.read(6)
+    if head.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        raise DataError(f"{path} was saved by NumPy or PyTorch. Rename it to .npy or .pt.")
+    size, offset = path.stat().st_size, 0
+    if size > 1024 and (shard_dtype := _SHARD_MAGIC.get(int.from_bytes(head[:4], "little"))):
+        dtype, offset = np.dtype(shard_dtype), 1024
+    if size % dtype.itemsize:
+        raise DataError(
+            f"{path} has {size} bytes, which is no whole number of {dtype.name} ids. Set dtype, "
+            "or copy the file again."
+        )
+    ids = np.memmap(path, dtype, "r", offset=offset)
+    if len(ids) >= 32 and ids[:4096].any() and not ids[1:4096:2].any():
+        raise DataError(
+            f"{path} has 0 for every second id when read as {dtype.name}, so its ids are wider. "
+            "Set dtype (uint32 or int64)."
+        )
+    return ids
+
+
+def _load_torch(path: Path) -> np.ndarray:
+    value = load_torch(path)
+
+    import torch
+
+    if isinstance(value, dict):
+        tensors = [item for item in value.values() if torch.is_tensor(item)]
+        if len(tensors) != 1:
+            keys = ", ".join(map(str, list(value)[:8]))
+            raise DataError(
+                f"{path} holds {len(tensors)} tensors (keys: {keys}). Save the ids alone."
+            )
+        value = tensors[0]
+    try:
+        return np.asarray(value.numpy(force=True) if torch.is_tensor(value) else value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(
+            f"{path} holds neither an integer tensor nor rows of equal length. Pad the rows with "
+            "pad_id and save them as one tensor."
+        ) from error

@@ -1,0 +1,106 @@
+"""Making a tokenizer from text: byte-level BPE, characters or bytes."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from jaxtrain.data.cache import cached
+from jaxtrain.data.tokenizer.corpus import Text, corpus_fingerprint
+from jaxtrain.data.tokenizer.tokenizer import END_OF_TEXT, Tokenizer, byte_alphabet
+from jaxtrain.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# The trainer keeps every distinct word, and in Chinese nearly every clause is one. Its time also
+# grows with the square of a word's length. So it gets a sample, in short stretches.
+_SAMPLE_BYTES = 12 << 20
+_STRETCH = re.compile(r"(?s).{1,256}\Z|.{0,255}\S(?=\s)|.{1,256}")
+_MAX_VOCAB_SIZE = 1 << 20
+
+
+def byte_tokenizer() -> Tokenizer:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 is end-of-text."""
+    backend = _without_merges(byte_alphabet())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return Tokenizer(backend.to_str())
+
+
+def char_tokenizer(corpora: Sequence[Sequence[Text]]) -> Tokenizer:
+    """One id for each character of the corpora, in code point order, then end-of-text."""
+
+    def train() -> tokenizers.Tokenizer:
+        characters: set[str] = set()
+        for document in (document for corpus in corpora for document in corpus):
+            for chunk in document.chunks():
+                characters.update(chunk)
+        backend = _without_merges(sorted(characters))
+        backend.decoder = decoders.Fuse()
+        return backend
+
+    return _remembered(["char", *map(corpus_fingerprint, corpora)], train)
+
+
+def bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
+    """Byte-level BPE with at most `vocab_size` ids, learned from an even sample of each corpus."""
+    if not 257 <= vocab_size <= _MAX_VOCAB_SIZE:
+        raise ConfigError(
+            f"tokenizer.vocab_size is {vocab_size}, but BPE takes from 257 (the bytes and "
+            f"end-of-text) to {_MAX_VOCAB_SIZE:,}."
+        )
+
+    def train() -> tokenizers.Tokenizer:
+        logger.info("Training a BPE tokenizer of %d tokens", vocab_size)
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=byte_alphabet(),
+            show_progress=False,
+        )
+        budget = _SAMPLE_BYTES // len(corpora)
+        sample = [stretch for corpus in corpora for stretch in _sample(corpus, budget)]
+        backend.train_from_iterator(sample, trainer)
+        return backend
+
+    tokenizer = _remembered(["bpe", vocab_size, *map(corpus_fingerprint, corpora)], train)
+    if tokenizer.vocab_size < vocab_size:
+        logger.info(
+            "The text gives %d of the %d tokens asked for", tokenizer.vocab_size, vocab_size
+        )
+    return tokenizer
+
+
+def _without_merges(alphabet: Sequence[str]) -> tokenizers.Tokenizer:
+    vocab = {token: id_ for id_, token in enumerate([*alphabet, END_OF_TEXT])}
+    backend = tokenizers.Tokenizer(models.BPE(vocab, []))
+    backend.add_special_tokens([END_OF_TEXT])
+    return backend
+
+
+def _sample(corpus: Sequence[Text], budget: int) -> Iterator[str]:
+    """Evenly spaced chunks that hold about `budget` bytes, cut into stretches."""
+    size = sum((document.stop - document.start) * document.bytes_per_char for document in corpus)
+    credit = 0.0
+    for chunk in (chunk for document in corpus for chunk in document.chunks()):
+        if credit >= 0:
+            credit -= len(chunk)
+            for part in chunk.split(END_OF_TEXT):
+                yield from _STRETCH.findall(part)
+        credit += len(chunk) * budget / size
+
+
+def _remembered(key: list[Any], train: Callable[[], tokenizers.Tokenizer]) -> Tokenizer:
+    def build(folder: Path) -> dict[str, Any]:
+        (folder / "tokenizer.json").write_text(train().to_str(), encoding="utf-8")
+        return {}
+
+    return Tokenizer.from_file(cached("tokenizers", key, build).folder)

@@ -1,0 +1,1 @@
+"""Attention: a portable form, and fused kernels for accelerators."""

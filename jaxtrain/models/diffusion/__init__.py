@@ -1,0 +1,1 @@
+"""A diffusion transformer, its objective and its noise schedules."""

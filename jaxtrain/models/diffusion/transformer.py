@@ -1,0 +1,173 @@
+"""A diffusion transformer, made of the language model's blocks."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxtrain.core.sharding import current_mesh, keep_rows_split
+from jaxtrain.errors import ConfigError
+from jaxtrain.models.layers import Linear, Norm, Rotation, rotation
+from jaxtrain.models.lm.transformer import (
+    Attend,
+    Block,
+    Transformer,
+    TransformerConfig,
+    make_attend,
+    run_blocks,
+)
+from jaxtrain.models.noise import normal
+
+_TIME_FREQUENCIES = np.geomspace(1, 200, 32, dtype=np.float32)
+# A side has tens of patches where a text has thousands of tokens.
+_ROPE_THETA = 100.0
+
+
+def _dense(key: jax.Array, inputs: int, outputs: int) -> Linear:
+    return Linear(normal(key, (inputs, outputs), inputs**-0.5), bias=True)
+
+
+def _zeros(inputs: int, outputs: int) -> Linear:
+    return Linear(jnp.zeros((inputs, outputs)), bias=True)
+
+
+class ModulatedBlock(nnx.Module):
+    """A `Block` whose input is scaled and shifted, and whose change is gated, row by row."""
+
+    def __init__(self, config: TransformerConfig, keys: Iterator[jax.Array]) -> None:
+        self.block = Block(config, keys)
+        self.modulation = _zeros(config.d_model, 3 * config.d_model)
+
+    def __call__(
+        self, x: jax.Array, condition: jax.Array, attend: Attend, turn: Rotation, keys: Any
+    ) -> jax.Array:
+        """`x` is `[batch, length, d_model]`, and `condition` `[batch, d_model]`."""
+        scale, shift, gate = jnp.split(self.modulation(condition)[:, None], 3, axis=-1)
+        h = x * (1 + scale) + shift
+        return x + (1 + gate) * (self.block(h, attend, turn, keys) - h)
+
+
+class DiffusionTransformer(nnx.Module):
+    """A `denoiser(x, t, context)` for images or latents, conditioned on text.
+
+    Patches and text embeddings form one sequence with full attention. The time and the mean text
+    embedding also modulate each block. A context holds `text_mask`, bool `[batch, length]`, and
+    either `text_embeddings`, `[batch, length, text_width]`, or `text_tokens`, `[batch, length]`.
+
+    Args:
+        config: sizes the blocks. Its `max_len` is the text's length.
+        shape: `(height, width, channels)` of one example.
+        patch_size: the side of a patch.
+        text_width: that of precomputed embeddings. Without it, the model has a text encoder: a
+            causal `Transformer` of `text_layers` blocks, with the config's `vocab_size`.
+        unconditional: the context that says nothing, without the batch axis. It is kept with the
+            weights, so that guidance needs no other file.
+    """
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        key: jax.Array,
+        *,
+        shape: tuple[int, int, int],
+        patch_size: int,
+        unconditional: Mapping[str, Any],
+        text_width: int | None = None,
+        text_layers: int = 1,
+    ) -> None:
+        check_patches(shape, patch_size)
+        if (mesh := current_mesh()) is not None:
+            config.check_tensor_axis(mesh.shape["tensor"])
+        self.config, self.shape, self.patch_size = config, shape, patch_size
+        self.deterministic = False
+        keys = iter(jax.random.split(key, 7 * config.num_layers + 6))
+        width, patch_width = config.d_model, patch_size**2 * shape[2]
+        patches = shape[0] * shape[1] // patch_size**2
+        norm = functools.partial(
+            Norm, width, centred=config.norm == "layernorm", bias=False, eps=config.norm_eps
+        )
+
+        self.empty_context = nnx.Dict(
+            {name: nnx.Variable(jnp.asarray(value)) for name, value in unconditional.items()}
+        )
+        encoder = dataclasses.replace(config, num_layers=text_layers, attention="portable")
+        self.text_encoder = None if text_width else Transformer(encoder, next(keys))
+        self.embed_text = _dense(next(keys), text_width or width, width)
+        self.text_norm = norm()
+        self.embed_time = _dense(next(keys), 2 * len(_TIME_FREQUENCIES), width)
+        self.mix = _dense(next(keys), width, width)
+        self.embed_patches = _dense(next(keys), patch_width, width)
+        self.embed_positions = nnx.Param(normal(next(keys), (patches, width), 0.3))
+        self.blocks = nnx.List([ModulatedBlock(config, keys) for _ in range(config.num_layers)])
+        self.final_norm = norm()
+        self.final_modulation = _zeros(width, 2 * width)
+        self.head = _zeros(width, patch_width)
+
+    @property
+    def unconditional(self) -> dict[str, jax.Array]:
+        """For `diffusion_loss` and `guided_sample`."""
+        return {name: self.empty_context[name][...] for name in self.empty_context}
+
+    def __call__(
+        self, x: jax.Array, t: jax.Array, context: Mapping[str, Any], key: jax.Array | None = None
+    ) -> jax.Array:
+        """The prediction for `x [batch, height, width, channels]` at `t [batch]`, shaped like `x`.
+
+        `key` draws the dropout masks.
+        """
+        dtype, size = self.head.kernel[...].dtype, self.patch_size
+        rows, columns, channels = self.shape[0] // size, self.shape[1] // size, self.shape[2]
+        keys: list[Any] = [None] * (2 * len(self.blocks) + 1)
+        if key is not None and self.config.dropout and not self.deterministic:
+            keys = list(jax.random.split(key, len(keys)))
+
+        mask = jnp.asarray(context["text_mask"], bool)
+        if self.text_encoder is None:
+            text = jnp.where(mask[..., None], context["text_embeddings"], 0).astype(dtype)
+        else:
+            text = self.text_encoder.hidden(context["text_tokens"], key=keys.pop())
+        text = self.text_norm(self.embed_text(text)) * mask[..., None]
+        pooled = text.sum(1) / jnp.maximum(mask.sum(1, keepdims=True), 1).astype(dtype)
+        angles = t[:, None] * _TIME_FREQUENCIES
+        time = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1).astype(dtype)
+        condition = jax.nn.silu(self.mix(jax.nn.silu(self.embed_time(time) + pooled)))
+
+        h = x.astype(dtype).reshape(-1, rows, size, columns, size * channels).swapaxes(2, 3)
+        h = self.embed_patches(h.reshape(len(x), rows * columns, -1)) + self.embed_positions[...]
+        h = keep_rows_split(jnp.concatenate([h, text], 1))
+        # Padding is a segment of its own, which the rest cannot see.
+        segments = jnp.pad(mask, [(0, 0), (rows * columns, 0)], constant_values=True)
+        turn = _grid_rotation(rows, columns, mask.shape[1], self.config.head_width)
+        attend = make_attend(self.config, h, causal=False, segment_ids=segments.astype(jnp.int32))
+        pairs = [(keys.pop(), keys.pop()) for _ in self.blocks]
+        h = run_blocks(
+            self.config, self.blocks, pairs, h, lambda b, x, k: b(x, condition, attend, turn, k)
+        )
+
+        scale, shift = jnp.split(self.final_modulation(condition)[:, None], 2, axis=-1)
+        h = self.head(self.final_norm(h[:, : rows * columns]) * (1 + scale) + shift)
+        return h.reshape(-1, rows, columns, size, size * channels).swapaxes(2, 3).reshape(x.shape)
+
+
+def check_patches(shape: tuple[int, int, int], patch_size: int) -> None:
+    """Raises a ConfigError unless patches of this size tile an example."""
+    height, width, _ = shape
+    if height % patch_size or width % patch_size:
+        sizes = [str(n) for n in range(1, 33) if height % n == width % n == 0]
+        raise ConfigError(
+            f"model.patch_size is {patch_size}, which does not divide examples of {height} x "
+            f"{width}. Use one of {', '.join(sizes)}."
+        )
+
+
+def _grid_rotation(rows: int, columns: int, text_length: int, head_width: int) -> Rotation:
+    """Rotary frequencies follow a patch's row and its column by turns. Text is not rotated."""
+    places = np.pad(np.indices((rows, columns)).reshape(2, -1), [(0, 0), (0, text_length)])
+    cos, sin = rotation(jnp.asarray(places), head_width, _ROPE_THETA)
+    by_row = np.arange(head_width // 2) % 2 == 0
+    return jnp.where(by_row, cos[:1], cos[1:]), jnp.where(by_row, sin[:1], sin[1:])

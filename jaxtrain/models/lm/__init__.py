@@ -1,0 +1,1 @@
+"""A causal transformer, its loss and its sampler."""

@@ -1,0 +1,205 @@
+"""Sampling from a `Transformer` with a KV cache, one compiled call a token."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models.attention.attend import attention, masked_attention
+from jaxtrain.models.lm.transformer import Transformer
+
+# For each layer, keys and values as `[rows, capacity, kv_heads, head_dim]`.
+Cache = list[tuple[jax.Array, jax.Array]]
+
+_MIN_BUCKET = 64
+# A cache has room for about this many new tokens at most, and grows when they are used up.
+_MAX_ROOM = 1024
+
+
+def generate(
+    model: Transformer,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    key: jax.Array,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_ids: Sequence[int] = (),
+    vocab_limit: int | None = None,
+) -> Iterator[np.ndarray]:
+    """Continues each prompt, without dropout. With several processes, all make the same call.
+
+    A prompt longer than the model's `max_len` is cut to its end. A row that outgrows `max_len`
+    goes on from the most recent three quarters of that many tokens.
+
+    Args:
+        prompts: token ids, at least one a prompt; lengths may differ.
+        temperature: 0 is greedy.
+        top_k: samples only from the `top_k` likeliest tokens.
+        top_p: then only from the fewest likeliest tokens whose probabilities reach `top_p`.
+        stop_ids: tokens that end a row, and are not yielded.
+        vocab_limit: ids from here on, such as a padded vocabulary's, are never sampled.
+
+    Returns:
+        For each new position, int32 `[len(prompts)]`, with -1 for rows that have ended. It stops
+        when all have.
+
+    Raises:
+        ConfigError: a sampling setting is out of range.
+        DataError: a prompt is empty, or has an id that the model lacks.
+    """
+    config = model.config
+    for name, value, holds, advice in (
+        ("max_new_tokens", max_new_tokens, max_new_tokens >= 0, "0 or more"),
+        ("temperature", temperature, 0 <= temperature < math.inf, "0 (greedy) or more"),
+        ("top_k", top_k, top_k is None or top_k >= 1, "1 or more"),
+        ("top_p", top_p, top_p is None or 0 < top_p <= 1, "above 0 and at most 1"),
+        ("vocab_limit", vocab_limit, vocab_limit is None or vocab_limit >= 1, "1 or more"),
+    ):
+        if not holds:
+            raise ConfigError(f"{name} is {value}, but it must be {advice}.")
+    contexts = [[int(token) for token in prompt[-config.max_len :]] for prompt in prompts]
+    for number, context in enumerate(contexts, 1):
+        if not context:
+            raise DataError(f"Prompt {number} has no tokens. Give at least one, such as a newline.")
+        if unknown := [token for token in context if not 0 <= token < config.vocab_size]:
+            raise DataError(
+                f"Prompt {number} has token id {unknown[0]}, but the model's ids are 0 to "
+                f"{config.vocab_size - 1}. Use the tokenizer that the model was trained with."
+            )
+
+    frame, arrays = _Frame.split(model)
+    options = {"top_k": top_k if temperature else 1, "limit": vocab_limit, "out": frame.replicated}
+
+    def stream() -> Iterator[np.ndarray]:
+        live = np.ones(len(contexts), bool)
+        cache: Cache = []
+        capacity = 0
+        for step in range(max_new_tokens if contexts else 0):
+            if max(map(len, contexts)) > capacity:
+                for context in contexts:
+                    if len(context) > config.max_len:
+                        del context[: -max(1, config.max_len * 3 // 4)]
+                tokens, last = _padded(contexts, config.max_len)
+                room = min(max_new_tokens - step, _MAX_ROOM)
+                capacity = _bucket(int(last.max()) + room, config.max_len)
+                logits, cache = _prefill(frame, capacity, arrays, tokens, last)
+            else:
+                tokens, last = np.array([(c[-1], len(c) - 1) for c in contexts], np.int32).T
+                logits, cache = _decode(frame, arrays, cache, tokens, last)
+            drawn = np.asarray(_sample(logits, key, step, temperature or 1.0, top_p, **options))
+            live &= ~np.isin(drawn, list(stop_ids))
+            if not live.any():
+                return
+            for row in np.flatnonzero(live):
+                contexts[row].append(int(drawn[row]))
+            yield np.where(live, drawn, -1).astype(np.int32)
+
+    return stream()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Frame:
+    """All of a model but its arrays: the static argument under which compiled code is reused."""
+
+    graphdef: nnx.GraphDef
+    treedef: jax.tree_util.PyTreeDef
+    replicated: NamedSharding | None
+
+    @classmethod
+    def split(cls, model: Transformer) -> tuple["_Frame", list[jax.Array]]:
+        graphdef, state = nnx.split(model)
+        leaves, treedef = jax.tree.flatten(state)
+        arrays = [jnp.asarray(leaf) for leaf in leaves]
+        meshes = [x.sharding.mesh for x in arrays if isinstance(x.sharding, NamedSharding)]
+        replicated = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
+        return cls(graphdef, treedef, replicated), arrays
+
+    def merge(self, arrays: list[jax.Array]) -> Transformer:
+        return nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, arrays))
+
+
+def _bucket(length: int, max_len: int) -> int:
+    return min(max_len, max(_MIN_BUCKET, 1 << (length - 1).bit_length()))
+
+
+def _padded(contexts: list[list[int]], max_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """The contexts as one matrix, padded on the right, and the index of each one's last token."""
+    width = _bucket(max(map(len, contexts)), max_len)
+    tokens = [context + [0] * (width - len(context)) for context in contexts]
+    return np.array(tokens, np.int32), np.array([len(c) - 1 for c in contexts], np.int32)
+
+
+def _logits(model: Transformer, hidden: jax.Array) -> jax.Array:
+    return jnp.matmul(hidden, model.output_matrix(), preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("frame", "capacity"))
+def _prefill(
+    frame: _Frame, capacity: int, arrays: list[jax.Array], tokens: jax.Array, last: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """The logits after `tokens[row, last[row]]`, and a new cache."""
+    model = frame.merge(arrays)
+    cache: Cache = []
+    padding = [(0, 0), (0, capacity - tokens.shape[1]), (0, 0), (0, 0)]
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        cache.append((jnp.pad(k, padding), jnp.pad(v, padding)))
+        return attention(q, k, v, causal=True)
+
+    hidden = model.hidden(tokens, attends=[attend] * model.config.num_layers)
+    return _logits(model, hidden[jnp.arange(len(last)), last]), cache
+
+
+@functools.partial(jax.jit, static_argnames="frame", donate_argnames="cache")
+def _decode(
+    frame: _Frame, arrays: list[jax.Array], cache: Cache, tokens: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Adds one token a row to the cache, and gives the logits after it."""
+    model = frame.merge(arrays)
+    updated: Cache = []
+    slots = jnp.arange(len(tokens)), positions
+
+    def attend(old: tuple, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        k, v = old[0].at[slots].set(k[:, 0]), old[1].at[slots].set(v[:, 0])
+        updated.append((k, v))
+        return masked_attention(q, k, v, jnp.arange(k.shape[1]) <= positions[:, None, None])
+
+    attends = [functools.partial(attend, layer) for layer in cache]
+    hidden = model.hidden(tokens[:, None], positions=positions[:, None], attends=attends)
+    return _logits(model, hidden[:, 0]), updated
+
+
+@functools.partial(jax.jit, static_argnames=("top_k", "limit", "out"))
+def _sample(
+    logits: jax.Array,
+    key: jax.Array,
+    step: int,
+    temperature: float,
+    top_p: float | None,
+    *,
+    top_k: int | None,
+    limit: int | None,
+    out: NamedSharding | None,
+) -> jax.Array:
+    """One token for each row of `logits`. Compiled apart, so new settings compile quickly."""
+    logits = logits[:, :limit]
+    ids = jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape)
+    if top_k is not None or top_p is not None:
+        logits, ids = jax.lax.top_k(logits, min(top_k or ids.shape[1], ids.shape[1]))
+    # With the peak at 0 and a floor on the divisor, no temperature is small enough to give NaN.
+    logits = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-20)
+    if top_p is not None:
+        shares = jax.nn.softmax(logits)
+        logits = jnp.where(shares.cumsum(-1) - shares <= top_p, logits, -jnp.inf)
+    choice = jax.random.categorical(jax.random.fold_in(key, step), logits)
+    tokens = jnp.take_along_axis(ids, choice[:, None], axis=-1)[:, 0]
+    return tokens if out is None else jax.lax.with_sharding_constraint(tokens, out)

@@ -1,0 +1,146 @@
+"""Next-token cross-entropy that never holds the logits of a whole long batch."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from jaxtrain.core import tuning
+from jaxtrain.core.loss import Loss
+from jaxtrain.core.sharding import current_mesh
+from jaxtrain.models.lm.transformer import Transformer
+
+# A chunk has enough positions to keep its products efficient, however many logits that makes.
+_MIN_CHUNK = 64
+
+
+def language_model_loss(
+    model: Transformer,
+    batch: Mapping[str, jax.Array],
+    key: jax.Array | None,
+    *,
+    accuracy: bool = False,
+) -> Loss:
+    """Each row's summed nats, weighted by its number of scored targets.
+
+    Args:
+        batch: `inputs`, `targets` and the bool `mask` of scored targets, each `[rows, length]`.
+            Optionally `segment_ids` and `positions` of that shape, for packed rows, and `task_id`
+            `[rows]`, where -1 marks a padding row, which is not scored.
+        key: draws the dropout masks.
+        accuracy: adds the metric `accuracy`, each row's number of targets that got the top logit.
+    """
+    hidden = model.hidden(
+        batch["inputs"],
+        segment_ids=batch.get("segment_ids"),
+        positions=batch.get("positions"),
+        key=key,
+    )
+    mask = jnp.asarray(batch["mask"], bool)
+    if "task_id" in batch:
+        mask &= batch["task_id"][:, None] >= 0
+    weights = mask.astype(jnp.float32)
+    targets = jnp.where(mask, batch["targets"], 0)
+    mesh = current_mesh()
+    budget = tuning.logits_per_device() * (1 if mesh is None else mesh.size)
+    chunk = max(_MIN_CHUNK, budget // (len(mask) * model.config.vocab_size))
+    total, rows, correct = cross_entropy(hidden, model.output_matrix(), targets, weights, chunk)
+    return Loss(rows, weights.sum(1), {"accuracy": correct} if accuracy else {}, total)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def cross_entropy(
+    hidden: jax.Array, matrix: jax.Array, targets: jax.Array, weights: jax.Array, chunk: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Weighted cross-entropy of the logits `hidden @ matrix`, `chunk` positions at a time.
+
+    The gradient of the scalar is computed while each chunk's logits are at hand, so they are
+    neither kept nor computed twice. That of the per-row sums costs a second pass.
+
+    Args:
+        hidden: `[rows, length, width]`.
+        matrix: `[width, vocabulary]`.
+        targets, weights: `[rows, length]`. Neither is differentiated.
+
+    Returns:
+        The scalar sum, the `[rows]` sums, and the `[rows]` weight of targets with the top logit.
+    """
+    rows, correct, _ = _sweep(hidden, matrix, targets, weights, chunk, gradients=False)
+    return rows.sum(), rows, correct
+
+
+def _forward(
+    hidden: CustomVJPPrimal,
+    matrix: CustomVJPPrimal,
+    targets: CustomVJPPrimal,
+    weights: CustomVJPPrimal,
+    chunk: int,
+) -> tuple[tuple, tuple]:
+    inputs = hidden.value, matrix.value, targets.value, weights.value
+    rows, correct, grads = _sweep(*inputs, chunk, gradients=True)
+    return (rows.sum(), rows, correct), (inputs, grads)
+
+
+def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
+    (hidden, matrix, targets, weights), (d_hidden, d_matrix) = saved
+    d_total, d_rows, _ = cotangents
+    scale = 0.0 if isinstance(d_total, SymbolicZero) else d_total
+    if not isinstance(d_rows, SymbolicZero):
+        weights, scale = weights * (d_rows[:, None] + scale), 1.0
+        _, _, (d_hidden, d_matrix) = _sweep(hidden, matrix, targets, weights, chunk, gradients=True)
+    d_hidden, d_matrix = scale * d_hidden, scale * d_matrix
+    return d_hidden.astype(hidden.dtype), d_matrix.astype(matrix.dtype), None, None
+
+
+cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _sweep(
+    hidden: jax.Array,
+    matrix: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    chunk: int,
+    *,
+    gradients: bool,
+) -> tuple[jax.Array, jax.Array, tuple]:
+    """Per-row losses and hits and, if asked, the gradients for `hidden` and `matrix`."""
+    rows, length, width = hidden.shape
+    count = -(-length // chunk)
+    size = -(-length // count)
+    # Each replica sums its own gradient, so that the devices meet once, and not for each chunk.
+    mesh = current_mesh()
+    replicas = 1 if mesh is None or rows % mesh.shape["data"] else mesh.shape["data"]
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+    def to_chunks(x: jax.Array) -> jax.Array:
+        # Chunks cut across positions, so the rows stay on the devices that hold them.
+        x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
+        x = x.reshape(rows, count, size, -1).swapaxes(0, 1)
+        return x.reshape(count, replicas, rows // replicas * size, -1)
+
+    def score(d_matrix: jax.Array | None, inputs: tuple) -> tuple[jax.Array | None, tuple]:
+        h, target, weight = inputs
+        logits = product(h, matrix)
+        peak = logits.max(-1, keepdims=True)
+        odds = jnp.exp(logits - peak)
+        mass = odds.sum(-1, keepdims=True)
+        nats = peak + jnp.log(mass) - jnp.take_along_axis(logits, target, axis=-1)
+        hits = logits.argmax(-1, keepdims=True) == target
+        sums = tuple((x * weight).reshape(rows, size).sum(1) for x in (nats, hits))
+        if d_matrix is None:
+            return None, (*sums, None)
+        is_target = jnp.arange(matrix.shape[1]) == target
+        d_logits = (odds * (weight / mass) - jnp.where(is_target, weight, 0)).astype(h.dtype)
+        d_matrix += product(tuning.transposed(h), d_logits)
+        return d_matrix, (*sums, product(d_logits, matrix.T))
+
+    start = jnp.zeros_like(matrix, jnp.float32, (replicas, *matrix.shape)) if gradients else None
+    chunks = to_chunks(hidden), to_chunks(targets), to_chunks(weights)
+    d_matrix, (nats, hits, d_hidden) = jax.lax.scan(score, start, chunks)
+    if d_matrix is not None:
+        d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
+        d_hidden, d_matrix = d_hidden.reshape(rows, -1, width)[:, :length], d_matrix.sum(0)
+    return nats.sum(0), hits.sum(0), (d_hidden, d_matrix)

@@ -1,0 +1,1 @@
+"""Models in the layout of the Hugging Face hub: finding, reading and writing them."""

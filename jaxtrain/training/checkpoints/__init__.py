@@ -1,0 +1,1 @@
+"""A run's checkpoints: writing, verifying, choosing and deleting them."""

@@ -1,0 +1,1 @@
+"""Callbacks that show or store what a run logs."""
