@@ -19,6 +19,7 @@ from jaxtrain.core.optimizers import logged_rate
 from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
+from jaxtrain.intervals import Every, Interval
 from jaxtrain.training import processes, run_folder
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
@@ -27,7 +28,6 @@ from jaxtrain.training.callbacks.monitor import Monitor
 from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
-from jaxtrain.training.intervals import Every, Interval
 from jaxtrain.training.loop import Loop
 from jaxtrain.training.monitored_keys import check_monitors, default_key
 from jaxtrain.training.progress import Progress

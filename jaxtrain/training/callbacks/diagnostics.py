@@ -15,8 +15,8 @@ import jax.numpy as jnp
 
 from jaxtrain.core.model_def import Tree, named_leaves
 from jaxtrain.errors import ConfigError
+from jaxtrain.intervals import Every, Interval
 from jaxtrain.training.callbacks.callback import Callback, Logger
-from jaxtrain.training.intervals import Every, Interval
 
 if TYPE_CHECKING:
     from jaxtrain.training.trainer import Trainer

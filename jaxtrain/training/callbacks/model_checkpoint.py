@@ -7,8 +7,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from jaxtrain.errors import ConfigError
+from jaxtrain.intervals import Every, Interval
 from jaxtrain.training.callbacks.monitor import Monitor
-from jaxtrain.training.intervals import Every, Interval
 
 if TYPE_CHECKING:
     from jaxtrain.training.trainer import Trainer

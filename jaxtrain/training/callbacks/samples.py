@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jaxtrain.errors import ConfigError
+from jaxtrain.intervals import Every, Interval
 from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid
-from jaxtrain.training.intervals import Every, Interval
 from jaxtrain.training.run_folder import write_file
 
 if TYPE_CHECKING:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from jaxtrain.errors import ConfigError
 
 Every = int | str | Sequence[int | str] | None
-"""A number of steps, `"N epochs"`, a list of both, or 0 for never."""
+"""A number of steps, `"N epochs"`, a list of both, or 0 for never. At most 12 digits each."""
+
+_COUNT = re.compile(r"(?P<count>\d{1,12})\s*(?:steps?|(?P<epochs>epochs?))?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +22,19 @@ class Interval:
     @classmethod
     def parse(cls, every: Every, name: str) -> "Interval":
         """`name` is the argument's name, for the error."""
-        counts: dict[bool, list[int]] = {False: [], True: []}
+        steps: list[int] = []
+        epochs: list[int] = []
         for item in every if isinstance(every, list | tuple) else [every or 0]:
-            match = re.fullmatch(r"(\d+)\s*(?:steps?|(epochs?))?", str(item).strip().lower())
+            is_whole_float = isinstance(item, float) and item.is_integer()  # Such as 1e3.
+            match = _COUNT.fullmatch(str(int(item) if is_whole_float else item).strip().lower())
             if not match:
                 raise ConfigError(
-                    f"{name} is {item!r}. Give a number of steps, 'N epochs', or 0 for never."
+                    f"{name} is {item!r}. Give a number of steps, 'N epochs', a list of both, "
+                    "or 0 for never."
                 )
-            if int(match[1]):
-                counts[bool(match[2])].append(int(match[1]))
-        return cls(tuple(counts[False]), tuple(counts[True]))
+            if count := int(match["count"]):
+                (epochs if match["epochs"] else steps).append(count)
+        return cls(tuple(steps), tuple(epochs))
 
     def by_steps(self, step: int) -> bool:
         """Whether a count of steps makes it due after `step` steps."""
