@@ -11,7 +11,7 @@ import numpy as np
 from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import digest
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.data.tokenizer.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.pretrained import tokenizer_in
 
@@ -63,9 +63,7 @@ def caption_tokenizer(config: Config, captions: Sequence[str], earlier: Path | N
         return own
     if settings.path:
         return Tokenizer.from_file(settings.path)
-    if settings.kind == "bpe":
-        return bpe_tokenizer(corpora, settings.vocab_size)
-    return char_tokenizer(corpora) if settings.kind == "char" else byte_tokenizer()
+    return train_tokenizer(settings.kind, corpora, settings.vocab_size)
 
 
 def caption_length(tokenizer: Tokenizer, captions: Sequence[str], given: int | None) -> int:

@@ -16,7 +16,7 @@ from jaxtrain.data.text.spec import Part, RecordCounts, Rows, TaskSpec
 from jaxtrain.data.text.text_task import TextTask
 from jaxtrain.data.text.token_task import TokenTask
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.data.tokenizer.vocabulary import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
 from jaxtrain.errors import ConfigError, DataError
 
 __all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_tasks", "whole_task"]
@@ -71,17 +71,15 @@ def make_tokenizer(
     `kind` is "bpe", which never sees held-out text; "char", which covers all text; or "byte".
     `vocab_size` is for BPE alone. `val_fraction` and `seed` must be those of `prepare_tasks`.
     """
-    if kind not in ("bpe", "char", "byte"):
-        raise ConfigError(f"tokenizer.kind is {kind!r}. Use bpe, char or byte.")
     opened = _open_tasks(specs, val_fraction, seed).values()
     texts = [task.texts for _, task in opened if task.texts]
     if not texts:
         return None
-    if kind == "bpe":
-        return bpe_tokenizer([train for train, _ in texts], vocab_size)
-    if kind == "char":
-        return char_tokenizer([corpus for pair in texts for corpus in pair])
-    return byte_tokenizer()
+    if kind == "char":  # It could not encode a character that only held-out text has.
+        corpora = [corpus for pair in texts for corpus in pair]
+    else:
+        corpora = [train for train, _ in texts]
+    return train_tokenizer(kind, corpora, vocab_size)
 
 
 def prepare_tasks(

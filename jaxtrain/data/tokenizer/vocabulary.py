@@ -23,6 +23,23 @@ _STRETCH = re.compile(r"(?s).{1,256}\Z|.{0,255}\S(?=\s)|.{1,256}")
 _MAX_VOCAB_SIZE = 1 << 20
 
 
+def train_tokenizer(kind: str, corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
+    """A tokenizer for `corpora`, trained now or found in the cache.
+
+    Args:
+        kind: "bpe", "char" or "byte".
+        corpora: The texts of each task. BPE learns from an equal amount of each.
+        vocab_size: The most ids that BPE may have. The other kinds have no use for it.
+    """
+    if kind == "bpe":
+        return _bpe_tokenizer(corpora, vocab_size)
+    if kind == "char":
+        return _char_tokenizer(corpora)
+    if kind == "byte":
+        return byte_tokenizer()
+    raise ConfigError(f"tokenizer.kind is {kind!r}. Use bpe, char or byte.")
+
+
 def byte_tokenizer() -> Tokenizer:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 is end-of-text."""
     backend = _without_merges(byte_alphabet())
@@ -31,7 +48,7 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer(backend.to_str())
 
 
-def char_tokenizer(corpora: Sequence[Sequence[Text]]) -> Tokenizer:
+def _char_tokenizer(corpora: Sequence[Sequence[Text]]) -> Tokenizer:
     """One id for each character of the corpora, in code point order, then end-of-text."""
 
     def train() -> tokenizers.Tokenizer:
@@ -43,10 +60,10 @@ def char_tokenizer(corpora: Sequence[Sequence[Text]]) -> Tokenizer:
         backend.decoder = decoders.Fuse()
         return backend
 
-    return _remembered(["char", *map(corpus_fingerprint, corpora)], train)
+    return _cached_tokenizer(["char", *map(corpus_fingerprint, corpora)], train)
 
 
-def bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
+def _bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
     """Byte-level BPE with at most `vocab_size` ids, learned from an even sample of each corpus."""
     if not 257 <= vocab_size <= _MAX_VOCAB_SIZE:
         raise ConfigError(
@@ -71,7 +88,7 @@ def bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokeniz
         backend.train_from_iterator(sample, trainer)
         return backend
 
-    tokenizer = _remembered(["bpe", vocab_size, *map(corpus_fingerprint, corpora)], train)
+    tokenizer = _cached_tokenizer(["bpe", vocab_size, *map(corpus_fingerprint, corpora)], train)
     if tokenizer.vocab_size < vocab_size:
         logger.info(
             "The text gives %d of the %d tokens asked for", tokenizer.vocab_size, vocab_size
@@ -98,7 +115,7 @@ def _sample(corpus: Sequence[Text], budget: int) -> Iterator[str]:
         credit += len(chunk) * budget / size
 
 
-def _remembered(key: list[Any], train: Callable[[], tokenizers.Tokenizer]) -> Tokenizer:
+def _cached_tokenizer(key: list[Any], train: Callable[[], tokenizers.Tokenizer]) -> Tokenizer:
     def build(folder: Path) -> dict[str, Any]:
         (folder / "tokenizer.json").write_text(train().to_str(), encoding="utf-8")
         return {}
