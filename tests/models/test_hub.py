@@ -207,11 +207,3 @@ def test_files_that_do_not_match_their_config_are_refused(tmp_path):
     refused("damaged")
     file.rename(tmp_path / "pytorch_model.bin")
     refused("Pickled weights")
-
-
-def test_lora_targets_that_match_nothing_are_refused():
-    with pytest.raises(jaxtrain.ConfigError, match=r"'q_proj'.*down, gate, k, out, q, up, v"):
-        jax.eval_shape(
-            lambda key: add_lora(Transformer(random_weights().shape, key), key, targets=["q_proj"]),
-            jax.random.key(0),
-        )

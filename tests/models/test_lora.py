@@ -1,0 +1,153 @@
+"""Adapters, against the same model with each adapter added to its kernel by NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxtrain
+from jaxtrain.core.model_def import named_leaves
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer
+from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lora import ADAPTERS, add_lora
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
+
+
+class Squashed(nnx.Linear):
+    def __call__(self, x):
+        return jnp.tanh(super().__call__(2 * x))
+
+
+class ByHand(nnx.Linear):
+    def __call__(self, x):
+        return x @ self.kernel[...]
+
+
+class EveryKind(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = self.shared = nnx.Linear(4, 4, rngs=rngs)
+        self.subclasses = nnx.Sequential(Squashed(4, 4, rngs=rngs), ByHand(4, 4, rngs=rngs))
+        self.attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+        self.stack = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(
+            jax.random.split(KEY, 3)
+        )
+        self.across = nnx.LinearGeneral(3, 5, axis=1, rngs=rngs)
+
+    def __call__(self, x):
+        x = self.attention(self.subclasses(self.shared(self.first(x))))
+        x, _ = jax.lax.scan(lambda x, layer: (layer(x), None), x, self.stack)
+        return self.across(x)
+
+
+def arrays(model):
+    return named_leaves(nnx.to_pure_dict(nnx.state(model, nnx.Param)))
+
+
+def adapted_paths(build, **options):
+    model = nnx.eval_shape(lambda: add_lora(build(), KEY, **options))
+    return {path.removesuffix("/lora_a") for path in arrays(model) if path.endswith("lora_a")}
+
+
+def randomize(model):
+    rng = np.random.default_rng(0)
+    for _, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        variable.set_value(jnp.asarray(rng.normal(0, 0.4, variable.shape), jnp.float32))
+    return model
+
+
+def test_every_kind_of_layer_computes_as_if_its_adapter_were_in_its_kernel():
+    model = randomize(nnx.eval_shape(lambda: add_lora(EveryKind(), KEY, rank=2, alpha=3)))
+    merged, values = nnx.eval_shape(EveryKind), jax.device_get(arrays(model))
+    for path, variable in nnx.to_flat_state(nnx.state(merged, nnx.Param)):
+        layer, value = "/".join(map(str, path[:-1])), values["/".join(map(str, path))]
+        if path[-1] == "kernel":
+            change = 1.5 * values[f"{layer}/lora_a"] @ values[f"{layer}/lora_b"]
+            value = value + change.reshape(value.shape)
+        variable.set_value(jnp.asarray(value))
+
+    def forward(model, dtype=jnp.float32):
+        graph, state = nnx.split(model)
+        state = jax.tree.map(lambda x: x.astype(dtype), state)
+        return nnx.merge(graph, state)(X.astype(dtype))
+
+    np.testing.assert_allclose(nnx.jit(forward)(model), nnx.jit(forward)(merged), atol=1e-4)
+    assert nnx.eval_shape(lambda m: forward(m, jnp.bfloat16), model).dtype == jnp.bfloat16
+
+
+def test_a_bare_layer_starts_unchanged_and_trains_its_adapter_alone():
+    layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    before = layer(X)
+    np.testing.assert_array_equal(add_lora(layer, KEY)(X), before)
+    state = jaxtrain.TrainState.create(layer, optax.sgd(0.01), trainable=ADAPTERS)
+    assert list(named_leaves(state.params)) == ["lora_a", "lora_b"]
+    step = jaxtrain.make_train_step(lambda model, batch, key: jnp.square(model(batch["x"])).mean())
+    state, first = step(state, {"x": X})
+    state, second = step(state, {"x": X})
+    assert second["loss"] < first["loss"]
+
+
+def transformer(**options):
+    return Transformer(TransformerConfig(16, 8, 8, 2, 2, 8, tie_embeddings=False, **options), KEY)
+
+
+def test_targets_are_names_or_patterns_and_a_transformers_head_is_never_one():
+    targets = ["first", "query", "subclasses/*/1"]
+    expected = {"first", "attention/query", "subclasses/layers/1"}
+    assert adapted_paths(EveryKind, targets=targets) == expected
+    names = ["q", "k", "v", "out", "gate", "up", "down"]
+    assert adapted_paths(transformer) == {f"blocks/{n}/{name}" for n in "01" for name in names}
+
+
+def test_a_diffusion_transformer_takes_adapters_in_scanned_blocks():
+    context = {"text_tokens": np.zeros(4, "int32"), "text_mask": np.ones(4, bool)}
+    config = TransformerConfig(16, 4, 8, 2, 2, 8, scan_layers=True)
+
+    def build():
+        return DiffusionTransformer(
+            config, KEY, shape=(4, 4, 1), patch_size=2, unconditional=context
+        )
+
+    assert {"head", "blocks/1/block/q", "text_encoder/blocks/0/up"} < adapted_paths(build)
+    x, rows = np.zeros((1, 4, 4, 1)), jax.tree.map(lambda x: x[None], context)
+    assert jax.eval_shape(lambda: add_lora(build(), KEY)(x, np.zeros(1), rows)).shape == x.shape
+    with pytest.raises(jaxtrain.ConfigError, match=r"same model.lora.targets in every block"):
+        adapted_paths(build, targets=["blocks/0/block/q"])
+
+
+def einsum():
+    return nnx.Einsum("ab,bc->ac", (4, 4), rngs=nnx.Rngs(0))
+
+
+def test_layers_that_cannot_be_adapted_are_named_in_one_warning():
+    def build():
+        batched = nnx.LinearGeneral(4, 4, batch_axis={0: 2}, rngs=nnx.Rngs(0))
+        return nnx.Sequential(einsum(), batched, nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+
+    with pytest.warns(UserWarning, match=r"layers/0 \(Einsum\), layers/1 \(LinearGeneral\)"):
+        assert adapted_paths(build) == {"layers/2"}
+
+
+@pytest.mark.parametrize(
+    "build, options, message",
+    [
+        (lambda: {"w": X}, {}, "model.lora needs an NNX module, but the model is a dict"),
+        (lambda: nnx.LayerNorm(4, rngs=nnx.Rngs(0)), {}, "model.lora .* the model has none"),
+        (einsum, {}, "model.lora cannot adapt .*Einsum"),
+        (lambda: add_lora(transformer(), KEY), {}, "adapters already. Remove model.lora"),
+        (transformer, {"targets": ["q_proj"]}, "'q_proj'.*down, gate, k, out, q, up, v"),
+        (transformer, {"targets": []}, "model.lora.targets is empty"),
+        (einsum, {"rank": 0}, "model.lora.rank is 0"),
+        (einsum, {"alpha": 0}, "model.lora.alpha is 0"),
+        (lambda: transformer(scan_layers=True), {"targets": ["blocks/0/q"]}, "scan_layers"),
+    ],
+)
+def test_what_cannot_work_is_refused(build, options, message):
+    with pytest.raises(jaxtrain.ConfigError, match=message):
+        adapted_paths(build, **options)
