@@ -23,7 +23,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from tensorboardX.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event
 
 from jaxtrain.main import main as jaxtrain_main
 from jaxtrain.training.run_folder import saved_steps

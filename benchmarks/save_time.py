@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jaxtrain
+from jaxtrain.training.resume import save_run
 
 WIDTH = 1000
 
@@ -23,7 +24,7 @@ class TimeSave(jaxtrain.Callback):
     def on_train_batch_end(self, trainer: jaxtrain.Trainer, metrics: dict) -> None:
         jax.block_until_ready(trainer.state)
         start = time.perf_counter()
-        trainer.saver.save()
+        save_run(trainer._run, trainer.loader, trainer.saver)
         blocked = time.perf_counter() - start
         trainer.saver.wait()
         whole = time.perf_counter() - start

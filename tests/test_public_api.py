@@ -15,7 +15,6 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # These have no underscore, since other modules of the package call them, but users should not.
 INTERNAL = {
-    "Trainer": {"advance", "catch_up", "run_evaluation", "set_progress"},
     "CallbackHandler": {"fire_despite_errors"},
     "ModelCheckpoint": {"kept_steps", "note_save"},
     **{f"{kind}Sampler": {"draw", "locate"} for kind in ("Balanced", "Random", "RoundRobin")},

@@ -48,11 +48,11 @@ class Evaluator:
             raise ConfigError("predict_fn and metrics go together: pass both, or neither.")
         self.loaders = dict(loaders) if isinstance(loaders, Mapping) else {"": loaders}
         self.metrics = metrics
-        self._step, self._mesh, self._with_perplexity = step, mesh, with_perplexity
+        self._step, self._mesh, self.with_perplexity = step, mesh, with_perplexity
 
         def predict(state: TrainState, batch: Any) -> Any:
             with use_mesh(mesh):
-                return predict_fn and predict_fn(state.ema_model, batch)
+                return predict_fn(state.ema_model, batch) if predict_fn else None
 
         self._predict = jax.jit(predict, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
@@ -89,7 +89,7 @@ class Evaluator:
         read(*unread.pop())
 
         results = {**tally.means("val"), **tally.weights("val")}
-        if self._with_perplexity and "val/loss" in results:
+        if self.with_perplexity and "val/loss" in results:
             results["val/perplexity"] = perplexity(results["val/loss"])
         for name, metric in self.metrics.items():
             value = metric.compute()
@@ -114,7 +114,7 @@ class Evaluator:
         placed = place_batch(without_text(batch), self._mesh, maskable=True)
         predictions = jax.device_get(self._predict(state, placed))
         parts = processes.gather(batch)
-        whole = jax.tree.map(lambda *x: np.concatenate(x), *parts) if parts[1:] else batch
+        whole = jax.tree.map(lambda *x: np.concatenate(x), *parts) if len(parts) > 1 else batch
         real = whole["task_id"] >= 0
         rows = len(placed["task_id"])
 

@@ -1,21 +1,28 @@
-"""The training loop: the order of steps, hooks, logs, evaluations and saves."""
+"""The training loop: the order of steps, hooks, logs, evaluations and saves.
+
+Read `Loop.train` first. The methods after it are its parts, and then what happens on an error.
+"""
 
 import contextlib
 import logging
 import signal
-import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
-import numpy as np
 
+from jaxtrain.core.compile import TrainStep
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError
 from jaxtrain.training import processes
+from jaxtrain.training.agreement import Agreement
+from jaxtrain.training.checkpoints.saver import Saver
+from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.meter import Meter
+from jaxtrain.training.resume import save_run
+from jaxtrain.training.run import Run
+from jaxtrain.training.schedule import Schedule
 from jaxtrain.training.signals import deferred_signals
-from jaxtrain.training.tally import Tally
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -23,271 +30,215 @@ logger = logging.getLogger(__name__)
 class Loop:
     """One call of `Trainer.fit`, from `on_train_begin` to `on_train_end`."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer, self.fire = trainer, trainer.callbacks.fire
-        self.signal = 0  # As received by this process; the next three as agreed by all.
-        self.interrupted, self.stopping, self.saving = 0, False, False
-        self.unread: list[tuple[int, dict[str, Any]]] = []
-        self.streak = 0
-        self.last_state: Any = None  # Before `on_train_end`, whose changes are not saved.
-        self.clock = (time.perf_counter(), trainer.step, trainer.progress.window.weight)
-        self.boundary: tuple[int, Any] | None = None
+    def __init__(
+        self,
+        run: Run,
+        loader: TaskLoader,
+        train_step: TrainStep,
+        schedule: Schedule,
+        meter: Meter,
+        evaluator: Evaluator | None,
+        saver: Saver,
+    ) -> None:
+        self.run, self.loader, self.train_step = run, loader, train_step
+        self.schedule, self.meter, self.evaluator, self.saver = schedule, meter, evaluator, saver
+        self.fire, self.progress = run.callbacks.fire, run.progress
+        self.agreed = Agreement(run)
+        self.safe_point: tuple[int, TrainState] | None = None
 
-    def run(self) -> None:
-        """Trains until the run's length is reached, a callback stops it, or something fails."""
-        trainer = self.trainer
-        with deferred_signals(lambda number: setattr(self, "signal", number)):
+    def fit(self) -> TrainState:
+        """Trains, and gives the state from before `on_train_end`, whose changes are not saved."""
+        with deferred_signals(self.agreed.note_signal):
             try:
                 self.fire("on_train_begin")
                 self.train()
-                trainer.saver.wait()
-                self.agree()
+                self.saver.wait()
+                self.agreed.settle()
                 self.raise_if_interrupted()
             except BaseException as error:
                 self.fail(error)
                 raise
-            self.last_state = trainer.state
-            if failure := trainer.callbacks.fire_despite_errors("on_train_end"):
+            state = self.run.state
+            if failure := self.run.callbacks.fire_despite_errors("on_train_end"):
                 raise failure
+        return state
 
     def train(self) -> None:
-        trainer = self.trainer
-        self.mark_boundary()
-        self.agree()
-        progress = trainer.progress
-        is_evaluated = trainer.evaluator is None or "val/tokens" in progress.logged
-        is_closed = not trainer.step or (is_evaluated and not progress.counts)
-        # A signal cut an evaluation short, or the run's length was lowered to where it stands.
-        if progress.pending or (self.is_last_step and not is_closed):
-            self.finish_step()
-        elif self.is_last_step and trainer.step:
-            logger.info("The run is finished: it is at step %d. Nothing to train.", trainer.step)
-        if self.is_last_step:
+        """Takes steps until the run's length is reached or a hook stops it."""
+        run, progress, fire = self.run, self.progress, self.fire
+        self.finish_resumed_step()
+        if self.is_over:
             return
-        with contextlib.closing(trainer.loader.stream(trainer.step)) as batches:
-            while not self.is_last_step:
-                self.begin_epoch_if_due()
-                self.take_step(batches)
+        with contextlib.closing(self.loader.stream(progress.step)) as batches:
+            while not self.is_over:
+                run.epoch, run.batch_idx = divmod(progress.step, self.schedule.steps_per_epoch)
+                if progress.epochs_begun <= run.epoch:
+                    fire("on_train_epoch_begin")
+                    progress.epochs_begun = run.epoch + 1
+                    self.mark_safe_point()
+
+                fire("on_fetch_data_begin")
+                run.batch, run.batch_step = next(batches), progress.step
+                fire("on_fetch_data_end")
+
+                fire("on_train_batch_begin", run.batch)
+                vote = self.agreed.start_vote()
+                if run.callbacks.uses_gradients:
+                    self.step_in_halves()
+                else:
+                    self.advance(*self.train_step(run.state, run.batch))
+                fire("on_train_batch_end", run.metrics)
+
+                # Reading the step before waits for no work just launched, and bounds the queue.
+                self.meter.read(leave=1)
+                self.agreed.settle(vote)
                 self.finish_step()
 
     @property
-    def is_last_step(self) -> bool:
-        return self.stopping or self.trainer.step >= self.trainer.total_steps
+    def is_over(self) -> bool:
+        return self.agreed.stop or self.progress.step >= self.run.total_steps
 
-    def begin_epoch_if_due(self) -> None:
-        trainer = self.trainer
-        trainer.epoch, trainer.batch_idx = divmod(trainer.step, trainer.steps_per_epoch)
-        if trainer.progress.epochs_begun <= trainer.epoch:
-            self.fire("on_train_epoch_begin")
-            trainer.progress.epochs_begun = trainer.epoch + 1
-            self.mark_boundary()
+    def finish_resumed_step(self) -> None:
+        """Does what a signal cut short, or ends a run whose length was lowered to where it is."""
+        progress = self.progress
+        self.mark_safe_point()
+        self.agreed.settle()
+        ends_here = self.is_over and progress.step > 0
+        lacks_figures = progress.has_unlogged_steps or self.lacks_evaluation
+        if progress.pending or (ends_here and lacks_figures):
+            self.finish_step()
+        elif ends_here:
+            logger.info("The run is finished: it is at step %d. Nothing to train.", progress.step)
 
-    def take_step(self, batches: Any) -> None:
-        trainer = self.trainer
-        self.fire("on_fetch_data_begin")
-        trainer.batch, trainer.batch_step = next(batches), trainer.step
-        self.fire("on_fetch_data_end")
-        self.fire("on_train_batch_begin", trainer.batch)
-        vote = self.start_vote()
+    def step_in_halves(self) -> None:
+        """The step as two compiled calls, so that hooks can see and replace the gradients."""
+        run = self.run
+        self.fire("on_before_backward")
+        gradients = self.train_step.compute_gradients(run.state, run.batch)
+        run.grads, run.metrics = gradients.grads, _without_rows(gradients.metrics)
+        self.fire("on_after_backward")
+        self.fire("on_before_optimizers_step")
+        gradients = gradients._replace(grads=run.grads)
+        self.advance(*self.train_step.apply_gradients(run.state, gradients))
+        del gradients
+        self.fire("on_after_optimizers_step")
+        self.fire("on_before_zero_grad")
+        run.grads = None
+        self.fire("on_after_zero_grad")
 
-        if trainer.callbacks.uses_gradients:
-            self.fire("on_before_backward")
-            gradients = trainer.train_step.compute_gradients(trainer.state, trainer.batch)
-            trainer.grads, trainer.metrics = gradients.grads, _public(gradients.metrics)
-            self.fire("on_after_backward")
-            self.fire("on_before_optimizers_step")
-            gradients = gradients._replace(grads=trainer.grads)
-            self.advance(*trainer.train_step.apply_gradients(trainer.state, gradients))
-            del gradients
-            self.fire("on_after_optimizers_step")
-            self.fire("on_before_zero_grad")
-            trainer.grads = None
-            self.fire("on_after_zero_grad")
-        else:
-            self.advance(*trainer.train_step(trainer.state, trainer.batch))
-
-        self.fire("on_train_batch_end", trainer.metrics)
-        # Reading the step before waits for no work just launched, and bounds the device's queue.
-        self.read_metrics(leave=1)
-        self.agree(vote)
-
-    def advance(self, state: Any, metrics: dict[str, Any]) -> None:
-        trainer = self.trainer
-        self.boundary = None
-        trainer.advance(state)
-        trainer.metrics, trainer.progress.pending = _public(metrics), self.plan()
-        self.unread.append((trainer.step, metrics))
-
-    def plan(self) -> list[str]:
-        """What is due after this step, in order. An evaluation that is due twice runs once."""
-        trainer, step, length = self.trainer, self.trainer.step, self.trainer.steps_per_epoch
-        by_epochs = trainer.eval_every.by_epochs(step, length)
-        due = [
-            ("log", trainer.log_every.due(step, length)),
-            ("evaluate", trainer.eval_every.by_steps(step) and not by_epochs),
-            ("end_epoch", step % length == 0),
-            ("evaluate", by_epochs),
-        ]
-        return [phase for phase, is_due in due if is_due]
+    def advance(self, state: TrainState, metrics: dict[str, Any]) -> None:
+        """Takes what a step returned."""
+        progress = self.progress
+        self.safe_point = None
+        self.run.state, self.run.metrics = state, _without_rows(metrics)
+        progress.step += 1
+        progress.logged = []
+        progress.pending = self.schedule.due_after(progress.step)
+        self.meter.add(progress.step, metrics)
 
     def finish_step(self) -> None:
-        """Does what is pending, and then saves if there is a reason to."""
-        trainer = self.trainer
-        if trainer.progress.pending:
-            self.work_off_pending()
-            self.agree()
-        if self.is_last_step and not trainer.progress.pending:
-            trainer.progress.pending = ["log", "evaluate"]
-            self.work_off_pending()
-            self.check_finite(trainer.step, limit=trainer.step)
-            self.agree()
-        self.mark_boundary()
-        if self.saving or trainer.saver.is_due or self.interrupted or self.is_last_step:
+        """Logs, evaluates and saves, as far as these are due. The last step gets all three."""
+        progress, agreed = self.progress, self.agreed
+        if progress.pending:
+            self.do_pending()
+            agreed.settle()
+        if self.is_over and not progress.pending:
+            progress.pending = ["log", "evaluate"]
+            self.do_pending()
+            self.meter.check_finite(progress.step, limit=progress.step)  # Did any step count?
+            agreed.settle()
+        self.mark_safe_point()
+        if self.run.save_is_due or agreed.save or agreed.signal or self.is_over:
             self.save()
-        trainer.saver.check()
+        self.saver.check()
         self.raise_if_interrupted()
 
-    def raise_if_interrupted(self) -> None:
-        trainer = self.trainer
-        if self.interrupted:
-            processes.on_main(trainer.saver.wait)  # No process may leave before the save is whole.
-            saved = "; run it again to go on" if trainer.saver.is_enabled else ""
-            name = signal.Signals(self.interrupted).name
-            raise Interrupted(
-                self.interrupted, f"{name} ended the run at step {trainer.step}{saved}."
-            )
-
-    def work_off_pending(self) -> None:
-        pending = self.trainer.progress.pending
-        self.read_metrics()
+    def do_pending(self) -> None:
+        """Empties `progress.pending`. An evaluation that a signal cuts short stays in it."""
+        run, pending = self.run, self.progress.pending
+        self.meter.read()
         while pending:
             if pending[0] == "evaluate":
-                self.mark_boundary()
-                if not self.evaluate():
+                self.mark_safe_point()
+                if self.lacks_evaluation and not self.evaluate():
                     return
-                del pending[0]
+                pending.pop(0)
+                continue
+            self.safe_point = None  # The other two empty their sums, so they cannot be redone.
+            if pending.pop(0) == "log":
+                run.log(self.meter.close_window())
             else:
-                self.boundary = None  # These two empty their sums, so they cannot be redone.
-                (self.log if pending.pop(0) == "log" else self.end_epoch)()
+                run.epoch_metrics = self.meter.close_epoch()
+                if "train/epoch_loss" in run.epoch_metrics:
+                    run.log({"train/epoch_loss": run.epoch_metrics["train/epoch_loss"]})
+                self.fire("on_train_epoch_end")
 
-    def read_metrics(self, leave: int = 0) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
-        names = trainer.loader.task_names
-        while len(self.unread) > leave:
-            step, metrics = self.unread.pop(0)
-            metrics = jax.device_get(metrics)
-            if (tasks := metrics["rows"].task_id) is None:
-                tasks = trainer.loader.sampler.draw(step - 1)[0]
-            drawn = np.bincount(tasks[tasks >= 0], minlength=len(names))
-            for name, count in zip(names, drawn.tolist(), strict=True):
-                progress.count(f"train/examples/{name}", count)
-            shown = metrics.keys() & ({"lr"} if metrics["skipped"] else {"lr", "grad_norm"})
-            progress.last = {f"train/{name}": float(metrics[name]) for name in sorted(shown)}
-            self.streak = int(metrics["skip_streak"])
-            if metrics["skipped"]:
-                logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
-                progress.count("train/skipped", 1)
-                self.check_finite(step, trainer.max_skipped)
-            else:
-                sums = Tally.of(metrics["rows"], names)
-                progress.window.add(sums)
-                progress.epoch.add(sums)
-                trainer.recent_loss = float(metrics["loss"])
-
-    def check_finite(self, step: int, limit: int) -> None:
-        if self.streak and self.streak >= limit:
-            raise NonFiniteError(
-                f"The loss or gradient was not finite on {self.streak} step(s) in a row, from step "
-                f"{step - self.streak + 1} to step {step}. None of them changed the weights. "
-                "Check the data of those steps, as for a label out of range, or lower the "
-                "learning rate."
-            )
-
-    def log(self) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
-        if not progress.counts:
-            return
-        values = {**progress.window.means("train"), **progress.last}
-        values |= dict(sorted(progress.counts.items())) | progress.window.weights("train")
-        now, (then, first_step, earlier_weight) = time.perf_counter(), self.clock
-        if trainer.step > first_step:
-            values["perf/step_ms"] = 1000 * (now - then) / (trainer.step - first_step)
-            values["perf/tokens_per_second"] = (progress.window.weight - earlier_weight) / (
-                now - then
-            )
-        self.clock = (now, trainer.step, 0)
-        progress.window, progress.counts = Tally(), {}
-        trainer.log(values)
-
-    def end_epoch(self) -> None:
-        trainer = self.trainer
-        trainer.epoch_metrics = trainer.progress.epoch.means("train")
-        trainer.progress.epoch = Tally()
-        if "train/loss" in trainer.epoch_metrics:
-            trainer.epoch_metrics["train/epoch_loss"] = trainer.epoch_metrics["train/loss"]
-            trainer.log({"train/epoch_loss": trainer.epoch_metrics["train/epoch_loss"]})
-        self.fire("on_train_epoch_end")
+    @property
+    def lacks_evaluation(self) -> bool:
+        return self.evaluator is not None and not self.progress.is_evaluated
 
     def evaluate(self) -> bool:
-        """Evaluates, once a step at most. False if a signal cut it short."""
-        trainer, before = self.trainer, self.trainer.state
-        if trainer.evaluator is None or "val/tokens" in trainer.progress.logged:
-            return True
-        if not self.agree() and trainer.run_evaluation(interrupted=self.agree) is not None:
-            return True
-        trainer.state = before  # A hook may have swapped weights in, meaning to swap them back.
-        return False
-
-    def start_vote(self) -> Any:
-        trainer = self.trainer
-        return processes.start_vote(
-            [self.signal, trainer.stop_reason is not None, trainer.saver.is_requested]
-        )
-
-    def agree(self, vote: Any = None) -> bool:
-        """Settles with all processes whether to stop or save. True if a signal has come."""
-        if vote is None or jax.process_count() == 1:
-            vote = self.start_vote()
-        self.interrupted, self.stopping, self.saving = vote()
-        if self.stopping and self.trainer.stop_reason is None:
-            self.trainer.stop("another process asked to stop")
-        return bool(self.interrupted)
+        """Evaluates and logs. False if a signal cut it short."""
+        assert self.evaluator is not None
+        run, state_before = self.run, self.run.state
+        if self.agreed.is_interrupted():
+            return False
+        self.fire("on_evaluate_begin")
+        results = self.evaluator.run(run.state, interrupted=self.agreed.is_interrupted)
+        if results is None:
+            # A hook may have swapped weights in, meaning to swap them back at the end.
+            run.replace_state(state_before)
+            return False
+        run.report_evaluation(results, log=True)
+        return True
 
     def save(self) -> None:
-        self.read_metrics()
+        self.meter.read()
         # Weights that give NaN must not push out the checkpoints from before the trouble.
-        self.trainer.saver.save(prune=not self.streak)
-        self.mark_boundary()
+        save_run(self.run, self.loader, self.saver, prune=not self.meter.skip_streak)
+        self.mark_safe_point()
 
-    def mark_boundary(self) -> None:
+    def raise_if_interrupted(self) -> None:
+        if number := self.agreed.signal:
+            processes.on_main(self.saver.wait)  # No process may leave before the save is whole.
+            name = signal.Signals(number).name
+            advice = "; run it again to go on" if self.saver.run_dir else ""
+            raise Interrupted(number, f"{name} ended the run at step {self.progress.step}{advice}.")
+
+    def mark_safe_point(self) -> None:
         """Notes that the state and all callbacks agree on where the run stands."""
-        self.boundary = (self.trainer.callbacks.stateful_calls, self.trainer.state)
+        self.safe_point = (self.run.callbacks.stateful_calls, self.run.state)
+
+    def can_save_after(self, error: BaseException) -> bool:
+        """Whether nothing has moved since the last safe point, so that a resume would be exact."""
+        if self.safe_point is None or isinstance(error, NonFiniteError | CheckpointError):
+            return False
+        if self.progress.step == 0 or jax.process_count() > 1:
+            return False  # Other processes may not have failed, and would never join a save.
+        calls, state = self.safe_point
+        return calls == self.run.callbacks.stateful_calls and state is self.run.state
 
     def fail(self, error: BaseException) -> None:
         """Tells the callbacks, and saves what is safe to save. `error` stays the one raised."""
-        trainer = self.trainer
-        trainer.exception = error
-        calls, state = self.boundary or (None, None)
-        at_boundary = calls == trainer.callbacks.stateful_calls and state is trainer.state
-        # Other processes may not have failed, and would never join a save.
-        worth_saving = at_boundary and trainer.step > 0 and jax.process_count() == 1
-        worth_saving &= not isinstance(error, NonFiniteError | CheckpointError)
-        trainer.callbacks.fire_despite_errors("on_exception", error)
+        self.run.exception = error
+        can_save = self.can_save_after(error)
+        self.run.callbacks.fire_despite_errors("on_exception", error)
         try:
             if isinstance(error, Exception):
                 with contextlib.suppress(Exception):  # For a further `fit` from memory.
-                    self.read_metrics()
-            if worth_saving and isinstance(error, Exception):
-                self.save()
+                    self.meter.read()
+                if can_save:
+                    self.save()
             if isinstance(error, Exception | Interrupted):
-                trainer.saver.wait()
+                self.saver.wait()
         except Exception as failure:
             if isinstance(error, Interrupted):  # It would claim that the run is saved.
                 raise
             logger.warning("The run could not be saved after the error: %s", failure)
         finally:
-            trainer.callbacks.fire_despite_errors("on_train_end")
+            self.run.callbacks.fire_despite_errors("on_train_end")
 
 
-def _public(metrics: dict[str, Any]) -> dict[str, Any]:
+def _without_rows(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The metrics that hooks see. The sums by row are the meter's."""
     return {name: value for name, value in metrics.items() if name != "rows"}

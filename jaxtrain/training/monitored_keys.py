@@ -3,37 +3,44 @@
 import difflib
 import logging
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+from jaxtrain.core.compile import TrainStep
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError, did_you_mean
 from jaxtrain.training.callbacks.functions import FunctionCallback
+from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.evaluation import Evaluator
 
 logger = logging.getLogger(__name__)
 
 _SCORES = {"accuracy", "acc", "match", "f1", "auc", "precision", "recall", "bleu", "rouge"}
 
 
-def default_key(trainer: "Trainer") -> str:
+def default_key(evaluator: Evaluator | None) -> str:
     """What a `Monitor` follows when it is given no key."""
-    return "val/loss" if trainer.evaluator else "train/epoch_loss"
+    return "val/loss" if evaluator else "train/epoch_loss"
 
 
-def check_monitors(trainer: "Trainer") -> None:
-    """Raises a ConfigError for a monitored key that nothing will log."""
-    monitors = trainer.callbacks.of_type(Monitor)
-    usual = default_key(trainer)
-    if not (wanted := [monitor for monitor in monitors if monitor.monitor != usual]):
+def check_monitors(
+    callbacks: CallbackHandler, evaluator: Evaluator | None, find_keys: Callable[[], list[str]]
+) -> None:
+    """Raises a ConfigError for a monitored key that nothing will log.
+
+    `find_keys` gives the loop's `logged_keys`. It traces the loss, so it runs only if needed.
+    """
+    usual = default_key(evaluator)
+    wanted = [monitor for monitor in callbacks.of_type(Monitor) if monitor.monitor != usual]
+    if not wanted:
         return
-    keys = _logged_keys(trainer)
+    keys = find_keys() + [key for callback in callbacks for key in callback.logs]
     # A host-side metric may give several figures, whose names only `compute` knows.
-    families = tuple(f"val/{name}/" for name in getattr(trainer.evaluator, "metrics", ()))
-    has_own = any(
+    families = tuple(f"val/{name}/" for name in getattr(evaluator, "metrics", ()))
+    has_user_callbacks = any(
         not type(c).__module__.startswith("jaxtrain.training") or isinstance(c, FunctionCallback)
-        for c in trainer.callbacks
+        for c in callbacks
     )
     for monitor in wanted:
         key = str(monitor.monitor)
@@ -47,10 +54,10 @@ def check_monitors(trainer: "Trainer") -> None:
             continue
         problem = f"{type(monitor).__name__} monitors {key!r}, which this run does not log."
         is_near = difflib.get_close_matches(key, keys, cutoff=0.8) or f"train/{key}" in keys
-        if has_own and not is_near and key != "val/loss":
+        if has_user_callbacks and not is_near and key != "val/loss":
             logger.warning("%s If a callback of yours does, list it in its `logs`.", problem)
             continue
-        if key.startswith("val/") and not trainer.evaluator:
+        if key.startswith("val/") and not evaluator:
             problem += " It has no validation data."
         raise ConfigError(f"{problem}{did_you_mean(key, keys)} The choices: {', '.join(keys)}.")
 
@@ -61,16 +68,24 @@ def _is_score(key: str) -> bool:
     return re.split(r"[\W_]", name.lower())[-1] in _SCORES
 
 
-def _logged_keys(trainer: "Trainer") -> list[str]:
+def logged_keys(
+    state: TrainState,
+    step: int,
+    train_step: TrainStep,
+    loader: TaskLoader,
+    evaluator: Evaluator | None,
+) -> list[str]:
+    """The keys that the loop itself logs, and that are worth monitoring."""
+
     def by_task(prefix: str, names: list[str], tasks: list[str]) -> list[str]:
         suffixes = ["", *(f"/{task}" for task in tasks)]
         return [f"{prefix}/{name}{suffix}" for name in ["loss", *names] for suffix in suffixes]
 
-    names = trainer.train_step.metric_names(trainer.state, trainer.loader.batch(trainer.step))
-    keys = by_task("train", names, trainer.loader.task_names)
+    names = train_step.metric_names(state, loader.batch(step))
+    keys = by_task("train", names, loader.task_names)
     keys += ["train/epoch_loss", "train/grad_norm", "train/lr"]
-    if evaluator := trainer.evaluator:
-        keys += by_task("val", evaluator.metric_names(trainer.state), evaluator.task_names())
+    if evaluator:
+        keys += by_task("val", evaluator.metric_names(state), evaluator.task_names())
         keys += [f"val/{name}" for name in evaluator.metrics]
-        keys += ["val/perplexity"] if trainer.perplexity else []
-    return keys + [key for callback in trainer.callbacks for key in callback.logs]
+        keys += ["val/perplexity"] if evaluator.with_perplexity else []
+    return keys

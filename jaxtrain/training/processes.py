@@ -52,14 +52,14 @@ def start_vote(values: Sequence[int]) -> Callable[[], list[int]]:
     """
     if jax.process_count() == 1:
         return lambda: list(values)
-    sharding, largest = _ballot_box()
+    sharding, largest = _maximum_over_devices()
     local = np.tile(np.array(values, np.int32), (jax.local_device_count(), 1))
     result = largest(jax.make_array_from_process_local_data(sharding, local))
     return lambda: np.asarray(result).tolist()
 
 
 @functools.cache
-def _ballot_box() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+def _maximum_over_devices() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     mesh = Mesh(np.array(jax.devices()), ("all",))
     largest = jax.jit(lambda x: x.max(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
     return NamedSharding(mesh, PartitionSpec("all")), largest

@@ -35,6 +35,16 @@ class Progress:
         """The inverse of `dataclasses.asdict`."""
         return cls(**{**stored, **{name: Tally(**stored[name]) for name in ("window", "epoch")}})
 
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether this step's evaluation has been logged. Each one logs how much it read."""
+        return "val/tokens" in self.logged
+
+    @property
+    def has_unlogged_steps(self) -> bool:
+        """Whether any step has been read since the last line of training figures."""
+        return bool(self.counts)
+
     def count(self, key: str, amount: int) -> None:
         """Adds to one of `counts`."""
         self.counts[key] = self.counts.get(key, 0) + amount

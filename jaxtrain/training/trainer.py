@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -25,17 +25,34 @@ from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
-from jaxtrain.training.checkpoints.checkpoint import read_info
+from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
 from jaxtrain.training.loop import Loop
-from jaxtrain.training.monitored_keys import check_monitors, default_key
+from jaxtrain.training.meter import Meter
+from jaxtrain.training.monitored_keys import check_monitors, default_key, logged_keys
 from jaxtrain.training.progress import Progress
-from jaxtrain.training.saver import Saver
+from jaxtrain.training.resume import describe_run, restore_run
+from jaxtrain.training.run import Run
+from jaxtrain.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+
+class _RunField(Generic[T]):
+    """An attribute of the trainer that reads and writes the field of that name in its `Run`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> T:
+        return self if trainer is None else getattr(trainer._run, self._name)  # type: ignore[return-value]
+
+    def __set__(self, trainer: Any, value: T) -> None:
+        setattr(trainer._run, self._name, value)
 
 
 class Trainer:
@@ -69,6 +86,21 @@ class Trainer:
         recent_loss: a loss from one step back, as a float that costs no wait.
         stop_reason, exception: why `fit` is ending early, if it is.
     """
+
+    total_steps = _RunField[int]()
+    epoch = _RunField[int]()
+    batch_idx = _RunField[int]()
+    batch = _RunField[Any]()
+    batch_step = _RunField[int]()
+    grads = _RunField[Any]()
+    metrics = _RunField[dict[str, Any]]()
+    recent_loss = _RunField[float | None]()
+    epoch_metrics = _RunField[dict[str, float]]()
+    val_results = _RunField[dict[str, float]]()
+    stop_reason = _RunField[str | None]()
+    exception = _RunField[BaseException | None]()
+    progress = _RunField[Progress]()
+    save_is_due = _RunField[bool]()
 
     def __init__(
         self,
@@ -117,43 +149,32 @@ class Trainer:
                 step, val_loader, self.mesh, predict_fn, metrics or {}, perplexity
             )
         for monitor in self.callbacks.of_type(Monitor):
-            monitor.monitor = monitor.monitor or default_key(self)
+            monitor.monitor = monitor.monitor or default_key(self.evaluator)
 
-        self.batch: Any = None
-        self.batch_step = self.total_steps = self.epoch = self.batch_idx = 0
-        self.grads: Any = None
-        self.metrics: dict[str, Any] = {}
-        self.epoch_metrics: dict[str, float] = {}
-        self.val_results: dict[str, float] = {}
-        self.recent_loss: float | None = None
-        self.stop_reason: str | None = None
-        self.exception: BaseException | None = None
-        self.progress = Progress(step=int(state.step))
-        self.saver = Saver(self)
-        self._loop: Loop | None = None
+        self.saver = Saver(self.run_dir)
+        self._run = run = Run(state, Progress(step=int(state.step)), self.callbacks)
+        self._meter: Meter | None = None  # There is one only during `fit`.
         self._is_current = False  # Whether memory, and not the run folder, says where the run is.
-        self._warned_of: set[str] = set()
 
-        self._state, self._is_placed = state, False
         self.callbacks.fire("on_setup_parallel_model")
-        self._state, self._is_placed = adopt_state(self._state, self.mesh, None), True
+        run.state, run.mesh = adopt_state(run.state, self.mesh, None), self.mesh
         self._is_as_given = True
         self.callbacks.fire("on_after_trainer_initialized")
 
     @property
     def state(self) -> TrainState:
         """The current state, which may be replaced. Its arrays die at the next step."""
-        return self._state
+        return self._run.state
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._state = adopt_state(state, self.mesh, self._state) if self._is_placed else state
+        self._run.replace_state(state)
         self._is_as_given = False
 
     @property
     def step(self) -> int:
         """The number of steps taken, known without asking the device."""
-        return self.progress.step
+        return self._run.progress.step
 
     @property
     def steps_per_epoch(self) -> int:
@@ -180,7 +201,8 @@ class Trainer:
             CheckpointError: if a save fails, the folder is in use, or every checkpoint is damaged.
         """
         length = steps if epochs is None else epochs
-        if length is None or (steps, epochs).count(None) != 1 or length < 0 or length % 1:
+        has_both = steps is not None and epochs is not None
+        if length is None or has_both or length < 0 or length % 1:
             raise ConfigError(f"Give fit one whole number: steps ({steps}) or epochs ({epochs}).")
         self.total_steps = int(length) * (1 if epochs is None else self.steps_per_epoch)
         self.stop_reason = self.exception = self.grads = None
@@ -188,55 +210,71 @@ class Trainer:
             if (folder := self.run_dir) is not None:
                 processes.on_main(lambda: bool(held.enter_context(run_folder.claim(folder))))
                 if not self._is_current or self.saver.has_later_than(self.step):
-                    self.saver.resume(folder)
-            check_monitors(self)
-            if not self.progress.epochs_begun and self.evaluator and self.sanity_batches:
-                self.callbacks.fire("on_sanity_check_begin")
-                results = self.evaluator.run(self.state, limit=self.sanity_batches)
-                self.callbacks.fire("on_sanity_check_end", results)
-            self._loop = loop = Loop(self)
+                    self._resume()
+            self._check_before_training()
+            run, loader = self._run, self.loader
+            schedule = Schedule(self.steps_per_epoch, self.log_every, self.eval_every)
+            self._meter = meter = Meter(run, loader, self.max_skipped)
+            loop = Loop(run, loader, self.train_step, schedule, meter, self.evaluator, self.saver)
             self._is_current = False
             try:
-                loop.run()
+                trained = loop.fit()
             finally:
-                self._loop = None
+                self._meter = None
         # A further `fit` goes on from memory, with any changes made to `state` meanwhile. But not
         # from what `on_train_end` put there, nor in a script that is catching up with its run.
-        self._is_current = self.state is loop.last_state and self.step <= self.total_steps
+        self._is_current = self.state is trained and self.step <= self.total_steps
         return self.state
+
+    def _resume(self) -> None:
+        if folder := self.saver.prepare_resume():
+            self._restore(folder)
+            logger.info("Resuming %s from step %d.", self.run_dir, self.step)
+
+    def _restore(self, folder: Path) -> None:
+        restore_run(self._run, self.loader, self.saver, folder)
+        self._is_as_given = False
+
+    def _check_before_training(self) -> None:
+        """Finds now what would otherwise fail at the first evaluation."""
+
+        def find_keys() -> list[str]:
+            return logged_keys(self.state, self.step, self.train_step, self.loader, self.evaluator)
+
+        check_monitors(self.callbacks, self.evaluator, find_keys)
+        is_new_run = not self.progress.epochs_begun
+        if is_new_run and self.evaluator and self.sanity_batches:
+            self.callbacks.fire("on_sanity_check_begin")
+            results = self.evaluator.run(self.state, limit=self.sanity_batches)
+            self.callbacks.fire("on_sanity_check_end", results)
 
     def evaluate(self) -> dict[str, float]:
         """The `val/` figures of `state` over every validation row. `fit` logs them too."""
-        if self._is_as_given and self._loop is None and self.saver.has_later_than(self.step):
+        is_fitting = self._meter is not None
+        if self._is_as_given and not is_fitting and self.saver.has_later_than(self.step):
             logger.warning(
                 "Evaluating the state that the Trainer was given, not the run in %s. For the "
                 "run's weights, first call trainer.load_model(trainer.run_dir).",
                 self.run_dir,
             )
-        return self.run_evaluation(interrupted=lambda: False) or {}
+        if self.evaluator is None:
+            raise ConfigError("There is nothing to evaluate on. Give the Trainer a val_loader.")
+        self.callbacks.fire("on_evaluate_begin")
+        results = self.evaluator.run(self.state) or {}
+        self._run.report_evaluation(results, log=is_fitting)
+        return results
 
     def stop(self, reason: str = "stop() was called") -> None:
         """Ends `fit` after this step, which is logged, evaluated and saved."""
-        if self.stop_reason is None:
-            self.stop_reason = reason
-            logger.info("Stopping at step %d: %s.", self.step, reason)
+        self._run.stop(reason)
 
     def request_save(self) -> None:
         """Asks for a checkpoint in the run folder, once this step's hooks have all run."""
-        self.saver.is_requested = True
+        self._run.save_requested = True
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Sends numbers to every `Logger`. A key keeps the first value that it got at a step."""
-        fresh = {}
-        for key, value in values.items():
-            if key not in self.progress.logged:
-                fresh[key] = _number(key, value)
-            elif key not in self._warned_of:
-                self._warned_of.add(key)
-                logger.warning("%s is logged twice at step %d; the first stands.", key, self.step)
-        if fresh:
-            self.progress.logged += fresh
-            self.callbacks.fire("log", fresh)
+        self._run.log(values)
 
     def log_text(self, tag: str, text: str) -> None:
         """Sends text to every `Logger` that can show it."""
@@ -250,66 +288,34 @@ class Trainer:
 
     def save_model(self, path: PathLike) -> None:
         """Writes the weights alone to the folder `path`."""
-        self.saver.save_to(Path(path), weights_only=True)
+        folder = self.saver.destination(Path(path))
+        self.callbacks.fire("on_save_model")
+        self.saver.save_to(folder, self.state, {"step": self.step}, weights_only=True)
 
     def load_model(self, path: PathLike, checkpoint: int | str = "latest") -> None:
         """Takes the weights alone from a saved model, a checkpoint or a run folder."""
-        self.saver.load_weights(self.saver.find(Path(path), checkpoint))
+        folder = self.saver.find(Path(path), checkpoint)
+        self.state = self.saver.read_weights(folder, into=self.state)
+        self.callbacks.fire("on_load_model")
 
     def save_checkpoint(self, path: PathLike) -> None:
         """Writes the state, the loop's place and the callbacks' states to the folder `path`."""
-        self.saver.save_to(Path(path), weights_only=False)
+        folder = self.saver.destination(Path(path))
+        if self._meter is not None:
+            self._meter.read()
+        info = describe_run(self._run, self.loader)
+        self.saver.save_to(folder, self.state, info, weights_only=False)
 
     def load_checkpoint(self, path: PathLike, checkpoint: int | str = "latest") -> None:
         """Takes everything from a checkpoint or a run folder; `fit` then goes on from there."""
-        if self._loop is not None:
+        if self._meter is not None:
             raise ConfigError("load_checkpoint cannot be called during fit; load_model can.")
         folder = self.saver.find(Path(path), checkpoint)
-        if self.saver.has_later_than(step := read_info(folder)["step"]):
+        step = self.saver.read_info(folder)["step"]
+        if self.saver.has_later_than(step):
             raise ConfigError(
                 f"{self.run_dir} has checkpoints later than step {step}, which going on from "
                 "there would overwrite. Load it into a trainer with another run_dir."
             )
-        self.saver.load(folder)
+        self._restore(folder)
         self._is_current = True
-
-    # The rest is for the loop and the saver.
-
-    def advance(self, state: TrainState) -> None:
-        """Takes the state that a step returned."""
-        self._state = state
-        self.progress.step += 1
-        self.progress.logged = []
-
-    def set_progress(self, progress: Progress) -> None:
-        """Puts the trainer where a checkpoint was taken."""
-        self.progress = progress
-        self.epoch, self.batch_idx = divmod(max(progress.step - 1, 0), self.steps_per_epoch)
-
-    def catch_up(self) -> None:
-        """Adds the steps that the host has not yet read to `progress`."""
-        if self._loop is not None:
-            self._loop.read_metrics()
-
-    def run_evaluation(self, interrupted: Callable[[], bool]) -> dict[str, float] | None:
-        """`evaluate`, giving up with None as soon as `interrupted()` is true."""
-        if self.evaluator is None:
-            raise ConfigError("There is nothing to evaluate on. Give the Trainer a val_loader.")
-        self.callbacks.fire("on_evaluate_begin")
-        results = self.evaluator.run(self.state, interrupted=interrupted)
-        if results is not None:
-            self.val_results = results
-            self.callbacks.fire("on_evaluate_end", results)
-            if self._loop is not None:
-                self.log({k: v for k, v in results.items() if k not in self.progress.logged})
-        return results
-
-
-def _number(key: str, value: Any) -> float:
-    number = np.asarray(value)
-    if key == "step" or number.size != 1 or number.dtype.kind in "OSU":
-        raise ValueError(
-            f"trainer.log got {key!r}: {value!r:.60}. It takes single numbers, under any key but "
-            "'step'; see also log_text and log_image."
-        )
-    return int(number.item()) if number.dtype.kind in "biu" else float(number.item())

@@ -142,7 +142,7 @@ def train_with(callback):
 def start(unbroken):
     """Starts a real process. A fork server imports the libraries once for all of them."""
     context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["jaxtrain.recipes.loading", "tensorboardX", "pytest"])
+    context.set_forkserver_preload(["jaxtrain.recipes.loading", "tensorboard.summary", "pytest"])
 
     def begin(callback):
         started.append(process := context.Process(target=train_with, args=[callback]))

@@ -5,7 +5,7 @@ import signal
 
 import jax
 import numpy as np
-from tensorboardX.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event
 
 import jaxtrain
 from tests.training import toy

@@ -1,14 +1,12 @@
 """`Callback` with its 25 hooks, in firing order, and `Logger`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    import numpy as np
+import numpy as np
 
-    from jaxtrain.training.trainer import Trainer
+Trainer: TypeAlias = Any
+"""Hooks get a `jaxtrain.Trainer`. An override may say so, or name just the part that it uses."""
 
 
 class Callback:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,7 @@ from jaxtrain.core.model_def import Tree, named_leaves
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.training.callbacks.callback import Callback, Logger
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.callbacks.view import TrainerView
 
 # The makers' dense bfloat16 figures for one chip. The first name found in `device_kind` counts.
 _PEAK_TFLOPS = {
@@ -47,7 +45,7 @@ class GradientMonitor(Callback):
     def __init__(self, every: Every = 50) -> None:
         self.every = Interval.parse(every, "every")
 
-    def on_before_zero_grad(self, trainer: Trainer) -> None:
+    def on_before_zero_grad(self, trainer: TrainerView) -> None:
         if self.every.due(trainer.step, trainer.steps_per_epoch):
             squares = jax.device_get(_squares_by_layer(trainer.grads))
             norms = {f"grad_norm/{layer}": square**0.5 for layer, square in squares.items()}
@@ -68,7 +66,7 @@ class MemoryMonitor(Callback):
     def __init__(self, every: Every = 50) -> None:
         self.every = Interval.parse(every, "every")
 
-    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+    def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         if self.every.due(trainer.step, trainer.steps_per_epoch):
             sizes = _host_bytes() | _device_bytes()
             trainer.log({f"memory/{name}_mb": size / 2**20 for name, size in sizes.items()})
@@ -112,7 +110,7 @@ class ThroughputMonitor(Logger):
     ) -> None:
         self.flops_per_token, self.peak_tflops = flops_per_token, peak_tflops
 
-    def log(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+    def log(self, trainer: TrainerView, values: Mapping[str, float]) -> None:
         if "perf/step_ms" not in values:
             return
         sizes, devices = trainer.state.sizes(), trainer.mesh.devices
@@ -142,23 +140,23 @@ class Profiler(Callback):
         self.first, self.last, self.log_dir = first, last, log_dir
         self._is_tracing = False
 
-    def on_after_trainer_initialized(self, trainer: Trainer) -> None:
+    def on_after_trainer_initialized(self, trainer: TrainerView) -> None:
         self.log_dir = self.log_dir or (trainer.run_dir and trainer.run_dir / "tensorboard")
         if not self.log_dir:
             raise ConfigError("Profiler needs a log_dir, or a Trainer with a run_dir.")
 
-    def on_fetch_data_begin(self, trainer: Trainer) -> None:
+    def on_fetch_data_begin(self, trainer: TrainerView) -> None:
         if self.first <= trainer.step + 1 <= self.last and not self._is_tracing:
             jax.block_until_ready(trainer.state)
             jax.profiler.start_trace(str(self.log_dir))
             self._is_tracing = True
 
-    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+    def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         if self._is_tracing and trainer.step >= self.last:
             jax.block_until_ready(trainer.state)
             self.on_train_end(trainer)
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         if self._is_tracing:
             self._is_tracing = False
             jax.profiler.stop_trace()

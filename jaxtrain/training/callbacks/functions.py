@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.handler import check_arguments, check_hook_name
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.callbacks.view import TrainerView
 
 
 def on(
@@ -18,7 +16,7 @@ def on(
     *,
     every: int | None = None,
     once: int | None = None,
-    when: Callable[[Trainer], bool] | None = None,
+    when: Callable[[Any], bool] | None = None,
 ) -> Callable[[Callable[..., Any]], Callback]:
     """A decorator that makes a callback of a function with the hook's own arguments.
 
@@ -52,7 +50,7 @@ class FunctionCallback(Callback):
         function: Callable[..., Any],
         every: int | None,
         once: int | None,
-        when: Callable[[Trainer], bool] | None,
+        when: Callable[[Any], bool] | None,
     ) -> None:
         self.callback_name = f"{hook}:{getattr(function, '__name__', type(function).__name__)}"
         check_arguments(function, hook, self.callback_name)
@@ -62,18 +60,18 @@ class FunctionCallback(Callback):
         if hook not in ("on_save_checkpoint", "on_load_checkpoint"):
             setattr(self, hook, self._fire)
 
-    def _fire(self, trainer: Trainer, *arguments: Any) -> None:
+    def _fire(self, trainer: TrainerView, *arguments: Any) -> None:
         self._firings += 1
         is_due = self._firings == self._once if self._once else self._firings % self._every == 0
         if is_due and (self._when is None or self._when(trainer)):
             self._function(trainer, *arguments)
 
-    def on_save_checkpoint(self, trainer: Trainer) -> int:
+    def on_save_checkpoint(self, trainer: TrainerView) -> int:
         if self._hook == "on_save_checkpoint":
             self._fire(trainer)
         return self._firings
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
         self._firings = state
         if self._hook == "on_load_checkpoint":
             self._fire(trainer, None)

@@ -9,14 +9,12 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.monitor import Monitor
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.callbacks.view import TrainerView
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +22,7 @@ logger = logging.getLogger(__name__)
 class _Scaler(Callback):
     scale = 1.0
 
-    def set_scale(self, trainer: Trainer, scale: float) -> None:
+    def set_scale(self, trainer: TrainerView, scale: float) -> None:
         if not 0 <= scale < math.inf:
             raise ConfigError(
                 f"{type(self).__name__} got the factor {scale} at step {trainer.step}."
@@ -48,18 +46,18 @@ class LearningRateScheduler(_Scaler):
             raise ConfigError(f"LearningRateScheduler: per is {per!r}. Choose step or epoch.")
         self.factor_fn, self.per = factor_fn, per
 
-    def on_train_epoch_begin(self, trainer: Trainer) -> None:
+    def on_train_epoch_begin(self, trainer: TrainerView) -> None:
         if self.per == "epoch":
             self.set_scale(trainer, float(self.factor_fn(trainer.epoch)))
 
-    def on_train_batch_begin(self, trainer: Trainer, batch: dict[str, Any]) -> None:
+    def on_train_batch_begin(self, trainer: TrainerView, batch: dict[str, Any]) -> None:
         if self.per == "step":
             self.set_scale(trainer, float(self.factor_fn(trainer.step)))
 
-    def on_save_checkpoint(self, trainer: Trainer) -> float:
+    def on_save_checkpoint(self, trainer: TrainerView) -> float:
         return self.scale
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
         self.scale = state
 
 
@@ -90,7 +88,7 @@ class ReduceLROnPlateau(Monitor, _Scaler):
         self.cooldown, self.min_scale = cooldown, min_scale
         self._cooling = 0
 
-    def observe(self, trainer: Trainer, value: float) -> None:
+    def observe(self, trainer: TrainerView, value: float) -> None:
         if self._cooling:
             self._cooling, self.since_best = self._cooling - 1, 0
         if self.since_best > self.patience:
@@ -98,9 +96,9 @@ class ReduceLROnPlateau(Monitor, _Scaler):
             self.set_scale(trainer, max(self.scale * self.factor, self.min_scale))
             logger.info("%s has stalled: the rate is now scaled by %g.", self.monitor, self.scale)
 
-    def on_save_checkpoint(self, trainer: Trainer) -> dict[str, Any]:
+    def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:
         return super().on_save_checkpoint(trainer) | {"scale": self.scale, "cooling": self._cooling}
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
         super().on_load_checkpoint(trainer, state)
         self.scale, self._cooling = state["scale"], state["cooling"]

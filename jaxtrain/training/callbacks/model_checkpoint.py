@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.training.callbacks.monitor import Monitor
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.callbacks.view import TrainerView
 
 
 class ModelCheckpoint(Monitor):
@@ -65,44 +63,53 @@ class ModelCheckpoint(Monitor):
     def note_save(self, step: int) -> None:
         """Hears that the run folder is about to get the checkpoint of `step`."""
         # A value logged ahead of a step, as in `on_train_batch_begin`, is saved after that step.
-        self._ranking = [(c, s if s <= self._saved_step else step) for c, s in self._ranking]
+        self._ranking = [
+            (cost, step if self._is_unsaved(ranked) else ranked) for cost, ranked in self._ranking
+        ]
         self._saved_at, self._saved_step = time.monotonic(), step
 
-    def on_after_trainer_initialized(self, trainer: Trainer) -> None:
+    def _is_unsaved(self, step: int) -> bool:
+        return step > self._saved_step
+
+    def on_after_trainer_initialized(self, trainer: TrainerView) -> None:
         if trainer.run_dir is None:
             raise ConfigError("ModelCheckpoint has nowhere to save. Give the Trainer a run_dir.")
 
-    def on_train_begin(self, trainer: Trainer) -> None:
+    def on_train_begin(self, trainer: TrainerView) -> None:
         self._saved_at = time.monotonic()
         # An older checkpoint, or another run's, may remember best ones that are not in this folder.
         saved = trainer.saver.saved_steps()
-        self._ranking = [(c, s) for c, s in self._ranking if s in saved or s > self._saved_step]
+        self._ranking = [
+            (cost, step) for cost, step in self._ranking if step in saved or self._is_unsaved(step)
+        ]
 
-    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
-        place = trainer.step, trainer.steps_per_epoch
-        if for_good := self.keep_every.due(*place):
-            self._for_good.append(trainer.step)
-        if for_good or self.every.due(*place):
-            trainer.saver.is_due = True
-        elif 0 < 60 * self.every_minutes <= time.monotonic() - self._saved_at:
-            trainer.request_save()
+    def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
+        step, steps_per_epoch = trainer.step, trainer.steps_per_epoch
+        if for_good := self.keep_every.due(step, steps_per_epoch):
+            self._for_good.append(step)
+        if for_good or self.every.due(step, steps_per_epoch):
+            trainer.save_is_due = True
+        elif (
+            self.every_minutes > 0 and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        ):
+            trainer.request_save()  # Clocks differ, so the other processes must be told.
 
-    def observe(self, trainer: Trainer, value: float) -> None:
+    def observe(self, trainer: TrainerView, value: float) -> None:
         if math.isfinite(value):
             entry = (self.cost(value), trainer.step)
             self._ranking = sorted([*self._ranking, entry])[: self.keep_best]
             if entry in self._ranking:
                 trainer.request_save()
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         if self.load_best and self._ranking and trainer.run_dir and trainer.exception is None:
             trainer.load_model(trainer.run_dir, self.best_steps[0])
 
-    def on_save_checkpoint(self, trainer: Trainer) -> dict[str, Any]:
+    def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:
         own = {"ranking": [list(entry) for entry in self._ranking], "for_good": self._for_good}
         return super().on_save_checkpoint(trainer) | own
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
         super().on_load_checkpoint(trainer, state)
         self._for_good, self._saved_step = state["for_good"], trainer.step
         if self.watches_same(state):

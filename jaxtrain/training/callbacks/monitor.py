@@ -5,13 +5,11 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Logger
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.callbacks.view import TrainerView
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +38,10 @@ class Monitor(Logger):
         """`value` with the sign that makes lower better."""
         return value if self.mode == "min" else -value
 
-    def observe(self, trainer: Trainer, value: float) -> None:
+    def observe(self, trainer: TrainerView, value: float) -> None:
         """Reacts to a value. `best` and `since_best` take it into account already."""
 
-    def log(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+    def log(self, trainer: TrainerView, values: Mapping[str, float]) -> None:
         if (value := values.get(str(self.monitor))) is None:
             return
         bar = math.inf if self.best is None else self.cost(self.best) - self.min_delta
@@ -53,10 +51,10 @@ class Monitor(Logger):
             self.since_best += 1
         self.observe(trainer, value)
 
-    def on_save_checkpoint(self, trainer: Trainer) -> dict[str, Any]:
+    def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:
         return {"watching": [self.monitor, self.mode], "best": self.best, "since": self.since_best}
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
         if self.watches_same(state):
             self.best, self.since_best = state["best"], state["since"]
         else:
@@ -81,14 +79,14 @@ class EarlyStopping(Monitor):
         super().__init__(monitor, mode, min_delta)
         self.patience = patience
 
-    def observe(self, trainer: Trainer, value: float) -> None:
+    def observe(self, trainer: TrainerView, value: float) -> None:
         self._stop_if_out_of_patience(trainer)
 
-    def on_train_begin(self, trainer: Trainer) -> None:
+    def on_train_begin(self, trainer: TrainerView) -> None:
         # A run that stopped early stays stopped, unless it is given more patience.
         self._stop_if_out_of_patience(trainer)
 
-    def _stop_if_out_of_patience(self, trainer: Trainer) -> None:
+    def _stop_if_out_of_patience(self, trainer: TrainerView) -> None:
         if self.since_best >= max(self.patience, 1):
             trainer.stop(
                 f"early stopping, as {self.monitor} has not improved on {self.best} "

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,10 +16,8 @@ from jaxtrain.intervals import Every, Interval
 from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid
+from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.run_folder import write_file
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
 
 SampleFn = Callable[[Any, Sequence[Any], jax.Array], Sequence[Any]]
 """`sample_fn(model, prompts, key)`: for each prompt a string, a uint8 image, another array or a
@@ -53,13 +51,13 @@ class SampleGenerator(Callback):
         self.prompts, self.count, self.seed = prompts, count, seed
         self.sample_dir = None if sample_dir is None else Path(sample_dir).absolute()
 
-    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+    def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         is_on = self.every.steps or self.every.epochs
         is_last = trainer.step == trainer.total_steps
         if self.every.due(trainer.step, trainer.steps_per_epoch) or (is_on and is_last):
             self.sample(trainer)
 
-    def sample(self, trainer: Trainer) -> None:
+    def sample(self, trainer: TrainerView) -> None:
         """Samples now."""
         if self.prompts is None:
             self.prompts = _first_rows(trainer, self.count)
@@ -121,7 +119,7 @@ def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = 
         write_file(stem.with_suffix(".txt"), "\n".join(texts))
 
 
-def _first_rows(trainer: Trainer, count: int) -> list[dict[str, Any]]:
+def _first_rows(trainer: TrainerView, count: int) -> list[dict[str, Any]]:
     """Process 0's choice, so that all processes sample from the same prompts."""
     if count < 1:
         raise ConfigError(f"SampleGenerator: count is {count}. It must be at least 1.")

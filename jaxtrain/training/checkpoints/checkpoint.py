@@ -163,13 +163,13 @@ def find_damage(folder: Path) -> str | None:
     check_format(folder / INFO)
     if damage := checksums.find_damage(folder):
         return damage
-    for shared in _homes(folder)[1:]:
+    for shared in _array_folders(folder)[1:]:
         if damage := checksums.find_damage(shared):
             return f"in {shared.name}, {damage}"
     return None
 
 
-def _homes(folder: Path) -> list[Path]:
+def _array_folders(folder: Path) -> list[Path]:
     """Where a checkpoint's arrays are: its own folder, and that of its run's frozen weights."""
     shared = read_info(folder).get("frozen")
     return [folder, folder.with_name(shared)] if shared else [folder]
@@ -177,7 +177,9 @@ def _homes(folder: Path) -> list[Path]:
 
 def read_layout(folder: Path) -> dict[str, Any]:
     """The `[shape, dtype]` of each array of a whole checkpoint, by path."""
-    return {name: x for home in _homes(folder) for name, x in read_info(home)["arrays"].items()}
+    return {
+        name: x for part in _array_folders(folder) for name, x in read_info(part)["arrays"].items()
+    }
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -257,9 +259,9 @@ def _check_fit(
 
 def _read(folder: Path, wanted: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for home in _homes(folder):
-        layout = read_info(home)["arrays"]
-        values |= _read_from(home, layout, {n: x for n, x in wanted.items() if n in layout})
+    for part in _array_folders(folder):
+        layout = read_info(part)["arrays"]
+        values |= _read_from(part, layout, {n: x for n, x in wanted.items() if n in layout})
     return values
 
 

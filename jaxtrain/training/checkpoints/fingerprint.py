@@ -11,8 +11,8 @@ import jax.numpy as jnp
 def fingerprint(arrays: Mapping[str, jax.Array]) -> str:
     """The same on every process, and different if any name, shape, dtype or bit is."""
     sums = jax.device_get({name: _hash(array) for name, array in arrays.items()})
-    facts = [[name, x.shape, x.dtype.name, int(sums[name])] for name, x in arrays.items()]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    summary = [[name, x.shape, x.dtype.name, int(sums[name])] for name, x in arrays.items()]
+    return hashlib.sha256(json.dumps(summary).encode()).hexdigest()[:16]
 
 
 @jax.jit

@@ -6,7 +6,7 @@ import datetime
 import logging
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -14,10 +14,8 @@ from rich.table import Column
 
 from jaxtrain.errors import printable
 from jaxtrain.training.callbacks.callback import Logger
+from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.tally import perplexity
-
-if TYPE_CHECKING:
-    from jaxtrain.training.trainer import Trainer
 
 
 class ProgressBar(Logger):
@@ -31,7 +29,7 @@ class ProgressBar(Logger):
         self._first: tuple[float, int] | None = None
         self._epoch_began = time.monotonic()
 
-    def on_train_begin(self, trainer: Trainer) -> None:
+    def on_train_begin(self, trainer: TrainerView) -> None:
         self._first, self._epoch_began = None, time.monotonic()
         if trainer.step:
             is_done = trainer.step >= trainer.total_steps
@@ -51,17 +49,17 @@ class ProgressBar(Logger):
             self._bar.add_task("compiling", total=trainer.total_steps, completed=trainer.step)
             self._bar.start()
 
-    def on_train_epoch_begin(self, trainer: Trainer) -> None:
+    def on_train_epoch_begin(self, trainer: TrainerView) -> None:
         self._epoch_began = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+    def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         # The clock starts after the first step, which is mostly compilation.
         self._first = self._first or (time.monotonic(), trainer.step)
         if self._bar:
             status = self._status(trainer, trainer.recent_loss)
             self._bar.update(self._bar.task_ids[0], completed=trainer.step, description=status)
 
-    def log(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+    def log(self, trainer: TrainerView, values: Mapping[str, float]) -> None:
         if "train/loss" in values and not self._bar:
             self._print(trainer, self._status(trainer, values["train/loss"]))
         if "train/epoch_loss" in values:
@@ -77,23 +75,23 @@ class ProgressBar(Logger):
             shown = "  ".join(f"{key} {value:.5g}" for key, value in figures.items())
             self._print(trainer, f"step {trainer.step}  {shown}")
 
-    def log_text(self, trainer: Trainer, tag: str, text: str) -> None:
+    def log_text(self, trainer: TrainerView, tag: str, text: str) -> None:
         if tag == "samples/0":
             self._print(trainer, f"--- sample at step {trainer.step} ---\n{text}\n---")
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         if self._bar:
             self._bar.stop()
         self._bar = None
         if trainer.stop_reason is not None:
             self._notice(trainer, f"Stopped at step {trainer.step}: {trainer.stop_reason}.")
 
-    def _notice(self, trainer: Trainer, text: str) -> None:
+    def _notice(self, trainer: TrainerView, text: str) -> None:
         """For what the trainer logs too, which Python shows only if it is asked to."""
         if not logging.getLogger("jaxtrain").isEnabledFor(logging.INFO):
             self._print(trainer, text)
 
-    def _status(self, trainer: Trainer, loss: float | None) -> str:
+    def _status(self, trainer: TrainerView, loss: float | None) -> str:
         epochs = -(-trainer.total_steps // trainer.steps_per_epoch)
         parts = [
             f"epoch {trainer.epoch + 1}/{epochs}",
@@ -107,11 +105,11 @@ class ProgressBar(Logger):
             parts += [f"{1000 * seconds:.0f} ms/step", f"{left} left"]
         return "  ".join(parts)
 
-    def _print(self, trainer: Trainer, text: str) -> None:
+    def _print(self, trainer: TrainerView, text: str) -> None:
         if trainer.is_main_process:
             console = self._bar.console if self._bar else Console(stderr=True)
             console.out(printable(text), highlight=False)
 
 
-def _loss(trainer: Trainer, loss: float) -> str:
+def _loss(trainer: TrainerView, loss: float) -> str:
     return f"loss {loss:.4f}" + (f"  ppl {perplexity(loss):.5g}" if trainer.perplexity else "")
