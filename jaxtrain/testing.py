@@ -8,7 +8,7 @@ from typing import Any
 from jaxtrain.training.callbacks.callback import GRADIENT_HOOKS, HOOKS, Callback
 from jaxtrain.training.callbacks.handler import check_hook_name
 from jaxtrain.training.callbacks.monitor import Monitor
-from jaxtrain.training.trainer import Trainer
+from jaxtrain.training.callbacks.view import TrainerView
 
 __all__ = ["RecordEvents", "RecordLoss", "RecordMetric"]
 
@@ -26,11 +26,11 @@ class RecordLoss(Callback):
         self.threshold = threshold
         self.losses: list[float] = []
 
-    def on_train_batch_end(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+    def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         if float(metrics["weight"]):
             self.losses.append(float(metrics["loss"]))
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         if trainer.exception is not None:
             return
         _require(len(self.losses) > 1, f"{len(self.losses)} step(s) ran: too few to see a fall.")
@@ -41,10 +41,10 @@ class RecordLoss(Callback):
             last < self.threshold, f"The loss ended at {last:g}, not under {self.threshold:g}."
         )
 
-    def on_save_checkpoint(self, trainer: Trainer) -> list[float]:
+    def on_save_checkpoint(self, trainer: TrainerView) -> list[float]:
         return self.losses
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
         self.losses = state
 
 
@@ -62,14 +62,14 @@ class RecordMetric(Monitor):
         self.threshold = threshold
         self.values: list[float] = []
 
-    def on_after_trainer_initialized(self, trainer: Trainer) -> None:
+    def on_after_trainer_initialized(self, trainer: TrainerView) -> None:
         can_run = trainer.evaluator is not None or not str(self.monitor).startswith("val/")
         _require(can_run, f"There is no val_loader, so no evaluation can give {self.monitor}.")
 
-    def observe(self, trainer: Trainer, value: float) -> None:
+    def observe(self, trainer: TrainerView, value: float) -> None:
         self.values.append(value)
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         if trainer.exception is not None:
             return
         name, values = self.monitor, self.values
@@ -84,10 +84,10 @@ class RecordMetric(Monitor):
             f"{name} ended at {values[-1]:g}, short of the threshold {self.threshold}.",
         )
 
-    def on_save_checkpoint(self, trainer: Trainer) -> dict[str, Any]:
+    def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:
         return super().on_save_checkpoint(trainer) | {"values": self.values}
 
-    def on_load_checkpoint(self, trainer: Trainer, state: Mapping[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: TrainerView, state: Mapping[str, Any]) -> None:
         super().on_load_checkpoint(trainer, state)
         self.values = state["values"]
 
@@ -125,7 +125,7 @@ class RecordEvents(Callback):
                 setattr(self, hook, self._recorder(hook))
 
     def _recorder(self, hook: str) -> Callable[..., None]:
-        def record(trainer: Trainer, *arguments: Any) -> None:
+        def record(trainer: TrainerView, *arguments: Any) -> None:
             self.events.append(hook)
             self.steps.append(trainer.step)
             if hook == self._raise_at and self._step in (None, trainer.step):

@@ -36,8 +36,9 @@ def accumulate(
 
     def add(carry: tuple[Tree, Tree], index: jax.Array) -> tuple[tuple[Tree, Tree], RowSums]:
         part = select(lambda x: x[:even].reshape(even // count, count, *x.shape[1:])[:, index])
-        grads, model_state, sums = microbatch(carry[1], part, index)
-        return (optax.tree.add(carry[0], grads), model_state), sums
+        earlier_grads, model_state = carry
+        grads, model_state, sums = microbatch(model_state, part, index)
+        return (optax.tree.add(earlier_grads, grads), model_state), sums
 
     zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, "float32")), params)
     (grads, model_state), sums = jax.lax.scan(add, (zeros, model_state), jnp.arange(count))

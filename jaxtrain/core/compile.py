@@ -55,7 +55,9 @@ class _CompiledStep:
         mesh = self._mesh or mesh_of(state)
         scalars = (state.step, state.lr_scale, state.skip_streak)
         on_mesh = all(getattr(getattr(x, "sharding", None), "mesh", None) == mesh for x in scalars)
-        return state if mesh is None or on_mesh else shard_state(state, mesh), mesh
+        if mesh is not None and not on_mesh:
+            state = shard_state(state, mesh)
+        return state, mesh
 
     def _place(self, state: TrainState, batch: Batch) -> tuple[TrainState, Batch, Mesh | None]:
         state, mesh = self._place_state(state)

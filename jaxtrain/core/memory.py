@@ -57,15 +57,15 @@ def plan_memory(
     """
     layout = state_shardings(state, mesh)
 
-    def held(field: str, itemsize: int | None = None) -> int:
-        pairs = zip(
-            *(jax.tree.leaves(getattr(tree, field)) for tree in (state, layout)), strict=True
-        )
+    def bytes_of(field: str, itemsize: int | None = None) -> int:
+        arrays = jax.tree.leaves(getattr(state, field))
+        shardings = jax.tree.leaves(getattr(layout, field))
         return sum(
-            math.prod(s.shard_shape(x.shape)) * (itemsize or x.dtype.itemsize) for x, s in pairs
+            math.prod(sharding.shard_shape(x.shape)) * (itemsize or x.dtype.itemsize)
+            for x, sharding in zip(arrays, shardings, strict=True)
         )
 
-    def kept(count: int) -> int:
+    def residual_bytes(count: int) -> int:
         def residuals(state: TrainState, batch: Batch) -> Any:
             params, frozen = optax.tree.cast((state.params, state.frozen), compute_dtype)
 
@@ -81,11 +81,13 @@ def plan_memory(
         return sum(x.size * x.dtype.itemsize for x in saved)
 
     return {
-        "parameters": held("params") + held("frozen") + held("model_state"),
-        "optimizer": held("opt_state"),
-        "ema": held("ema"),
-        "gradients": held("params"),
-        "compute_copy": held("params", np.dtype(compute_dtype).itemsize) if compute_dtype else 0,
+        "parameters": bytes_of("params") + bytes_of("frozen") + bytes_of("model_state"),
+        "optimizer": bytes_of("opt_state"),
+        "ema": bytes_of("ema"),
+        "gradients": bytes_of("params"),
+        "compute_copy": bytes_of("params", np.dtype(compute_dtype).itemsize)
+        if compute_dtype
+        else 0,
         # The difference leaves out the weights, which are among what is kept.
-        "activations": rows * (kept(2) - kept(1)),
+        "activations": rows * (residual_bytes(2) - residual_bytes(1)),
     }

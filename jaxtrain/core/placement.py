@@ -43,7 +43,8 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     processes = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
     shards = 1 if mesh is None else row_shards(mesh)
     if maskable and task_ids(batch) is not None:
-        batch = _pad(batch, -count_rows(batch) % max(shards // processes, 1))
+        local_shards = max(shards // processes, 1)
+        batch = _pad(batch, extra=-count_rows(batch) % local_shards)
     if mesh is not None and processes > 1:
         if maskable and shards % processes == 0:
             return jax.tree.map(

@@ -95,7 +95,9 @@ def compute_gradients(
             parts = Parts(params, frozen, model_state)
             model, result = call_loss(state, parts, rows, key, loss_fn, train=True)
             total, sums = to_sums(result, rows)
-            if type(total) is not type(jax.tree.leaves(params)[0]):  # It is not differentiated.
+            # Whatever depends on `params` is the same kind of tracer as they are.
+            depends_on_params = type(total) is type(jax.tree.leaves(params)[0])
+            if not depends_on_params:
                 warnings.warn(
                     "The loss does not depend on the trained parameters, so nothing will learn. "
                     "Compute it with loss_fn's first argument, not with a model from outside.",
@@ -118,7 +120,7 @@ def compute_gradients(
     grads, model_state, sums = accumulate(microbatch, params, model_state, batch, accumulation)
     if axis_name is not None:
         grads = jax.lax.psum(grads, axis_name)
-        model_state = jax.tree.map(lambda x: _agree(x, axis_name), model_state)
+        model_state = jax.tree.map(lambda x: _same_on_all_replicas(x, axis_name), model_state)
     metrics = _summarize(sums, axis_name, per_row)
     grads = jax.tree.map(lambda grad: _mean(grad, metrics["weight"]), grads)
     return Gradients(grads, model_state, {**metrics, "grad_norm": optax.tree.norm(grads)})
@@ -249,7 +251,7 @@ def _per_replica(tree: Tree, axis_name: str) -> Tree:
     return jax.lax.pcast(tree, axis_name, to="varying")
 
 
-def _agree(leaf: jax.Array, axis_name: str) -> jax.Array:
+def _same_on_all_replicas(leaf: jax.Array, axis_name: str) -> jax.Array:
     """One value for all replicas, whose batch statistics would otherwise drift apart."""
     is_float = jnp.issubdtype(leaf.dtype, jnp.inexact)
     return jax.lax.pmean(leaf, axis_name) if is_float else jax.lax.pmax(leaf, axis_name)

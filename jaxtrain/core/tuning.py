@@ -37,10 +37,11 @@ def transposed(x: jax.Array) -> jax.Array:
 
 def linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`x @ kernel`, whose kernel gradient uses `transposed` unless `x` is the wider side."""
-    pays = on_cpu() and x.ndim == 2 and x.dtype == kernel.dtype and len(kernel) <= kernel.shape[1]
+    is_plain_product = x.ndim == 2 and x.dtype == kernel.dtype
+    is_faster = on_cpu() and is_plain_product and kernel.shape[0] <= kernel.shape[1]
     # Under `shard_map`, a hand-written gradient would have to sum over the replicas itself.
     is_manual = jax.sharding.get_abstract_mesh().manual_axes
-    return _linear(x, kernel) if pays and not is_manual else x @ kernel
+    return _linear(x, kernel) if is_faster and not is_manual else x @ kernel
 
 
 @jax.custom_vjp
@@ -48,10 +49,16 @@ def _linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return x @ kernel
 
 
-_linear.defvjp(
-    lambda x, kernel: (x @ kernel, (x, kernel)),
-    lambda saved, d_out: (d_out @ saved[1].T, transposed(saved[0]) @ d_out),
-)
+def _linear_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
+    return x @ kernel, (x, kernel)
+
+
+def _linear_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    return d_out @ kernel.T, transposed(x) @ d_out
+
+
+_linear.defvjp(_linear_forward, _linear_backward)
 
 
 def either(which: jax.Array, if_true: Callable, if_false: Callable, *arguments: Any) -> Any:

@@ -25,7 +25,9 @@ def choose_mesh(mesh: Mesh | None, state: TrainState, batch_size: int, accumulat
         if count < available:
             logger.warning(
                 "Using %d of %d devices. To use all, make batch_size a multiple of %d.",
-                *(count, available, available * accumulation),
+                count,
+                available,
+                available * accumulation,
             )
         mesh = make_mesh(data=count)
     check_batch_size(batch_size, max(accumulation, 1), mesh)

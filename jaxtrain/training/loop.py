@@ -145,7 +145,8 @@ class Loop:
         if self.is_over and not progress.pending:
             progress.pending = ["log", "evaluate"]
             self.do_pending()
-            self.meter.check_finite(progress.step, limit=progress.step)  # Did any step count?
+            # A run too short to reach `max_skipped` still fails if it skipped every step.
+            self.meter.check_finite(progress.step, limit=progress.step)
             agreed.settle()
         self.mark_safe_point()
         if self.run.save_is_due or agreed.save or agreed.signal or self.is_over:

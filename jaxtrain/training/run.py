@@ -50,7 +50,7 @@ class Run:
     _logged_twice: set[str] = dataclasses.field(default_factory=set)
 
     def replace_state(self, state: TrainState) -> None:
-        """Takes a state that no step made, and so may lie anywhere."""
+        """Takes a state from a hook or a checkpoint, and lays it out on the mesh."""
         self.state = state if self.mesh is None else adopt_state(state, self.mesh, self.state)
 
     def stop(self, reason: str) -> None:

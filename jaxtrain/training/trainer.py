@@ -25,6 +25,7 @@ from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
+from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
@@ -138,7 +139,8 @@ class Trainer:
         self.perplexity = perplexity
         self.process_index, self.is_main_process = jax.process_index(), jax.process_index() == 0
         self.mesh = choose_mesh(mesh, state, loader.batch_size, accumulation)
-        self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), self)
+        view: TrainerView = self  # Has the type checker confirm what the callbacks rely on.
+        self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), view)
 
         options: Any = {"mesh": self.mesh, "compute_dtype": compute_dtype, "per_row": True}
         self.train_step = make_train_step(loss_fn, accumulation, **options)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
+from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.progress import Progress
@@ -18,6 +19,7 @@ from jaxtrain.training.progress import Progress
 class TrainerView(Protocol):
     """A type only: hooks get the `Trainer` itself, which describes these members."""
 
+    callbacks: CallbackHandler
     loader: TaskLoader
     evaluator: Evaluator | None
     saver: Saver
