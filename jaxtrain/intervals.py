@@ -25,8 +25,10 @@ class Interval:
         steps: list[int] = []
         epochs: list[int] = []
         for item in every if isinstance(every, list | tuple) else [every or 0]:
-            is_whole_float = isinstance(item, float) and item.is_integer()  # Such as 1e3.
-            match = _COUNT.fullmatch(str(int(item) if is_whole_float else item).strip().lower())
+            text = str(item).strip().lower()
+            if isinstance(item, float):  # Such as 1e3.
+                text = text.removesuffix(".0")
+            match = _COUNT.fullmatch(text)
             if not match:
                 raise ConfigError(
                     f"{name} is {item!r}. Give a number of steps, 'N epochs', a list of both, "
