@@ -12,7 +12,7 @@ from typing import Any
 from jaxtrain.errors import ConfigError
 
 # Part of every key. Raise it when the same input would now be prepared differently.
-_FORMAT = 2
+_FORMAT = 3
 _MANIFEST = "manifest.json"
 
 
@@ -21,7 +21,7 @@ class CacheEntry:
     """A finished folder of the cache, and what its builder returned."""
 
     folder: Path
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 def cache_root() -> Path:
@@ -42,8 +42,8 @@ def cached(kind: str, key: object, build: Callable[[Path], dict[str, Any]]) -> C
     Args:
         kind: The subfolder of the cache.
         key: JSON values that determine the entry's content.
-        build: Writes files into the empty folder it is given, and returns JSON facts about them.
-            The folder is renamed afterwards, so the facts must not hold its path.
+        build: Writes files into the empty folder it is given, and returns their metadata as JSON.
+            The folder is renamed afterwards, so the metadata must not hold its path.
     """
     folder = cache_root() / kind / digest([_FORMAT, key])[:32]
     if entry := _open_whole(folder):
@@ -66,7 +66,7 @@ def _open_whole(folder: Path) -> CacheEntry | None:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         whole = all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
-        return CacheEntry(folder, manifest["facts"]) if whole else None
+        return CacheEntry(folder, manifest["metadata"]) if whole else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -78,9 +78,9 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     try:
-        facts = build(partial)
+        metadata = build(partial)
         sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        manifest = json.dumps({"sizes": sizes, "facts": facts})
+        manifest = json.dumps({"sizes": sizes, "metadata": metadata})
         (partial / _MANIFEST).write_text(manifest, encoding="utf-8")
         for file in partial.iterdir():
             with file.open("r+b") as written:
@@ -88,4 +88,4 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return CacheEntry(folder, json.loads(manifest)["facts"])
+    return CacheEntry(folder, json.loads(manifest)["metadata"])

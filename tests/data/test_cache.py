@@ -49,7 +49,7 @@ def test_an_entry_is_reused_until_it_is_truncated(victim):
     assert cached("test", victim, write_whole) == first
     (first.folder / victim).write_bytes((first.folder / victim).read_bytes()[:3])
     rebuilt = cached("test", victim, write_whole)
-    assert rebuilt.facts != first.facts
+    assert rebuilt.metadata != first.metadata
     assert (rebuilt.folder / "data").read_text() == "whole"
 
 

@@ -41,4 +41,4 @@ def file_digest(path: Path) -> str:
     if stat.st_size < _REMEMBER_DIGEST_BYTES:
         return read()["sha256"]
     key = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return cached("digests", key, read).facts["sha256"]
+    return cached("digests", key, read).metadata["sha256"]

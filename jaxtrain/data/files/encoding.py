@@ -1,23 +1,34 @@
-"""Telling a text file's encoding from its bytes, or refusing to."""
+"""A text file's encoding: the one that the user names, or the one that chardet finds."""
 
 import codecs
-import re
+import io
+import logging
 from pathlib import Path
 
-from jaxtrain.data.files.code_pages import guess_code_page
+import chardet
+
 from jaxtrain.data.files.content import open_bytes
 from jaxtrain.errors import ConfigError, DataError
 
-_BLOCK = 1 << 16
-_BOMS = {  # The mark of UTF-32-LE starts with that of UTF-16-LE, so the order matters.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-    "\ufeff".encode("gb18030"): "gb18030",
-}
-_CONTAINERS = {
+logger = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 4096
+_SAMPLE_BYTES = 32 << 20
+# Right answers have had 0.05 or more, and UTF-8 with a bad byte 0.025 or less.
+_MIN_CONFIDENCE = 0.04
+
+_MARKED = ["utf-8-sig", "utf-16", "utf-32"]  # chardet's names for text with a byte order mark.
+_UNICODE = [*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+# Rarer encodings would win by chance on short texts. HZ and UTF-7 would alter plain ASCII.
+_LEGACY = [
+    *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "iso2022_jp_2", "cp949", "cp874"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
+    *("iso8859-2", "iso8859-5", "koi8-r", "cp866"),
+]
+# Stored runs' fingerprints rest on these codecs, which read a few signs unlike chardet's.
+_READ_AS = {"ascii": "utf-8", "big5hkscs": "cp950", "euc_jis_2004": "euc_jp"}
+
+_DOCUMENTS = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "an RTF document",
     b"PK\x03\x04": "a zip archive, Office document or EPUB",
@@ -25,8 +36,9 @@ _CONTAINERS = {
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
 }
-_WIDE = ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"]
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+_BAD_BYTES = "\udfff"  # Half of a surrogate pair, which no valid text holds.
+codecs.register_error("jaxtrain.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
 
 
 def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
@@ -38,57 +50,52 @@ def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
         DataError: The file is not text, or its encoding is unclear.
         ConfigError: `encoding` names no text encoding.
     """
-    if encoding != "auto":
-        encoding = _codec_name(encoding)
-    with open_bytes(path) as file:
-        head = file.read(_BLOCK)
-    for magic, what in _CONTAINERS.items():
-        if head.startswith(magic):
-            raise DataError(
-                f"{path} is a binary file ({what}), not text. Save it as plain text, or a table "
-                "as CSV."
-            )
-    for mark, codec in _BOMS.items():
-        if head.startswith(mark):
-            return codec, False
-    if encoding in ("utf-16", "utf-32"):  # Without a mark, these names leave the byte order open.
-        return _guess_wide(head, [f"{encoding}-le", f"{encoding}-be"]) or f"{encoding}-le", False
-    if encoding != "auto":
-        return encoding, False
-    if (b"\0" in head or not _is_text(head, "utf-8")) and (wide := _guess_wide(head, _WIDE)):
-        return wide, True
-    require_text(path, head.decode("latin-1"))
-    if b"\x1b$B" in head and head.isascii():
-        return "iso2022_jp", True
-    line = first_bad_line(path, "utf-8")
-    return ("utf-8", False) if line is None else (_guess_legacy(path, line), True)
-
-
-def require_text(path: Path, text: str, first_line: int = 1) -> None:
-    """Raises `DataError` if `text`, the part of `path` from `first_line` on, is binary."""
-    if control := _binary_mark(text):
-        line = first_line + text.count("\n", 0, text.index(control))
+    named = None if encoding == "auto" else _codec_name(encoding)
+    head = _read_head(path)
+    found = chardet.detect(
+        head if named else _read_sample(path),
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=_UNICODE if named else _UNICODE + _LEGACY,
+        no_match_encoding=None,
+        prefer_superset=False,
+        compat_names=False,
+    )
+    codec = found["encoding"]
+    if codec in _MARKED:
+        return codec, False
+    if named in ("utf-16", "utf-32"):  # Without a mark, these names leave the byte order open.
+        return codec if codec == f"{named}-be" else f"{named}-le", False
+    if named:
+        return named, False
+    if codec is None and found["confidence"]:
         raise DataError(
-            f"{path} is a binary file, not text: line {line} has the control byte "
-            f"{ord(control):#04x}. If it is text, repair that line or set `encoding:`. "
-            "Ready-made tokens end in .bin, .npy or .pt."
+            f"{path} is a binary file, not text. If it is text, remove its control bytes or set "
+            "`encoding:`. Ready-made tokens end in .bin, .npy or .pt."
         )
+    if codec is None or found["confidence"] < _MIN_CONFIDENCE:
+        raise DataError(
+            f"{path} line {first_bad_line(path, 'utf-8')} is not UTF-8, and the encoding is "
+            "unclear. Repair that line, or set `encoding:` (gb18030, big5, shift_jis, cp1252, ...)."
+        )
+    codec = _READ_AS.get(codec, codec)
+    return codec, codec != "utf-8"
 
 
-def first_bad_line(path: Path, codec: str) -> int | None:
-    """The number of the first line that `codec` cannot decode, if any."""
-    decoder = codecs.getincrementaldecoder(codec)()
-    feeds = returns = 0  # A file ends its lines with LF, CR or both.
-    with open_bytes(path) as file:
-        while True:
-            block, failed = file.read(_BLOCK), False
-            try:
-                text = decoder.decode(block, final=not block)
-            except UnicodeDecodeError as error:
-                text, failed = error.object[: error.start].decode(codec, "ignore"), True
-            feeds, returns = feeds + text.count("\n"), returns + text.count("\r")
-            if failed or not block:
-                return max(feeds, returns) + 1 if failed else None
+def announce_guess(path: Path, codec: str) -> None:
+    """Tells the user that an encoding was guessed, and how to overrule it."""
+    logger.warning("Reading %s as %s, a guess. Set `encoding:` if that is wrong.", path, codec)
+
+
+def first_bad_line(path: Path, codec: str) -> int:
+    """The number of the first line that `codec` cannot decode."""
+    line = 1
+    with open_bytes(path) as file, io.TextIOWrapper(file, codec, "jaxtrain.mark") as reader:
+        while chunk := reader.read(_BLOCK_BYTES):
+            good, bad, _ = chunk.partition(_BAD_BYTES)
+            line += good.count("\n")
+            if bad:
+                break
+    return line
 
 
 def _codec_name(encoding: str) -> str:
@@ -101,57 +108,24 @@ def _codec_name(encoding: str) -> str:
     return codecs.lookup(encoding).name
 
 
-def _binary_mark(text: str) -> str | None:
-    """A NUL, or the first of more control characters than any prose or log has."""
-    if "\0" in text:
-        return "\0"
-    controls = _CONTROL.findall(text, 0, 4096)
-    return controls[0] if len(controls) > 2 + min(len(text), 4096) // 50 else None
-
-
-def _is_text(head: bytes, codec: str) -> bool:
-    try:
-        return not _binary_mark(codecs.getincrementaldecoder(codec)().decode(head))
-    except UnicodeDecodeError:
-        return False
-
-
-def _guess_wide(head: bytes, choices: list[str]) -> str | None:
-    """Most bytes decode as UTF-16 somehow, so look for the spaces and punctuation of real text."""
-    for codec in choices:
-        if _is_text(head, codec):
-            text = head.decode(codec, "ignore")
-            breaks = sum(map(text.count, " \n\r\t,，。"))
-            unprintable = sum(not (c.isprintable() or c.isspace()) for c in text)
-            if breaks > max(len(text) / 100, 4 * unprintable) or (text and text.isascii()):
-                return codec
-    return None
-
-
-def _guess_legacy(path: Path, line: int) -> str:
-    sample = _non_ascii_lines(path)
-    as_utf8 = sample.decode("utf-8", "replace")
-    bad = as_utf8.count("\ufffd")
-    if sum(not character.isascii() for character in as_utf8) - bad >= bad:
-        raise DataError(
-            f"{path} is mostly UTF-8, but line {line} has a byte that is not. Repair that line, or "
-            "set `encoding:` if the file is in another encoding."
-        )
-    if codec := guess_code_page(sample):
-        return codec
-    raise DataError(
-        f"{path} is not UTF-8 (see line {line}) and its encoding is unclear. Set `encoding:` "
-        "(gb18030, big5, shift_jis, cp1252, cp1250, ...), or save the file as UTF-8."
-    )
-
-
-def _non_ascii_lines(path: Path) -> bytes:
-    """The first lines that tell encodings apart, however much ASCII comes before them."""
-    sample = bytearray()
+def _read_head(path: Path) -> bytes:
+    """The file's first bytes. Raises a DataError if they are those of a document or an image."""
     with open_bytes(path) as file:
-        while len(sample) < _BLOCK and (block := file.read(_BLOCK) + file.readline(_BLOCK)):
+        head = file.read(_BLOCK_BYTES)
+    for magic, what in _DOCUMENTS.items():
+        if head.startswith(magic):
+            raise DataError(
+                f"{path} is a binary file ({what}), not text. Save it as plain text, or a table "
+                "as CSV."
+            )
+    return head
+
+
+def _read_sample(path: Path) -> bytes:
+    """The file from where its ASCII ends, since chardet weighs only the start of its input."""
+    with open_bytes(path) as file:
+        while block := file.read(_BLOCK_BYTES):
             if not block.isascii():
-                sample += b"".join(line for line in block.splitlines(True) if not line.isascii())
-    # No supported encoding uses a byte below "0" inside a character, so this cut splits none.
-    whole = re.match(rb"(?s).*[\x00-\x2f]", sample) if len(sample) >= _BLOCK else None
-    return bytes(whole[0] if whole else sample)
+                return block + file.read(_SAMPLE_BYTES)
+        file.seek(0)  # UTF-16 and ISO-2022 can consist of ASCII bytes alone.
+        return file.read(_SAMPLE_BYTES)

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import stat
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxtrain.data.cache import digest
-from jaxtrain.data.files.paths import is_hidden, missing_path
+from jaxtrain.data.files.paths import is_hidden, missing_path, walk
 from jaxtrain.errors import DataError
 
 
@@ -60,29 +61,21 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
     root = path if path.is_dir() else path.parent
     inside = root.resolve()
     left_out = {Path(os.path.relpath(other.resolve(), inside)).as_posix() for other in without}
-    found: dict[str, str] = {}
 
-    def note(name: str, stat: os.stat_result) -> None:
-        found[name] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    def skip(entry: os.DirEntry[str], name: str) -> bool:
+        return is_hidden(entry.name) or name in left_out
+
+    def version(status: os.stat_result) -> str:
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     try:
-        folders = [("", {inside})] if path == root or siblings else []
-        if path != root:
-            note(path.name, path.stat())
-        while folders:
-            prefix, above = folders.pop()
-            with os.scandir(root / prefix) as entries:
-                for entry in entries:
-                    if is_hidden(entry.name) or (name := prefix + entry.name) in left_out:
-                        continue
-                    if entry.is_dir():
-                        if (real := Path(entry.path).resolve()) not in above:  # Links can loop.
-                            folders.append((f"{name}/", above | {real}))
-                    elif entry.is_file() or entry.is_symlink():
-                        # A broken link raises here: losing a file quietly would change the data.
-                        note(name, entry.stat())
+        found = {} if path == root else {path.name: version(path.stat())}
+        if path == root or siblings:
+            for name, status in walk(root, skip):
+                if stat.S_ISREG(status.st_mode):
+                    found[name] = version(status)
     except OSError as error:
         raise DataError(f"cannot read {error.filename}: {error.strerror}.") from error
     names = sorted(found, key=composed)
-    stamp = digest([str(inside), path == root or path.name, names, [found[n] for n in names]])
+    stamp = digest([str(inside), str(path.relative_to(root)), names, [found[n] for n in names]])
     return Listing(path, root, names, stamp)

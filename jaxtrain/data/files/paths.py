@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from jaxtrain.errors import DataError, did_you_mean
@@ -41,6 +41,28 @@ def find_files(path: str | Sequence[str]) -> list[Path]:
         except OSError as error:
             raise DataError(f"cannot read {error.filename}: {error.strerror}.") from error
     return list(files.values())
+
+
+def walk(
+    folder: Path, skip: Callable[[os.DirEntry[str], str], bool]
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields the name from `folder` and the status of each file under it, depth first and sorted.
+
+    Links are followed, but not in a loop. A broken one raises OSError, since losing a file quietly
+    would change the data. `skip(entry, name)` leaves out a file or a whole folder.
+    """
+
+    def visit(prefix: str, above: set[Path]) -> Iterator[tuple[str, os.stat_result]]:
+        for entry in sorted(os.scandir(folder / prefix), key=lambda entry: entry.name):
+            name = prefix + entry.name
+            if skip(entry, name):
+                continue
+            if not entry.is_dir():
+                yield name, entry.stat()
+            elif (real := Path(entry).resolve()) not in above:
+                yield from visit(f"{name}/", above | {real})
+
+    return visit("", {folder.resolve()})
 
 
 def missing_path(path: Path) -> DataError:
@@ -91,9 +113,7 @@ def _expand(pattern: str) -> list[Path]:
         if set(pattern) & set("*?"):
             raise DataError(f"no file matches {pattern} (working directory: {Path.cwd()}).")
         raise missing_path(path)
-    files: list[Path] = []
-    skipped: list[Path] = []
-    _walk(sorted(path.iterdir()) if path.is_dir() else found, files, skipped, seen=set())
+    files, skipped = _data_files(sorted(path.iterdir()) if path.is_dir() else found)
     if skipped:
         pictures = sum(file.suffix.lower() in _PICTURE_SUFFIXES for file in skipped)
         advice = ". To train on pictures, set recipe=diffusion." if pictures >= len(files) else ""
@@ -104,13 +124,23 @@ def _expand(pattern: str) -> list[Path]:
     return files
 
 
-def _walk(paths: list[Path], files: list[Path], skipped: list[Path], seen: set[Path]) -> None:
-    for path in paths:
-        if is_hidden(path.name) or path.name.lower().endswith(_CLUTTER_SUFFIXES):
+def _data_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The data files among and under `paths`, and what was skipped."""
+    files: list[Path] = []
+    skipped: list[Path] = []
+
+    def skip(path: Path) -> bool:
+        is_clutter = is_hidden(path.name) or path.name.lower().endswith(_CLUTTER_SUFFIXES)
+        if is_clutter or not (path.is_dir() or path.stat().st_size):
             skipped.append(path)
-        elif not path.is_dir():
-            # A broken link raises here: losing a file quietly would change the data.
-            (files if path.stat().st_size else skipped).append(path)
-        elif path.resolve() not in seen:  # Links can make a loop.
-            seen.add(path.resolve())
-            _walk(sorted(path.iterdir()), files, skipped, seen)
+            return True
+        return False
+
+    for path in paths:
+        if skip(path):
+            continue
+        if path.is_dir():
+            files += [path / name for name, _ in walk(path, lambda entry, _: skip(Path(entry)))]
+        else:
+            files.append(path)
+    return files, skipped

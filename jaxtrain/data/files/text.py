@@ -1,17 +1,16 @@
 """Reading any text file as a stream of clean text. Every reader of data files starts here."""
 
 import io
-import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxtrain.data.files.content import open_bytes
-from jaxtrain.data.files.encoding import choose_encoding, first_bad_line, require_text
+from jaxtrain.data.files.encoding import announce_guess, choose_encoding, first_bad_line
 from jaxtrain.errors import DataError
 
-logger = logging.getLogger(__name__)
-
 _CHUNK_CHARS = 1 << 16
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def read_text(path: Path, encoding: str = "auto") -> Iterator[str]:
@@ -32,7 +31,7 @@ def read_text(path: Path, encoding: str = "auto") -> Iterator[str]:
             chunk += reader.read(_CHUNK_CHARS - len(chunk))
             line = 1
             while chunk:
-                require_text(path, chunk, line)
+                _require_text(path, chunk, line)
                 yield chunk
                 line += chunk.count("\n")
                 chunk = reader.read(_CHUNK_CHARS)
@@ -43,6 +42,19 @@ def read_text(path: Path, encoding: str = "auto") -> Iterator[str]:
         ) from error
 
 
-def announce_guess(path: Path, codec: str) -> None:
-    """Tells the user that an encoding was guessed, and how to overrule it."""
-    logger.warning("Reading %s as %s, a guess. Set `encoding:` if that is wrong.", path, codec)
+def _require_text(path: Path, text: str, first_line: int) -> None:
+    """Refuses a NUL, or more control characters than any prose or log has."""
+    start = text[:4096]
+    controls = _CONTROL.findall(start)
+    if "\0" in text:
+        control = "\0"
+    elif len(controls) > 2 + len(start) // 50:
+        control = controls[0]
+    else:
+        return
+    line = first_line + text.count("\n", 0, text.index(control))
+    raise DataError(
+        f"{path} is a binary file, not text: line {line} has the control byte "
+        f"{ord(control):#04x}. If it is text, repair that line or set `encoding:`. "
+        "Ready-made tokens end in .bin, .npy or .pt."
+    )

@@ -97,7 +97,8 @@ def find_captions(listing: Listing, encoding: str) -> Captions:
         others = listing.ending_in((*RECORD_SUFFIXES, ".txt", ".caption", ".xlsx", ".xls"))
         notices[_UNREAD] = [name for name in others if not name.lower().startswith(_NO_CAPTIONS)]
     notices[_EMPTY] = [name for name, text in pairs if not text]
-    return Captions(pairs, [say.format(len(n), n[0]) for say, n in notices.items() if n])
+    said = [notice.format(len(names), names[0]) for notice, names in notices.items() if names]
+    return Captions(pairs, said)
 
 
 def _metadata_files(listing: Listing) -> list[str]:

@@ -104,7 +104,8 @@ def read_embeddings(
         root, names = file.parent, [file.name]
         if (beside := file.with_stem("text_mask")).is_file() and file.stem == "text_embeddings":
             names.append(beside.name)
-    found = _gather(root, names, ignored := set[str](), lone="text_embeddings")
+    ignored: set[str] = set()
+    found = _gather(root, names, ignored, lone="text_embeddings")
     if "text_embeddings" not in found:
         has = ", ".join([*found, *sorted(ignored)]) or "no array"
         raise DataError(f"{file} has no text_embeddings (found: {has!r:.200}). Use that name.")
@@ -167,7 +168,8 @@ def _text(found: Mapping[str, Found], is_pooled: bool) -> tuple[Found, np.ndarra
             f"{path} has text_embeddings of shape {given.shape}. Save [examples, tokens, width]."
         )
     is_pooled = is_pooled and given.ndim == 2
-    embeddings = given[:, None] if is_pooled else given.reshape((1, 1, *given.shape)[-3:])
+    missing_axes = (1,) * (3 - given.ndim)
+    embeddings = given[:, None] if is_pooled else given.reshape(*missing_axes, *given.shape)
     shape = embeddings.shape[:2]
     if "text_mask" not in found:
         return Found(embeddings, path), np.ones(shape, bool)

@@ -42,11 +42,11 @@ class LatentStore:
 def open_latents(listing: Listing) -> LatentStore:
     """The store for a file or folder of arrays, which are read through only when they change."""
     entry = cached("latents", listing.stamp, lambda folder: _build(folder, read_examples(listing)))
-    facts = dict(entry.facts)
-    for name, (path, dtype, shape, offset) in facts.pop("arrays").items():
+    fields = dict(entry.metadata)
+    for name, (path, dtype, shape, offset) in fields.pop("arrays").items():
         # The path of an array that stays in the user's file is absolute, and so wins the join.
-        facts[name] = ArrayFile(entry.folder / path, dtype, tuple(shape), offset)
-    return LatentStore(**facts)
+        fields[name] = ArrayFile(entry.folder / path, dtype, tuple(shape), offset)
+    return LatentStore(**fields)
 
 
 class _Column:
@@ -59,7 +59,8 @@ class _Column:
         self.sha256, self.size, self.squares = hashlib.sha256(), 0, 0.0
 
     def add(self, found: Found) -> None:
-        (array, path), role, dtype = found, self._path.name, self._first.array.dtype
+        array, path = found
+        role, dtype = self._path.name, self._first.array.dtype
         if (row := array.shape[-len(self._row) :]) != self._row or array.dtype != dtype:
             raise DataError(
                 f"{path} has {role} of {array.dtype}{list(row)}, but {self._first.path} has "
@@ -85,8 +86,9 @@ class _Column:
 def _build(folder: Path, parts: Iterable[Examples]) -> dict[str, Any]:
     rest = iter(parts)
     head = list(itertools.islice(rest, 2))
-    latents = _Column(folder / "latents", head[0].latents, 3, len(head) == 1)
-    tokens = _Column(folder / "text_embeddings", head[0].embeddings, 1, len(head) == 1)
+    first, is_alone = head[0], len(head) == 1
+    latents = _Column(folder / "latents", first.latents, shared_axes=3, is_alone=is_alone)
+    tokens = _Column(folder / "text_embeddings", first.embeddings, shared_axes=1, is_alone=is_alone)
     lengths: list[int] = []
     with (folder / "mask").open("wb") as mask:
         for part in itertools.chain(head, rest):

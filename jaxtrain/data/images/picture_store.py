@@ -48,14 +48,14 @@ def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:
     """The store for a folder of pictures, built unless no file has changed since it last was."""
     key = [listing.stamp, encoding, size]
     entry = cached("pictures", key, lambda folder: _build(folder, listing, encoding, size))
-    facts = entry.facts
-    for notice in facts["notices"]:
+    metadata = entry.metadata
+    for notice in metadata["notices"]:
         logger.warning("%s: %s", listing.path, notice)
     arrays = {
         name: ArrayFile(entry.folder / name, dtype, tuple(shape))
-        for name, (dtype, shape) in facts["arrays"].items()
+        for name, (dtype, shape) in metadata["arrays"].items()
     }
-    return PictureStore(**arrays, fingerprint=facts["fingerprint"])
+    return PictureStore(**arrays, fingerprint=metadata["fingerprint"])
 
 
 def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str, Any]:

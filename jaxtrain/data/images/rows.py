@@ -24,7 +24,18 @@ class Split(NamedTuple):
 
     def of(self, count: int) -> np.ndarray:
         """The ascending numbers of this side's items, out of `count`."""
-        return draw_held_out(count, self.fraction, self.seed)[self.held_out]
+        kept, drawn = draw_held_out(count, self.fraction, self.seed)
+        return drawn if self.held_out else kept
+
+
+class _PictureMaps(NamedTuple):
+    """The arrays of a `PictureStore`, mapped into memory."""
+
+    pixels: np.ndarray
+    text: np.ndarray
+    starts: np.ndarray
+    picture_of_row: np.ndarray
+    caption_of_row: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -42,32 +53,38 @@ class PixelRows(MappedRows):
     def chosen(self) -> np.ndarray:
         """The store's rows that these are. All of a picture's captions fall on one side."""
         pictures = self.split.of(self.store.pixels.shape[0])
-        return np.flatnonzero(np.isin(self._arrays[1][:, 0], pictures))
+        return np.flatnonzero(np.isin(self._maps.picture_of_row, pictures))
 
     def distinct_captions(self, limit: int) -> list[str]:
         """The captions, sorted; evenly spaced ones if there are more than `limit`."""
-        numbers = np.unique(self._arrays[1][self.chosen, 1])
+        numbers = np.unique(self._maps.caption_of_row[self.chosen])
         return self._captions(numbers[spread(len(numbers), limit)])
 
     def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        pixels, pairs = self._arrays[:2]
-        pictures, captions = pairs[self.chosen[indices]].T
-        images = pixels[pictures]
+        maps, rows = self._maps, self.chosen[indices]
+        images = maps.pixels[maps.picture_of_row[rows]]
+        captions = self._captions(maps.caption_of_row[rows])
         if images.shape[-1] < self.channels:
             images = images.repeat(self.channels, -1)
         elif images.shape[-1] > self.channels:
             images = ((images @ _LUMA + 0x8000) >> 16).astype(np.uint8)[..., None]
-        return {"image": images, "caption": np.array(self._captions(captions), object)}
+        return {"image": images, "caption": np.array(captions, object)}
 
     def _captions(self, numbers: np.ndarray) -> list[str]:
-        text, starts = self._arrays[2].data, self._arrays[3]
+        text, starts = self._maps.text.data, self._maps.starts
         spans = zip(starts[numbers].tolist(), starts[numbers + 1].tolist(), strict=True)
         return [str(text[start : stop - 1], "utf-8") for start, stop in spans]
 
     @cached_property
-    def _arrays(self) -> list[np.ndarray]:
-        store = self.store
-        return [np.asarray(f.map()) for f in (store.pixels, store.pairs, store.text, store.starts)]
+    def _maps(self) -> _PictureMaps:
+        picture_of_row, caption_of_row = np.asarray(self.store.pairs.map()).T
+        return _PictureMaps(
+            pixels=np.asarray(self.store.pixels.map()),
+            text=np.asarray(self.store.text.map()),
+            starts=np.asarray(self.store.starts.map()),
+            picture_of_row=picture_of_row,
+            caption_of_row=caption_of_row,
+        )
 
 
 @dataclass(frozen=True)

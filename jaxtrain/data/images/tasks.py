@@ -69,7 +69,8 @@ def prepare_image_tasks(
     for name in named:
         train, val = whole[name, "path"], whole.get((name, "val_path"))
         if val is None:
-            train, val = (replace(train, split=Split(val_fraction, seed, h)) for h in (False, True))
+            val = replace(train, split=Split(val_fraction, seed, held_out=True))
+            train = replace(train, split=Split(val_fraction, seed, held_out=False))
         tasks.train[name] = train
         tasks.fingerprints[f"data.tasks.{name}.path"] = _fingerprint(train, tasks)
         if len(val):

@@ -50,20 +50,28 @@ class Collator:
                 for name, value in _leaves(require_dict(row, "")).items():
                     columns.setdefault(name, []).append(_as_array(value, name, ""))
         self._fields = {
-            name: _survey([array for array in arrays if array is not None])
+            name: _common_field([array for array in arrays if array is not None])
             for name, arrays in columns.items()
             if any(array is not None for array in arrays)
         }
         self._text = {name for name, arrays in columns.items() if any(a is None for a in arrays)}
-        for option, given in (("pad_to", pad_to), ("pad_value", pad_value)):
-            for name in given if isinstance(given, Mapping) and columns else ():
-                if name not in self._fields:
-                    raise ConfigError(
-                        f"{option} names {name!r}, but the numeric fields are {list(self._fields)}."
-                        + did_you_mean(str(name), self._fields)
-                    )
-        for name in pad_to if isinstance(pad_to, Mapping) and columns else ():
-            self._fields[name] = dataclasses.replace(self._fields[name], shape=None)
+        if not columns:  # No row of the sample could be read, so no field is known.
+            return
+        self._check_names("pad_to", pad_to)
+        self._check_names("pad_value", pad_value)
+        if isinstance(pad_to, Mapping):
+            for name in pad_to:
+                self._fields[name] = dataclasses.replace(self._fields[name], shape=None)
+
+    def _check_names(self, option: str, given: object) -> None:
+        if not isinstance(given, Mapping):
+            return
+        for name in given:
+            if name not in self._fields:
+                raise ConfigError(
+                    f"{option} names {name!r}, but the numeric fields are {list(self._fields)}."
+                    + did_you_mean(str(name), self._fields)
+                )
 
     def accepts_stacked(self, part: Mapping[str, Any]) -> bool:
         """Whether stacked rows [rows, ...] are already just as collating them would leave them."""
@@ -115,7 +123,7 @@ class Collator:
                     f"{place} has {value!r:.60} in {name!r}, where other rows have numbers. "
                     "Fix the row, or pass a collate_fn."
                 )
-        field = _survey(arrays, known)
+        field = _common_field(arrays, known)
         dtype = np.dtype(np.int64) if field.dtype == object else field.dtype
         if field.shape is not None:
             return np.array(arrays, dtype), None
@@ -142,13 +150,13 @@ class Collator:
     def _pad(
         self, name: str, arrays: Sequence[np.ndarray], dtype: np.dtype, places: Sequence[str]
     ) -> tuple[np.ndarray, np.ndarray]:
-        model = max(range(len(arrays)), key=lambda i: arrays[i].size)
-        inner = arrays[model].shape[1:]
+        largest = max(range(len(arrays)), key=lambda i: arrays[i].size)
+        inner = arrays[largest].shape[1:]
         for array, place in zip(arrays, places, strict=True):
             if not array.ndim or (array.size and array.shape[1:] != inner):
                 raise DataError(
-                    f"{place} has shape {array.shape} in {name!r}, and {_lower(places[model])} "
-                    f"has {arrays[model].shape}. Only the first axis of an array is padded: "
+                    f"{place} has shape {array.shape} in {name!r}, and {_lower(places[largest])} "
+                    f"has {arrays[largest].shape}. Only the first axis of an array is padded: "
                     "resize the values, or pass a collate_fn."
                 )
         lengths = np.array([len(array) for array in arrays])
@@ -211,7 +219,7 @@ def _as_array(value: Any, name: str, place: str) -> np.ndarray | None:
     return None if array.dtype.kind in "OUSTMm" else array
 
 
-def _survey(arrays: Sequence[np.ndarray], known: _Field | None = None) -> _Field:
+def _common_field(arrays: Sequence[np.ndarray], known: _Field | None = None) -> _Field:
     # NumPy calls an empty list float64, so empty values have no say in the dtype.
     dtypes = {array.dtype for array in arrays if array.size}
     shapes: set[tuple[int, ...] | None] = {array.shape for array in arrays}

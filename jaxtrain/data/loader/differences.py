@@ -9,35 +9,43 @@ from jaxtrain.data.loader.quotas import Mixture
 def order_differences(now: Mapping[str, Any], stored: Mapping[str, Any], step: int) -> list[str]:
     """Why two `describe()` results differ in a batch before `step` or in the epoch's length."""
 
-    def epoch_length(facts: Mapping[str, Any], drop_last: bool) -> int:
-        full, rest = divmod(sum(size for _, size in facts["tasks"]), facts["batch_size"])
-        return full + bool(rest and not drop_last)
-
     keys = []
-    if step or epoch_length(now, now["drop_last"]) != epoch_length(stored, stored["drop_last"]):
+    if step > 0 or _steps_per_epoch(now) != _steps_per_epoch(stored):
         keys += ["tasks", "batch_size"]
-        keys += ["drop_last"] * (epoch_length(now, True) != epoch_length(now, False))
-    if step:
-        keys += ["strategy", "shuffle"] + ["seed"] * (now["shuffle"] and stored["shuffle"])
-
-    def shown(facts: Mapping[str, Any], key: str) -> str:
-        if key == "tasks":
-            return ", ".join(f"{name!r} ({size} rows)" for name, size in facts[key])
-        return str(facts[key])
-
+        if _total_rows(now) % now["batch_size"]:  # Otherwise there is no short batch to drop.
+            keys.append("drop_last")
+    if step > 0:
+        keys += ["strategy", "shuffle"]
+        if now["shuffle"] and stored["shuffle"]:
+            keys.append("seed")
     found = [
-        f"{key} changed from {shown(stored, key)} to {shown(now, key)}."
+        f"{key} changed from {_shown(stored, key)} to {_shown(now, key)}."
         for key in keys
-        if shown(stored, key) != shown(now, key)
+        if _shown(stored, key) != _shown(now, key)
     ]
-    if "weights" in now and "weights" in stored and shown(now, "tasks") == shown(stored, "tasks"):
+    if "weights" in now and "weights" in stored and _shown(now, "tasks") == _shown(stored, "tasks"):
         found += _share_differences(now, stored, step)
     return found
 
 
+def _total_rows(order: Mapping[str, Any]) -> int:
+    return sum(size for _, size in order["tasks"])
+
+
+def _steps_per_epoch(order: Mapping[str, Any]) -> int:
+    full, rest = divmod(_total_rows(order), order["batch_size"])
+    return full + 1 if rest and not order["drop_last"] else full
+
+
+def _shown(order: Mapping[str, Any], key: str) -> str:
+    if key == "tasks":
+        return ", ".join(f"{name!r} ({size} rows)" for name, size in order[key])
+    return str(order[key])
+
+
 def _share_differences(now: Mapping[str, Any], stored: Mapping[str, Any], step: int) -> list[str]:
     sizes = [size for _, size in now["tasks"]]
-    old, new = (Mixture(sizes, facts["weights"], facts["temperature"]) for facts in (stored, now))
+    old, new = (Mixture(sizes, order["weights"], order["temperature"]) for order in (stored, now))
     for start in sorted({*old.starts, *new.starts}):
         if start < step and old.at(start) != new.at(start):
             if stored["temperature"] != now["temperature"]:

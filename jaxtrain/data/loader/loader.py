@@ -85,7 +85,7 @@ class TaskLoader:
         mixing: dict[str, Any] = {}
         if strategy == "balanced":
             mixing = {"weights": weights, "temperature": temperature}
-        elif temperature or any(s != [(0, 1)] for s in read_schedules(list(named), weights)):
+        elif temperature or _has_weights(list(named), weights):
             logger.warning("Strategy %s uses no weights or temperature; balanced does.", strategy)
         check_padding(pad_to, pad_value)
         process_index, process_count = _process(process_index, process_count)
@@ -176,7 +176,7 @@ class TaskLoader:
         self.close()
 
     def describe(self) -> dict[str, Any]:
-        """The facts that determine the order, ready for JSON."""
+        """The settings that determine the order, ready for JSON."""
         return self.sampler.describe()
 
     def differences(self, stored: Mapping[str, Any], step: int) -> list[str]:
@@ -213,6 +213,10 @@ class TaskLoader:
             "process_count": self.process_count,
             "workers": self.workers,
         }
+
+
+def _has_weights(names: list[str], weights: Weights | None) -> bool:
+    return read_schedules(names, weights) != read_schedules(names, None)
 
 
 def _process(index: int | None, count: int | None) -> tuple[int, int]:

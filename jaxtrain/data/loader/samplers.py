@@ -147,7 +147,7 @@ class TaskSampler(abc.ABC):
         return grain.RecordMetadata(index=index, record_key=int(keys[row]), rng=rng)
 
     def describe(self) -> dict[str, Any]:
-        """The facts that determine the global order, ready for JSON."""
+        """The settings that determine the global order, ready for JSON."""
         return {
             "tasks": [[name, size] for name, size in self.sizes.items()],
             "batch_size": self.batch_size,
@@ -208,7 +208,7 @@ class BalancedSampler(TaskSampler):
         return self._rows_at(tasks[order], (before[tasks] + ranks)[order])
 
     def describe(self) -> dict[str, Any]:
-        """The facts that determine the global order, ready for JSON."""
+        """The settings that determine the global order, ready for JSON."""
         weights = [[list(change) for change in schedule] for schedule in self._schedules]
         return super().describe() | {"weights": weights, "temperature": self._temperature}
 

@@ -20,8 +20,8 @@ class Stream:
         self, read: Callable[[int], Batch], start: int, workers: int, prefetch: int
     ) -> None:
         self._workers = start_workers(read, workers) if workers else []
-        asks: list[Callable[[int], Batch]] = [worker.ask for worker in self._workers]
-        self._readers = asks or [read]
+        remote: list[Callable[[int], Batch]] = [worker.ask for worker in self._workers]
+        self._readers = remote or [read]
         self._prefetch = prefetch
         self._lanes: list[Any] = []
         self._release = weakref.finalize(self, _release, self._workers, self._lanes)

@@ -2,8 +2,8 @@
 
 Grain's own workers use `multiprocessing`, which runs the user's main module again in each of them
 (and so may claim the accelerator), lets a signal kill them while they start, and leaves a tracker
-process behind. These start from a clean interpreter and answer over a socket, with no shared
-memory. Only bytes that this run itself wrote are unpickled.
+process behind. `loky` cures only the first. These start from a clean interpreter and answer over
+a socket, with no shared memory. Only bytes that this run itself wrote are unpickled.
 """
 
 import io

@@ -1,5 +1,6 @@
 """JSON records: one on each line, in a list, or one after another."""
 
+import collections
 import contextlib
 import json
 import math
@@ -37,7 +38,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) == len(pairs):
         return fields
     repeats = _Repeats(fields)
-    repeats.key = next(key for key, _ in pairs if fields.pop(key, pairs) is pairs)
+    counts = collections.Counter(key for key, _ in pairs)
+    repeats.key = next(key for key, count in counts.items() if count > 1)
     return repeats
 
 
@@ -118,9 +120,10 @@ class _Cursor:
 
     def take(self, mark: str) -> bool:
         """Steps over `mark`, if it is next."""
-        found = self.peek() == mark
-        self._at += found
-        return found
+        if self.peek() != mark:
+            return False
+        self._at += 1
+        return True
 
     def value(self) -> Any:
         """The value that starts here."""
@@ -155,7 +158,7 @@ class _Cursor:
             parts.append(chunk)
             if (wanted := wanted - len(chunk)) < 0:
                 break
-        if parts[1:]:
+        if len(parts) > 1:
             self._text, self._at = "".join(parts), 0
         return len(parts) > 1
 

@@ -1,19 +1,14 @@
 """`JSONLSource`: random access to the records of a JSONL file, and to the images they name."""
 
-import array
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxtrain.data.cache import cached
-from jaxtrain.data.files.content import file_digest, open_bytes
-from jaxtrain.data.files.encoding import choose_encoding
+from jaxtrain.data.files.content import file_digest
+from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.paths import find_files, format_suffix
-from jaxtrain.data.files.text import announce_guess
 from jaxtrain.data.images.pictures import find_image, read_image
 from jaxtrain.data.loader.sources import (
     Subset,
@@ -25,6 +20,7 @@ from jaxtrain.data.loader.sources import (
 from jaxtrain.data.records.fields import as_object, it_has, plain_name
 from jaxtrain.data.records.json_files import Number, read_json
 from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.errors import ConfigError, DataError, did_you_mean
 
 _FIELDS = ("image", "prefix", "suffix")
@@ -69,13 +65,12 @@ class JSONLSource:
         needed = [] if image_root is None else ["image"]
         key = [file_digest(self.path), format_suffix(self.path), encoding, needed]
         entry = cached("jsonl", key, lambda folder: _build(folder, self.path, encoding, needed))
-        if entry.facts["guessed"]:
-            announce_guess(self.path, entry.facts["codec"])
-        self._store = entry.folder / "records.jsonl"
-        self._offsets = np.load(entry.folder / "offsets.npy", "r")
+        if entry.metadata["guessed"]:
+            announce_guess(self.path, entry.metadata["codec"])
+        self._store = RecordStore(entry.folder, [self.path])
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._store)
 
     def __getitem__(self, index: int) -> Mapping[str, Any]:
         where, row = self._read(index)
@@ -98,31 +93,21 @@ class JSONLSource:
 
     def split_by_field(self, field: str) -> dict[str, Subset]:
         """One task for each value of the records' `field`. Reads no image."""
-        with open_bytes(self._store) as store:
-            return split_by_indices(self, group_by_field(map(self._placed, store), field))
+        records = self._store.read(range(len(self)))
+        return split_by_indices(self, group_by_field(records, field))
 
     def _read(self, index: int) -> tuple[str, dict[str, Any]]:
-        # A file opened for each read has no position for threads or workers to fight over.
-        with open_bytes(self._store) as store:
-            store.seek(self._offsets[index])
-            return self._placed(store.readline())
-
-    def _placed(self, line: bytes) -> tuple[str, dict[str, Any]]:
-        place, record = json.loads(line)
-        return f"{self.path} {place}", record
+        ((where, record),) = self._store.read([index])
+        return where, record
 
 
 def _build(folder: Path, path: Path, encoding: str, needed: list[str]) -> dict[str, Any]:
     codec, guessed = choose_encoding(path, encoding)
-    offsets = array.array("q")
-    with (folder / "records.jsonl").open("wb") as store:
-        for placed in _records(path, codec, needed):
-            offsets.append(store.tell())
-            line = json.dumps(placed, ensure_ascii=False) + "\n"
-            store.write(line.encode(errors="surrogatepass"))
-    if not offsets:
+    with RecordWriter(folder) as writer:
+        for place, record in _records(path, codec, needed):
+            writer.add(0, place, record)
+    if len(writer) == 0:
         raise DataError(f"{path} is empty: it holds no records.")
-    np.save(folder / "offsets.npy", offsets)
     return {"codec": codec, "guessed": guessed}
 
 
@@ -135,7 +120,9 @@ def _records(path: Path, codec: str, needed: list[str]) -> Iterator[tuple[str, d
         except BadRecord as problem:
             raise DataError(f"{path} {place} {problem}") from None
         first = first or (place, record)
-        for field in (f for f in _FIELDS if f in needed or f in first[1] or f in record):
+        _, first_record = first
+        expected = {*needed, *first_record, *record}
+        for field in (field for field in _FIELDS if field in expected):
             for where, row in (first, (place, record)):
                 if field not in row:
                     raise DataError(

@@ -86,10 +86,10 @@ class Layout:
             )
         task = None if task_field is None else plain_name(task_field)
         columns = _needed(shape) or ["a name"]
-        kinds = {isinstance(column, int) for column in [*columns, task] if column is not None}
-        if len(kinds) > 1:
+        numbered = [isinstance(column, int) for column in [*columns, task] if column is not None]
+        if any(numbered) and not all(numbered):
             raise ConfigError("fields and task_field mix names and column numbers. Use one kind.")
-        return cls([shape] if shape else _SHAPES, task, ignore_image, True in kinds)
+        return cls([shape] if shape else _SHAPES, task, ignore_image, by_number=all(numbered))
 
     def fits(self, names: Iterable[Column]) -> bool:
         """Whether rows with these fields can be read."""
@@ -147,10 +147,10 @@ class Layout:
         for shape in self.shapes:
             if len(self.shapes) == 1 or row.keys() & _needed(shape):
                 for part, columns in shape.items():
-                    for column in () if part in _OPTIONAL else columns:
-                        if column not in row:
-                            name = shown(column)
-                            return f"has no {name} {it_has(row)}. Repair it, or set fields.{part}."
+                    absent = [column for column in columns if column not in row]
+                    if absent and part not in _OPTIONAL:
+                        name = shown(absent[0])
+                        return f"has no {name} {it_has(row)}. Repair it, or set fields.{part}."
         return f"has none of {self.describe()} {it_has(row)}. {FIELDS_ADVICE}"
 
     def _turns(self, row: Mapping[Column, Any], shape: Shape) -> list[tuple[str, str]]:

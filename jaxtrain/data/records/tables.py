@@ -1,7 +1,7 @@
 """CSV and TSV files as spreadsheets and people save them."""
 
 import collections
-import importlib.util
+import csv
 import itertools
 import logging
 import re
@@ -21,18 +21,6 @@ _DELIMITERS = ",;\t|"
 _HEAD_LINES = 50
 # Excel's way to name the delimiter. Saving the file again can quote the line, or pad it.
 _SEP_LINE = re.compile(r'(?i)"?sep=([^\w\n"])"?[,;\s]*')
-
-
-def _private_csv() -> Any:
-    """The `csv` parser's limit on a cell is small and process-wide; a second copy has its own."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(MAX_RECORD_CHARS)
-    return module
-
-
-_csv = _private_csv()
 
 
 def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> Iterator[Row]:
@@ -83,11 +71,25 @@ def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> I
         yield Row(f"line {line}", value)
 
 
-def _loosely(lines: Iterable[str], delimiter: str) -> list[list[str]]:
-    options = {"quoting": _csv.QUOTE_NONE} if delimiter == "\t" else {"skipinitialspace": True}
+def _rows(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Allows long cells. The limit of `csv` is process-wide, so it is put back after each row."""
+    while True:
+        previous = csv.field_size_limit(MAX_RECORD_CHARS)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(previous)
+        if cells is None:
+            return
+        yield cells
+
+
+def _split_leniently(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+    options: dict[str, Any]
+    options = {"quoting": csv.QUOTE_NONE} if delimiter == "\t" else {"skipinitialspace": True}
     try:
-        return list(_csv.reader(lines, delimiter=delimiter, **options))
-    except _csv.Error:
+        return list(_rows(csv.reader(lines, delimiter=delimiter, **options)))
+    except csv.Error:
         return [[]]
 
 
@@ -96,7 +98,7 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The number of lines above the header, the delimiter, and the header's names."""
     for (skip, line), delimiter in itertools.product(enumerate(head), delimiters):
-        names = [cell.strip().strip('"') for cell in _loosely([line], delimiter)[0]]
+        names = [cell.strip().strip('"') for cell in _split_leniently([line], delimiter)[0]]
         if not layout.fits(names):
             continue
         if title := "".join(head[:skip]).strip(f"{_DELIMITERS} \n"):
@@ -123,7 +125,8 @@ def _regular_delimiter(
     """
     found, usual = {}, delimiters[0]
     for delimiter in delimiters:
-        widths = [len(row) for row in _loosely(head, delimiter) if "".join(row).strip()] or [1]
+        rows = _split_leniently(head, delimiter)
+        widths = [len(row) for row in rows if "".join(row).strip()] or [1]
         ((width, count),) = collections.Counter(widths).most_common(1)
         found[delimiter] = width, count / len(widths) if width > 1 else 0
     # Text is full of commas, so they split nothing that is whole enough as it is.
@@ -151,13 +154,15 @@ def _uses_quoting(lines: Iterator[str], width: int) -> bool:
             raw.append(line)
             yield line
 
+    reader = csv.reader(remembered(), delimiter="\t", strict=True)
     try:
-        for number, cells in enumerate(_csv.reader(remembered(), delimiter="\t", strict=True)):
-            text, rows = "".join(raw), [line.count("\t") + 1 == width for line in raw]
+        for number, cells in enumerate(_rows(reader)):
+            text = "".join(raw)
+            merges_rows = len(raw) > 1 and all(line.count("\t") + 1 == width for line in raw)
             raw.clear()
             if '"' not in text:
                 continue
-            if len(rows) > 1 and all(rows):  # Whole rows would be merged.
+            if merges_rows:
                 return False
             quoted, at = [], 0
             for cell in cells:
@@ -169,7 +174,7 @@ def _uses_quoting(lines: Iterator[str], width: int) -> bool:
                 at += len(cell) + 1
             is_needed |= any(mark in cell for cell in quoted for mark in '"\t\n,')
             is_needed |= number == 0 and quoted == cells
-    except _csv.Error:
+    except csv.Error:
         return False
     return is_needed
 
@@ -178,17 +183,17 @@ def _parse(
     path: Path, lines: Iterator[str], skip: int, delimiter: str, is_quoted: bool, is_spaced: bool
 ) -> Iterator[tuple[int, list[str] | BadRecord]]:
     """The rows that are not empty, each with the number of its first line."""
-    quoting = _csv.QUOTE_MINIMAL if is_quoted else _csv.QUOTE_NONE
-    reader = _csv.reader(
+    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(
         lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True
     )
     while True:
         line = skip + reader.line_num + 1
         try:
-            cells = next(reader)
+            cells = next(_rows(reader))
         except StopIteration:
             return
-        except _csv.Error as error:
+        except csv.Error as error:
             if "field limit" in str(error):
                 raise DataError(
                     f"{path} line {line} starts a cell of over {MAX_RECORD_CHARS:,} characters. "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.text.record_store import RecordSet, RecordStore, open_records
+from jaxtrain.data.text.record_sets import RecordFiles, RecordSet, open_records
 from jaxtrain.data.text.record_tokens import record_part
 from jaxtrain.data.text.spec import Part, TaskSpec
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -17,16 +17,17 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class RecordTask:
-    """Records to train on and to validate on. It announces what `stores` left out."""
+    """Records to train on and to validate on. It announces what `sources` left out."""
 
     natural_seq_len = None
     largest_id = None
 
     name: str
+    files: Sequence[Path]
     train: RecordSet
     val: RecordSet | None
     pack: bool
-    stores: Sequence[RecordStore]
+    sources: Sequence[RecordFiles]
 
     @property
     def texts(self) -> tuple[list[RecordSet], list[RecordSet]]:
@@ -36,7 +37,7 @@ class RecordTask:
     @property
     def skipped(self) -> int:
         """The number of bad records that were left out."""
-        return sum(store.facts["skipped"] for store in self.stores)
+        return sum(source.notices.skipped for source in self.sources)
 
     def prepare(
         self, tokenizer: Tokenizer | None, seq_len: int, seed: int
@@ -44,11 +45,11 @@ class RecordTask:
         """The training part, and the validation part if there is one."""
         if tokenizer is None or tokenizer.eot_id is None:
             raise ConfigError(
-                f"{name_files(self.train.files)} holds records, which need a tokenizer with an "
+                f"{name_files(self.files)} holds records, which need a tokenizer with an "
                 "end-of-text token, such as <|endoftext|> or </s>."
             )
-        for store in self.stores:
-            store.announce()
+        for source in self.sources:
+            source.announce()
 
         def part(records: RecordSet, what: str) -> Part:
             made = record_part(records, tokenizer, seq_len, self.pack)
@@ -67,7 +68,7 @@ class RecordTask:
         """Raises a DataError if every record was dropped."""
         if not train.targets:
             raise DataError(
-                f"{name_files(self.train.files)} has nothing to train on: every prompt fills a "
+                f"{name_files(self.files)} has nothing to train on: every prompt fills a "
                 f"whole row of {train.rows.seq_len} tokens. Raise data.seq_len."
             )
 
@@ -76,18 +77,21 @@ def open_record_tasks(
     spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float, seed: int
 ) -> dict[str, RecordTask]:
     """One task, or one for each value of `spec.task_field`, named by that value."""
-    stores = [open_records(group, spec) for group in (files, val_files) if group]
-    if val_files and (extra := [name for name in stores[1].tasks if name not in stores[0].tasks]):
+    training = open_records(files, spec)
+    validation = open_records(val_files, spec) if val_files else None
+    if validation and (extra := [name for name in validation.tasks if name not in training.tasks]):
         raise DataError(
             f"{name_files(val_files)} has the task {extra[0]!r}, which {name_files(files)} lacks. "
             "Correct its name, or remove its records."
         )
     tasks: dict[str, RecordTask] = {}
-    for value, records in stores[0].tasks.items():
+    unannounced = [training, validation] if validation else [training]
+    for value, records in training.tasks.items():
         name = value or spec.name
-        if val_files:
-            train, val = records, stores[1].tasks.get(value)
+        if validation:
+            train, val = records, validation.tasks.get(value)
         else:
             train, val = records.split(val_fraction, seed)
-        tasks[name] = RecordTask(name, train, val or None, spec.pack, [] if tasks else stores)
+        tasks[name] = RecordTask(name, files, train, val or None, spec.pack, unannounced)
+        unannounced = []  # The first task speaks for the files.
     return tasks

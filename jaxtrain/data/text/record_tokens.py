@@ -13,7 +13,7 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.records.shapes import Record
 from jaxtrain.data.text.packing import WINDOW, pack
 from jaxtrain.data.text.record_rows import RecordRows, map_file
-from jaxtrain.data.text.record_store import RecordSet
+from jaxtrain.data.text.record_sets import RecordSet
 from jaxtrain.data.text.record_text import Piece, render
 from jaxtrain.data.text.spec import Part, RecordCounts
 from jaxtrain.data.text.token_rows import token_dtype
@@ -41,16 +41,17 @@ def record_part(records: RecordSet, tokenizer: Tokenizer, seq_len: int, packed: 
         [key, seq_len, packed],
         lambda folder: _lay_out(folder, tokens.folder, seq_len, packed),
     )
-    facts, dtype = collections.Counter(layout.facts), token_dtype(tokenizer.vocab_size)
-    rows = RecordRows(tokens.folder, dtype, layout.folder, facts["rows"], seq_len, packed)
+    totals = collections.Counter(layout.metadata)
+    dtype = token_dtype(tokenizer.vocab_size)
+    rows = RecordRows(tokens.folder, dtype, layout.folder, totals["rows"], seq_len, packed)
     counts = RecordCounts(
         records=len(records),
-        truncated=facts["truncated"],
-        dropped=facts["dropped"],
-        fill=facts["positions"] / max(facts["rows"] * seq_len, 1),
-        **tokens.facts,
+        truncated=totals["truncated"],
+        dropped=totals["dropped"],
+        fill=totals["positions"] / max(totals["rows"] * seq_len, 1),
+        **tokens.metadata,
     )
-    return Part(rows, facts["targets"], digest([records.sha256, packed]), counts)
+    return Part(rows, totals["targets"], digest([records.sha256, packed]), counts)
 
 
 def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[st
     formats: collections.Counter[str] = collections.Counter()
     dtype, bounds, done = token_dtype(tokenizer.vocab_size), np.zeros(len(records) + 1, "<i8"), 0
     stream = iter(records)
-    batch_sizes = np.bincount(np.cumsum(records.index[:, 1]) // _BATCH_CHARS)
+    batch_sizes = np.bincount(np.cumsum(records.index["chars"]) // _BATCH_CHARS)
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "scored.bin").open("wb") as scored:
         for size in batch_sizes[batch_sizes > 0].tolist():
             batch = list(itertools.islice(stream, size))
@@ -68,7 +69,7 @@ def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[st
                 pieces = [piece for record in rendered for piece in record]
                 encoded = encode_pieces(tokenizer, pieces)
             except DataError as error:
-                raise _blame(batch, tokenizer) or error from None
+                raise _first_failure(batch, tokenizer) or error from None
             sizes = np.array([len(ids) for ids in encoded])
             tokens.write(np.fromiter(itertools.chain.from_iterable(encoded), dtype).tobytes())
             scored.write(np.repeat([piece.scored for piece in pieces], sizes).tobytes())
@@ -84,7 +85,7 @@ def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[st
     }
 
 
-def _blame(batch: Sequence[tuple[str, Record]], tokenizer: Tokenizer) -> DataError | None:
+def _first_failure(batch: Sequence[tuple[str, Record]], tokenizer: Tokenizer) -> DataError | None:
     for place, record in batch:
         try:
             encode_pieces(tokenizer, render(record, tokenizer))
@@ -123,5 +124,6 @@ def _stretches(
             counts["dropped"] += 1
             continue
         counts["targets"] += len(targets)
-        counts["truncated"] += stop - start - 1 > seq_len
+        if stop - start - 1 > seq_len:
+            counts["truncated"] += 1
         yield start, int(targets[-1]) + 1

@@ -34,7 +34,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class TaskInfo:
-    """Facts about a prepared task.
+    """The sizes and fingerprints of a prepared task.
 
     The fingerprints hash the content and the split, whatever the files' names, encodings and line
     ends. The token counts are of scored targets. Absent validation data gives None and 0.

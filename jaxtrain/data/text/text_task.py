@@ -100,12 +100,12 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
         return {"size": size, "starts_like": _record_suffix(start)}
 
     entry = cached("tokens", ["text", fingerprint, tokenizer.fingerprint], build)
-    if suffix := entry.facts.get("starts_like"):
+    if suffix := entry.metadata.get("starts_like"):
         logger.warning(
             "Reading %s as running text, though it starts like records. For those, rename it to "
             "end in %s.",
             corpus[0].path,
             suffix,
         )
-    tokens = ArrayFile(entry.folder / "tokens.bin", dtype, (entry.facts["size"],))
+    tokens = ArrayFile(entry.folder / "tokens.bin", dtype, (entry.metadata["size"],))
     return windows(tokens, 0, tokens.shape[0], seq_len, fingerprint)

@@ -66,10 +66,10 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
 
     key = ["ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
     entry = cached("tokens", key, build)
-    facts = entry.facts
-    tokens = ArrayFile(entry.folder / "tokens.bin", facts["dtype"], (facts["size"],))
-    largest_id, largest_in = max(zip(facts["largest"], files, strict=True))
-    return TokenArray(tokens, facts["columns"], largest_id, largest_in, facts["sha256"])
+    metadata = entry.metadata
+    tokens = ArrayFile(entry.folder / "tokens.bin", metadata["dtype"], (metadata["size"],))
+    largest_id, largest_in = max(zip(metadata["largest"], files, strict=True))
+    return TokenArray(tokens, metadata["columns"], largest_id, largest_in, metadata["sha256"])
 
 
 def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:

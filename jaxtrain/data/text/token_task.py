@@ -105,7 +105,7 @@ def _split_matrix(
 
     def part(name: str) -> Part:
         rows = TokenRows(array.tokens, seq_len, spans=entry.folder / f"{name}.npy", pad_id=pad_id)
-        return Part(rows, entry.facts[name], digest([content, name]))
+        return Part(rows, entry.metadata[name], digest([content, name]))
 
     return part("train"), part("val")
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
-from jaxtrain.data.files.encoding import choose_encoding
-from jaxtrain.data.files.text import announce_guess, read_text
+from jaxtrain.data.files.encoding import announce_guess, choose_encoding
+from jaxtrain.data.files.text import read_text
 from jaxtrain.errors import DataError
 
 
@@ -64,8 +64,8 @@ def open_corpus(files: Sequence[Path], encoding: str) -> Corpus:
     def scan(_: Path) -> dict[str, Any]:
         return {"files": [_scan(file, encoding) for file in files]}
 
-    scans = cached("scans", [encoding, *map(file_digest, files)], scan).facts["files"]
-    return [Document(file, **facts) for file, facts in zip(files, scans, strict=True)]
+    scans = cached("scans", [encoding, *map(file_digest, files)], scan).metadata["files"]
+    return [Document(file, **found) for file, found in zip(files, scans, strict=True)]
 
 
 def announce_guesses(corpus: Corpus) -> None:

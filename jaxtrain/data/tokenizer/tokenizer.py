@@ -33,18 +33,28 @@ _BYTE_OF = {character: byte for byte, character in enumerate(byte_alphabet())}
 
 
 class Tokenizer:
-    """A `tokenizers` tokenizer that never pads, truncates, adds tokens or drops characters.
+    """Text to token ids and back. It never pads, truncates, adds tokens or drops characters.
 
-    The name of a special token in a text, such as `<|endoftext|>`, is read as that token, as in
-    `transformers`. Corpora use this to separate documents.
+    Open a run's with `Tokenizer.from_file(run_folder)`. What you may rely on is `encode`,
+    `encode_batch`, `decode`, `stream`, `vocab_size`, `eot_id`, `stop_ids` and `to_json`. The other
+    members serve jaxtrain's recipes, and may change.
+
+    The same text always gives the same ids: BPE dropout is off. The name of a special token in a
+    text, such as `<|endoftext|>`, is read as that token, as in `transformers`.
+
+    >>> vocabulary = {"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}
+    >>> backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", "b")]))
+    >>> tokenizer = Tokenizer(backend.to_str())
+    >>> tokenizer.encode("aba"), tokenizer.vocab_size, tokenizer.eot_id
+    ([2, 0], 4, 3)
+
+    Args:
+        definition: The content of a standard `tokenizer.json`.
+        settings: What a pretrained model adds: special tokens such as `eos_token`, a
+            `chat_template`, and `stop_ids` if more tokens than end-of-text end an answer.
     """
 
     def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
-        """`definition` is the content of a `tokenizer.json`.
-
-        `settings` is what a pretrained model adds: special tokens such as `eos_token`, a
-        `chat_template`, and `stop_ids` if more tokens than end-of-text end an answer.
-        """
         self.settings = dict(settings or {})
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_padding()
@@ -60,7 +70,7 @@ class Tokenizer:
     def from_file(
         cls, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
     ) -> "Tokenizer":
-        """Opens a `tokenizer.json`, or the one in a folder."""
+        """Opens a `tokenizer.json`, or the one in a folder. Raises `DataError` if it cannot."""
         file = Path(path).expanduser()
         if file.is_dir():
             file /= "tokenizer.json"
@@ -84,9 +94,10 @@ class Tokenizer:
 
     def files(self) -> dict[str, str]:
         """The texts that store this tokenizer in a folder, by file name."""
-        return {"tokenizer.json": self._json} | (
-            {"tokenizer_config.json": json.dumps(self.settings, indent=2)} if self.settings else {}
-        )
+        files = {"tokenizer.json": self._json}
+        if self.settings:
+            files["tokenizer_config.json"] = json.dumps(self.settings, indent=2)
+        return files
 
     @cached_property
     def vocab_size(self) -> int:
@@ -96,9 +107,8 @@ class Tokenizer:
     @cached_property
     def eot_id(self) -> int | None:
         """The id of the end-of-text token, if there is one under a usual name."""
-        ids = map(
-            self._backend.token_to_id, [self.settings.get("eos_token", END_OF_TEXT), *_END_TOKENS]
-        )
+        names = [self.settings.get("eos_token", END_OF_TEXT), *_END_TOKENS]
+        ids = map(self._backend.token_to_id, names)
         return next((id_ for id_ in ids if id_ is not None), None)
 
     @property
@@ -128,6 +138,8 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """`encode` for each text, on all cores."""
+        if isinstance(texts, str):
+            raise DataError("encode_batch takes a list of texts. For one text, call encode.")
         try:
             encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         except Exception as error:

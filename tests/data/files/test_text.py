@@ -55,6 +55,10 @@ def test_marks_and_line_ends_give_the_clean_text(read, codec, mark, newline):
         ("euc_kr", KOREAN),
         ("cp1252", ENGLISH),
         ("cp1252", FRENCH),
+        ("cp1250", POLISH),
+        ("iso8859_2", POLISH),
+        ("gbk", "你好"),
+        ("cp950", TRADITIONAL + "約翰‧史密斯～\n"),
         ("cp1251", RUSSIAN),
         ("koi8_r", RUSSIAN),
         ("utf-16-le", ENGLISH),
@@ -72,7 +76,7 @@ def test_legacy_bytes_are_found_after_much_ascii(read):
     assert read(text.encode("gbk")) == text
 
 
-@pytest.mark.parametrize(("codec", "text"), [("cp1250", POLISH), ("gbk", "你好")])
+@pytest.mark.parametrize(("codec", "text"), [("cp1252", '{"text": "café"}'), ("cp437", "Größe")])
 def test_an_unclear_encoding_is_refused_until_it_is_named(read, codec, text):
     with pytest.raises(DataError, match="`encoding:`"):
         read(text.encode(codec))
@@ -83,6 +87,29 @@ def test_an_unclear_encoding_is_refused_until_it_is_named(read, codec, text):
 def test_a_bad_byte_in_utf8_is_reported_by_line(read, encoding):
     with pytest.raises(DataError, match=r"line 4001 .*`encoding:`"):
         read((CHINESE * 2000).encode() + b"a\xffb\n" + CHINESE.encode(), encoding)
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+def test_a_mark_overrules_the_named_encoding_and_a_bad_unit_is_found(read, codec):
+    data = ("\ufeff" + CHINESE * 2000).encode(codec)
+    assert read(data, "cp1252") == read(data[2:], "utf-16") == CHINESE * 2000
+    with pytest.raises(DataError, match="line 4001 "):
+        read(data + "\ud800ab".encode(codec, "surrogatepass"), "utf-16")
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "gb18030"])
+def test_a_sample_that_ends_inside_a_character_changes_nothing(read, monkeypatch, codec, mark):
+    monkeypatch.setattr("jaxtrain.data.files.encoding._SAMPLE_BYTES", 4096)
+    for padding in range(4):
+        text = CHINESE * 40 + "a" * padding + "𠮷" * 600
+        data = (mark + text).encode(codec)
+        assert read(data) == read(data, codec.removesuffix("-le").removesuffix("-be")) == text
+
+
+@pytest.mark.parametrize("text", ["a +AGE- b", "~{ab~}", '<meta charset="koi8-r"> café'])
+def test_utf8_that_resembles_another_encoding_is_not_altered(read, text):
+    assert read(text.encode()) == text
 
 
 @pytest.mark.parametrize("name", ["utf-9", "hex"])

@@ -72,6 +72,26 @@ def test_workers_outlast_stop_signals_but_a_crash_is_reported():
             list(stream)
 
 
+def test_a_stop_signal_to_the_whole_group_spares_workers_that_are_still_starting(tmp_path):
+    # Ctrl-C and job schedulers signal the group. `loky` loses its workers here.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal\n"
+        "if group := os.environ.get('TRAINER_GROUP'): os.killpg(int(group), signal.SIGTERM)\n"
+    )
+    program = """
+import os, signal, sys
+from jaxtrain.data.loader.workers import start_workers
+signal.signal(signal.SIGTERM, lambda *_: print("signalled", flush=True))
+os.environ["TRAINER_GROUP"] = str(os.getpid())
+os.environ["PYTHONPATH"] = os.pathsep.join([sys.argv[1], *sys.path])
+(worker,) = start_workers(lambda step: step + 1, 1)
+print(worker.ask(41))
+"""
+    command = [sys.executable, "-c", program, tmp_path]
+    done = subprocess.run(command, capture_output=True, start_new_session=True, timeout=60)
+    assert done.stdout.split() == [b"signalled", b"42"], done.stderr
+
+
 def test_a_busy_worker_ends_when_its_parent_is_killed():
     program = """
 import os, time

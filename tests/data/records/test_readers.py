@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jaxtrain.data.records import lines as record_lines
 from jaxtrain.data.records import readers
-from jaxtrain.data.text.record_store import open_records
+from jaxtrain.data.text.record_sets import open_records
 from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.errors import ConfigError, DataError
 

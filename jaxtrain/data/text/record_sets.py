@@ -2,10 +2,9 @@
 
 import array
 import hashlib
-import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ import numpy as np
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
-from jaxtrain.data.files.encoding import choose_encoding
+from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.paths import format_suffix, name_files
-from jaxtrain.data.files.text import announce_guess
 from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import read_rows
 from jaxtrain.data.records.shapes import HasImage, Layout, Record
+from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.data.text.record_text import render
 from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.errors import DataError
@@ -28,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_TASKS = 1000
 _SHOWN_BAD = 3
+# A record's number in the store, and the size of its text.
+_INDEX = np.dtype([("number", np.int64), ("chars", np.int64), ("bytes", np.int64)])
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,11 @@ class RecordSet:
     """Some of a store's records. To a tokenizer's trainer, it is a `Text`.
 
     Attributes:
-        index: `int64[records, 3]`: each one's offset in `store`, its characters and its bytes.
+        index: `[records]`, with the fields "number", "chars" and "bytes".
         sha256: Of the content, whatever the files' names and formats.
     """
 
-    files: Sequence[Path]
-    store: Path
+    store: RecordStore
     index: np.ndarray
     sha256: str
     start = 0
@@ -48,23 +48,19 @@ class RecordSet:
     @property
     def stop(self) -> int:
         """The number of characters."""
-        return int(self.index[:, 1].sum())
+        return int(self.index["chars"].sum())
 
     @property
     def bytes_per_char(self) -> float:
         """In UTF-8."""
-        return int(self.index[:, 2].sum()) / max(self.stop, 1)
+        return int(self.index["bytes"].sum()) / max(self.stop, 1)
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __iter__(self) -> Iterator[tuple[str, Record]]:
         """Each record, after its file and line."""
-        with self.store.open("rb") as store:
-            for offset in self.index[:, 0]:
-                store.seek(offset)
-                file, place, record = json.loads(store.readline())
-                yield f"{self.files[file]} {place}", Record(*record)
+        return ((where, Record(*record)) for where, record in self.store.read(self.index["number"]))
 
     def chunks(self) -> Iterator[str]:
         """Yields the pieces of text that are to be tokenized."""
@@ -80,31 +76,52 @@ class RecordSet:
         )
 
 
+@dataclass
+class Notices:
+    """What was guessed or left out in reading some files. Files go by their numbers.
+
+    Attributes:
+        guessed: For each guessed codec, the first file that has it.
+        unused: The fields that are not trained on, where the text alone was taken.
+        no_prompt: The number of records with an empty prompt.
+        skipped: The number of bad records.
+        reasons: The file and the problem of the first few of those.
+    """
+
+    guessed: dict[str, int] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+    no_prompt: int = 0
+    skipped: int = 0
+    reasons: list[tuple[int, str]] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
-class RecordStore:
+class RecordFiles:
     """The records of some files, by the value of `task_field`; without one, under ""."""
 
     files: Sequence[Path]
     tasks: dict[str, RecordSet]
-    facts: dict[str, Any]
+    notices: Notices
 
     def announce(self) -> None:
         """Tells the user of guesses, and of all that was left out."""
-        for codec, file in self.facts["guessed"].items():
+        notices, names = self.notices, name_files(self.files)
+        for codec, file in notices.guessed.items():
             announce_guess(self.files[file], codec)
-        if self.facts["unused"]:
+        if notices.unused:
             logger.warning(
                 "Training on the text of %s alone, without: %.200s. Set `fields` to choose.",
-                *(name_files(self.files), ", ".join(self.facts["unused"])),
+                names,
+                ", ".join(notices.unused),
             )
-        if count := self.facts["no_prompt"]:
-            logger.warning("%d record(s) of %s have an empty prompt", count, name_files(self.files))
-        if count := self.facts["skipped"]:
-            shown = "".join(f"\n  {self.files[n]} {why}" for n, why in self.facts["reasons"])
-            logger.warning("Skipped %d bad record(s):%s", count, shown)
+        if notices.no_prompt:
+            logger.warning("%d record(s) of %s have an empty prompt", notices.no_prompt, names)
+        if notices.skipped:
+            shown = "".join(f"\n  {self.files[file]} {why}" for file, why in notices.reasons)
+            logger.warning("Skipped %d bad record(s):%s", notices.skipped, shown)
 
 
-def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordStore:
+def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordFiles:
     """Reads and checks every record, unless the cache has them.
 
     Raises:
@@ -114,52 +131,54 @@ def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordStore:
     contents = [[format_suffix(file), file_digest(file)] for file in files]
     key = [contents, spec.encoding, repr(layout), spec.skip_bad]
     entry = cached("records", key, lambda folder: _build(folder, files, spec, layout))
-    store = entry.folder / "records.jsonl"
+    store = RecordStore(entry.folder, files)
     tasks = {
-        name: RecordSet(files, store, np.load(entry.folder / f"{number}.npy", "r"), sha256)
-        for number, (name, sha256) in enumerate(entry.facts["tasks"])
+        name: RecordSet(store, np.load(entry.folder / f"{number}.npy", "r"), sha256)
+        for number, (name, sha256) in enumerate(entry.metadata["hashes"].items())
     }
-    return RecordStore(files, tasks, entry.facts)
+    return RecordFiles(files, tasks, Notices(**entry.metadata["notices"]))
 
 
 def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) -> dict[str, Any]:
-    facts: dict[str, Any] = {"guessed": {}, "unused": [], "reasons": []}
-    facts["skipped"] = facts["no_prompt"] = 0
-    tasks: dict[str, tuple[array.array[int], Any]] = {}
-    with (folder / "records.jsonl").open("wb") as store:
-        for file, place, task, record in _records(files, spec, layout, facts):
-            if task not in tasks:
-                if len(tasks) == _MAX_TASKS:
+    notices = Notices()
+    indexes: dict[str, array.array[int]] = {}
+    hashes = {}
+    with RecordWriter(folder) as writer:
+        for file, place, task, record in _records(files, spec, layout, notices):
+            if task not in indexes:
+                if len(indexes) == _MAX_TASKS:
                     raise DataError(
                         f"{files[file]} {place} names task number {_MAX_TASKS + 1:,}, which is too "
                         f"many. Is task_field, {spec.task_field!r}, the right field?"
                     )
-                tasks[task] = array.array("q"), hashlib.sha256()
-            index, sha256 = tasks[task]
-            facts["no_prompt"] += record.format == "completion" and not record.content[0]
-            content = json.dumps(record, ensure_ascii=False).encode()
+                indexes[task], hashes[task] = array.array("q"), hashlib.sha256()
+            if record.format == "completion" and not record.content[0]:
+                notices.no_prompt += 1
             text = "".join(piece.text for piece in render(record))
-            index.extend((store.tell(), len(text), len(text.encode())))
-            sha256.update(content)
-            store.write(b'[%d,"%s",%s]\n' % (file, place.encode(), content))
-    if not tasks:
-        reasons = "".join(f" {files[file]} {why}" for file, why in facts["reasons"][:1])
+            indexes[task].extend((len(writer), len(text), len(text.encode())))
+            content = writer.add(file, place, record)
+            hashes[task].update(content)
+    if not indexes:
+        reasons = "".join(f" {files[file]} {why}" for file, why in notices.reasons[:1])
         raise DataError(f"{name_files(files)} holds no usable record.{reasons}")
-    for number, (index, _) in enumerate(tasks.values()):
-        np.save(folder / f"{number}.npy", np.frombuffer(index, np.int64).reshape(-1, 3))
-    return facts | {"tasks": [[name, sha256.hexdigest()] for name, (_, sha256) in tasks.items()]}
+    for number, index in enumerate(indexes.values()):
+        np.save(folder / f"{number}.npy", np.frombuffer(index, _INDEX))
+    return {
+        "notices": asdict(notices),
+        "hashes": {task: sha256.hexdigest() for task, sha256 in hashes.items()},
+    }
 
 
 def _records(
-    files: Sequence[Path], spec: TaskSpec, layout: Layout, facts: dict[str, Any]
+    files: Sequence[Path], spec: TaskSpec, layout: Layout, notices: Notices
 ) -> Iterator[tuple[int, str, str, Record]]:
-    """Each good record's file number, place and task. What is left out is noted in `facts`."""
+    """Each good record's file number, place and task. What is left out is noted in `notices`."""
     for file, path in enumerate(files):
         codec, is_first = spec.encoding, True
         if format_suffix(path) != ".parquet":
             codec, guessed = choose_encoding(path, codec)
             if guessed:
-                facts["guessed"].setdefault(codec, file)
+                notices.guessed.setdefault(codec, file)
         for place, value in read_rows(path, codec, layout):
             try:
                 found = layout.read(value)
@@ -169,15 +188,16 @@ def _records(
                 if not spec.skip_bad:
                     advice = "To skip bad records, set `skip_bad: true`."
                     raise DataError(f"{path} {place} {problem} {advice}") from None
-                facts["skipped"] += 1
-                if len(facts["reasons"]) < _SHOWN_BAD:
-                    facts["reasons"].append([file, f"{place} {problem}"])
+                notices.skipped += 1
+                if len(notices.reasons) < _SHOWN_BAD:
+                    notices.reasons.append((file, f"{place} {problem}"))
                 continue
             if found is None:
                 continue
-            if is_first and found[1].format == "text" and len(layout.shapes) > 1:
+            task, record = found
+            if is_first and record.format == "text" and len(layout.shapes) > 1:
                 # A table of `text` and `label` reads well as text, but is seldom meant so.
                 used = layout.used(list(value))
-                facts["unused"] = [name for name in value if name not in used]
+                notices.unused = [name for name in value if name not in used]
             is_first = False
-            yield file, place, *found
+            yield file, place, task, record
