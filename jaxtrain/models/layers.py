@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.core import tuning
+from jaxtrain.models.hashed_random import random_bits
 
 Rotation = tuple[jax.Array, jax.Array]
 
@@ -25,6 +26,14 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    """Zeroes a share `rate` of `x` and scales up the rest. Without a key, does nothing."""
+    if key is None or rate == 0:
+        return x
+    is_kept = random_bits(key, x.shape) >= jnp.uint32(rate * 2**32)
+    return jnp.where(is_kept, x / (1 - rate), 0)
 
 
 class Linear(nnx.Module):
@@ -69,7 +78,7 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-def rotation(
+def make_rotation(
     positions: jax.Array, head_dim: int, theta: float, scaling: Sequence[float] | None = None
 ) -> Rotation:
     """Cosines and sines, `[batch, length, 1, head_dim / 2]`, for `[batch, length]` positions.
@@ -86,8 +95,8 @@ def rotation(
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def rotate(x: jax.Array, by: Rotation) -> jax.Array:
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     """Rotary positions on `[batch, length, heads, head_dim]`, in Hugging Face's half-split form."""
-    cos, sin = by
+    cos, sin = rotation
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

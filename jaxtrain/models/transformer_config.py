@@ -12,13 +12,23 @@ class TransformerConfig:
     """The shape of a `Transformer`. The defaults are Llama's.
 
     Attributes:
+        vocab_size: token ids are 0 to `vocab_size - 1`.
         max_len: the longest context, in tokens.
+        d_model: the width of the embeddings and of the residual stream.
+        num_heads: query heads in each block.
+        num_layers: the number of blocks.
+        d_ff: the MLP's inner width.
         num_kv_heads: key and value heads, each shared by a group of query heads. Default: all.
         head_dim: the width of one head. Default: `d_model / num_heads`.
-        activation: `gelu` is exact; `gelu_tanh` is GPT-2's approximation.
+        positions: `rotary` rotates queries and keys; `learned` adds a `[max_len, d_model]` table.
+        norm: before attention, before the MLP and after the last block.
+        activation: the MLP's. `gelu` is exact; `gelu_tanh` is GPT-2's approximation.
         qk_norm: RMSNorm on each head's queries and keys, before rotation.
+        tie_embeddings: the output matrix is the transposed token table.
         bias: biases in the blocks' linear layers and in LayerNorm. The output has none.
         dropout: on the embeddings and on each residual branch, never on attention weights.
+        norm_eps: added to a norm's variance.
+        rope_theta: the base of the rotary frequencies.
         init_std: of the initial weights; residual outputs get `init_std / sqrt(2 * num_layers)`.
         qkv_bias: biases on queries, keys and values even without `bias`, as in Qwen2.
         rope_scaling: Llama 3's `(factor, low, high, trained length)`. Frequencies that turn fewer
@@ -29,6 +39,10 @@ class TransformerConfig:
 
     Raises:
         ConfigError: a value is out of range or does not fit another.
+
+    Example:
+        >>> TransformerConfig(256, 64, d_model=32, num_heads=2, num_layers=2, d_ff=64).head_width
+        16
     """
 
     vocab_size: int
@@ -75,50 +89,52 @@ class TransformerConfig:
             )
 
     def __post_init__(self) -> None:
-        def require(holds: bool, name: str, advice: str) -> None:
-            if not holds:
-                raise ConfigError(f"model.{name} is {getattr(self, name)!r}, but {advice}.")
-
         sizes = ["vocab_size", "max_len", "d_model", "num_heads", "num_layers", "d_ff"]
         sizes += [name for name in ("num_kv_heads", "head_dim") if getattr(self, name) is not None]
         for name in sizes:
-            require(getattr(self, name) >= 1, name, "it must be 1 or more")
+            self._require(getattr(self, name) >= 1, name, "it must be 1 or more")
         for name in ("norm_eps", "rope_theta", "init_std"):
-            require(0 < getattr(self, name) < math.inf, name, "it must be a number above 0")
+            self._require(0 < getattr(self, name) < math.inf, name, "it must be a number above 0")
         if (scaling := self.rope_scaling) is not None:
             object.__setattr__(self, "rope_scaling", tuple(scaling))  # JSON gives a list.
-            is_sound = len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]
-            require(
-                is_sound, "rope_scaling", "it must be [factor, low, high, length], with low < high"
+            is_valid = len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]
+            self._require(
+                is_valid, "rope_scaling", "it must be [factor, low, high, length], with low < high"
             )
-        require(0 <= self.dropout < 1, "dropout", "it must be at least 0 and below 1")
+        self._require(0 <= self.dropout < 1, "dropout", "it must be at least 0 and below 1")
         for name in ("positions", "norm", "activation", "attention"):
             choices = get_args(TransformerConfig.__annotations__[name])
-            require(getattr(self, name) in choices, name, f"the choices are {', '.join(choices)}")
-
-        step = 2 if self.positions == "rotary" else 1
-        even = " into heads of even width, for rotary positions" if step == 2 else ""
-        if self.head_dim is None:
-            unit = step * self.num_heads
-            counts = _divisors(self.d_model // step) if self.d_model % step == 0 else ""
-            require(
-                self.d_model % unit == 0,
-                "num_heads",
-                f"it must divide model.d_model ({self.d_model}){even}. Set model.d_model to "
-                f"{-(-self.d_model // unit) * unit}"
-                + (f", or model.num_heads to one of {counts}" if counts else ""),
+            self._require(
+                getattr(self, name) in choices, name, f"the choices are {', '.join(choices)}"
             )
-        require(
-            self.head_width % step == 0,
-            "head_dim",
-            f"rotary positions need an even width, such as {self.head_width + 1}",
-        )
-        require(
+
+        self._check_heads()
+
+    def _check_heads(self) -> None:
+        is_rotary = self.positions == "rotary"
+        if self.head_dim is None:
+            multiple = 2 if is_rotary else 1  # Rotation pairs up a head's features.
+            unit = multiple * self.num_heads
+            advice = f"it must divide model.d_model ({self.d_model})"
+            if is_rotary:
+                advice += " into heads of even width, for rotary positions"
+            advice += f". Set model.d_model to {math.ceil(self.d_model / unit) * unit}"
+            if self.d_model % multiple == 0:
+                advice += f", or model.num_heads to one of {_divisors(self.d_model // multiple)}"
+            self._require(self.d_model % unit == 0, "num_heads", advice)
+        if is_rotary:
+            advice = f"rotary positions need an even width, such as {self.head_width + 1}"
+            self._require(self.head_width % 2 == 0, "head_dim", advice)
+        self._require(
             self.num_heads % self.kv_heads == 0,
             "num_kv_heads",
             f"it must divide model.num_heads ({self.num_heads}). "
             f"Use one of {_divisors(self.num_heads)}",
         )
+
+    def _require(self, holds: bool, name: str, advice: str) -> None:
+        if not holds:
+            raise ConfigError(f"model.{name} is {getattr(self, name)!r}, but {advice}.")
 
 
 def _divisors(number: int) -> str:

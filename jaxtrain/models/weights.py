@@ -77,7 +77,7 @@ def fill_state(state: TrainState, weights: Weights) -> TrainState:
         if isinstance(old, jax.Array):
             old.delete()
         return jax.make_array_from_callback(
-            value.shape, sharding, lambda i: value[i].astype(dtype, order="C")
+            value.shape, sharding, lambda index: value[index].astype(dtype, order="C")
         )
 
     params, frozen = (jax.tree.map_with_path(fill, tree) for tree in (state.params, state.frozen))

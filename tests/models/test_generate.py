@@ -38,7 +38,7 @@ def test_cached_equals_uncached_for_ragged_prompts_and_past_max_len(tiny, forwar
 
 def test_a_cache_that_grows_loses_nothing(tiny, forward, monkeypatch):
     monkeypatch.setattr(generation, "_MIN_BUCKET", 8)
-    monkeypatch.setattr(generation, "_MAX_ROOM", 2)
+    monkeypatch.setattr(generation, "_MAX_NEW_CACHED", 2)
     assert run(tiny(), [[5]], 14, temperature=0) == [uncached(forward, tiny(), [5], 14)]
 
 

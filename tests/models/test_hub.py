@@ -171,6 +171,11 @@ def test_a_shape_with_no_class_in_transformers_opens_again(tmp_path):
         np.testing.assert_array_equal(again.read(path), weights.read(path))
 
 
+def test_every_family_is_compared_with_transformers():
+    compared = {model_type for model_type, _ in FAMILIES.values()} | {hub_config.OWN_FAMILY}
+    assert {family.model_type for family in hub_config.FAMILIES} == compared
+
+
 @pytest.mark.parametrize(
     "change, named",
     [

@@ -225,7 +225,7 @@ def test_a_kernel_is_chosen_only_within_its_limits_and_said_aloud(
 ):
     monkeypatch.setattr(kernels, "_native_kernel", lambda: native)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    kernels._say.cache_clear()
+    kernels._log_once.cache_clear()
     with caplog.at_level("INFO", "jaxtrain"):
         assert choose_kernel("auto", *call) == chosen
     assert f"Attention: {chosen}" in caplog.text

@@ -4,6 +4,7 @@ This is the portable path; `kernels` has the fused ones.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtrain.core import tuning
 from jaxtrain.models.attention.passes import by_blocks, by_strips, scores
 
 # Up to this many blocks, the weights take about as much memory as a layer's other activations.
-_MOST_KEPT_BLOCKS = 4
+_MAX_BLOCKS_WITH_SAVED_WEIGHTS = 4
 
 
 @functools.partial(jax.jit, static_argnames=("causal", "block"))  # Traced once for all layers.
@@ -38,12 +39,12 @@ def attention(
         `[batch, length, heads, head_dim]`.
     """
     length, block = q.shape[1], block or tuning.attention_block()
-    if length <= _MOST_KEPT_BLOCKS * block:
+    if length <= _MAX_BLOCKS_WITH_SAVED_WEIGHTS * block:
         heads = (_head_major(x, k.shape[2]) for x in (_scaled(q), k, v))
         return _length_major(by_strips(causal, block, *heads, segment_ids), length)
 
-    count = -(-length // block)
-    size = -(-length // count)
+    count = math.ceil(length / block)
+    size = math.ceil(length / count)
     padding = [(0, 0), (0, count * size - length)]
     if segment_ids is None and not causal and count * size > length:
         segment_ids = jnp.zeros(q.shape[:2], jnp.int32)

@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 _LONGEST_DENSE_MASK = 1024
 
 
-def obstacle(kernel: str, length: int, head_dim: int, dtype: Any, packed: bool) -> str | None:
+def why_unsupported(
+    kernel: str, length: int, head_dim: int, dtype: Any, packed: bool
+) -> str | None:
     """Why `kernel` cannot take such a call, or None if it can."""
     limits = {
         "cudnn": [
@@ -36,13 +38,13 @@ def obstacle(kernel: str, length: int, head_dim: int, dtype: Any, packed: bool) 
 
 
 def choose_kernel(wanted: str, length: int, head_dim: int, dtype: Any, packed: bool) -> str:
-    """`wanted`, or for `auto` the best that the device and the call allow, which is said aloud."""
+    """`wanted`, or for `auto` the best that the device and the call allow, which is logged."""
     kernel = _native_kernel() if wanted == "auto" else wanted
-    problem = obstacle(kernel, length, head_dim, dtype, packed)
+    problem = why_unsupported(kernel, length, head_dim, dtype, packed)
     if problem and wanted != "auto":
         raise ConfigError(f"model.attention is {wanted}, but {problem}. Set it to auto.")
     if jax.default_backend() != "cpu":
-        _say(f"portable, since {problem}" if problem else kernel)
+        _log_once(f"portable, since {problem}" if problem else kernel)
     return "portable" if problem else kernel
 
 
@@ -56,7 +58,7 @@ def _native_kernel() -> str:
 
 
 @functools.cache
-def _say(choice: str) -> None:
+def _log_once(choice: str) -> None:
     logger.info("Attention: %s", choice)
 
 

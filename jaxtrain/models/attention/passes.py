@@ -14,23 +14,23 @@ import numpy as np
 from jaxtrain.core.tuning import transposed
 
 # Finite, so that a block in which a query sees no key gives no NaN.
-_HIDDEN = -1e30
+_MASKED_SCORE = -1e30
 
 
 def scores(q: jax.Array, k: jax.Array, visible: jax.Array | None) -> jax.Array:
     """Float32 `[batch, kv_heads, queries * group, keys]`; `visible` is `[batch, queries, keys]`."""
-    raw = _pairs(q, k)
+    raw = _row_dots(q, k)
     if visible is None:
         return raw
     group = q.shape[2] // visible.shape[1]
-    return jnp.where(jnp.repeat(visible, group, axis=1)[:, None], raw, _HIDDEN)
+    return jnp.where(jnp.repeat(visible, group, axis=1)[:, None], raw, _MASKED_SCORE)
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum("bhij,bhjk->bhik", a, b, preferred_element_type=jnp.float32)
 
 
-def _pairs(a: jax.Array, b: jax.Array) -> jax.Array:
+def _row_dots(a: jax.Array, b: jax.Array) -> jax.Array:
     """The dot product of each row of `a` with each row of `b`."""
     return jnp.einsum("bhid,bhjd->bhij", a, b, preferred_element_type=jnp.float32)
 
@@ -73,30 +73,30 @@ def _strips(causal: bool, size: int, q: jax.Array, k: jax.Array) -> list[tuple[i
 def _strips_forward(
     causal: bool, size: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
 ) -> tuple[jax.Array, tuple]:
-    outs, weights, masses = [], [], []
+    outs, weights, row_sums = [], [], []
     for start, rows, end in _strips(causal, size, q, k):
         visible = _visible(causal, segments, (start, end - start), (0, end))
         strip = scores(q[:, :, rows], k[:, :, :end], visible)
         strip = jnp.exp(strip - strip.max(-1, keepdims=True))
-        masses.append(strip.sum(-1, keepdims=True))
+        row_sums.append(strip.sum(-1, keepdims=True))
         weights.append(strip.astype(v.dtype))
-        outs.append(_product(weights[-1], v[:, :, :end]) / masses[-1])
+        outs.append(_product(weights[-1], v[:, :, :end]) / row_sums[-1])
     out = jnp.concatenate(outs, 2).astype(q.dtype)
-    return out, (q, k, v, out, weights, jnp.concatenate(masses, 2))
+    return out, (q, k, v, out, weights, jnp.concatenate(row_sums, 2))
 
 
 def _strips_backward(causal: bool, size: int, saved: tuple, d_out: jax.Array) -> tuple:
-    q, k, v, out, weights, mass = saved
-    d_out = (d_out / mass).astype(v.dtype)
+    q, k, v, out, weights, row_sum = saved
+    d_out = (d_out / row_sum).astype(v.dtype)
     mean = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     d_q, d_k, d_v = [], [], []
     for (_, rows, end), strip in zip(_strips(causal, size, q, k), weights, strict=True):
-        d_weights = _pairs(d_out[:, :, rows], v[:, :, :end])
+        d_weights = _row_dots(d_out[:, :, rows], v[:, :, :end])
         d_scores = (strip * (d_weights - mean[:, :, rows])).astype(q.dtype)
-        unseen = [(0, 0)] * 3 + [(0, k.shape[2] - end)]
+        padding = [(0, 0)] * 3 + [(0, k.shape[2] - end)]
         d_q.append(_product(d_scores, k[:, :, :end]))
-        d_k.append(jnp.pad(_product(transposed(q[:, :, rows]), d_scores), unseen))
-        d_v.append(jnp.pad(_product(transposed(d_out[:, :, rows]), strip), unseen))
+        d_k.append(jnp.pad(_product(transposed(q[:, :, rows]), d_scores), padding))
+        d_v.append(jnp.pad(_product(transposed(d_out[:, :, rows]), strip), padding))
     sums = (functools.reduce(jnp.add, parts).mT.astype(k.dtype) for parts in (d_k, d_v))
     return jnp.concatenate(d_q, 2).astype(q.dtype), *sums, None
 
@@ -125,45 +125,47 @@ def _blocks_forward(
         i, queries = inputs
 
         def add_keys(j: jax.Array, carry: tuple, on_diagonal: bool = False) -> tuple:
-            out, peak, mass = carry
+            out, row_max, row_sum = carry
             visible = _visible(False, segments, (i * size, size), (j * size, size))
             if on_diagonal:
                 earlier = jnp.asarray(np.tri(size, dtype=bool)[None])  # Quicker as a constant.
                 visible = earlier if visible is None else visible & earlier
             block = scores(queries, k[j], visible)
-            new_peak = jnp.maximum(peak, block.max(-1, keepdims=True))
-            weights, fade = jnp.exp(block - new_peak), jnp.exp(peak - new_peak)
-            out = out * fade + _product(weights.astype(v.dtype), v[j])
-            return out, new_peak, mass * fade + weights.sum(-1, keepdims=True)
+            new_max = jnp.maximum(row_max, block.max(-1, keepdims=True))
+            weights, rescale = jnp.exp(block - new_max), jnp.exp(row_max - new_max)
+            out = out * rescale + _product(weights.astype(v.dtype), v[j])
+            return out, new_max, row_sum * rescale + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros_like(queries, jnp.float32)
-        carry = zeros, zeros[..., :1] + _HIDDEN, zeros[..., :1]
+        carry = zeros, zeros[..., :1] + _MASKED_SCORE, zeros[..., :1]
         carry = jax.lax.fori_loop(0, i if causal else len(k), add_keys, carry)
-        out, peak, mass = add_keys(i, carry, on_diagonal=True) if causal else carry
-        return (out / mass).astype(q.dtype), peak + jnp.log(mass)
+        out, row_max, row_sum = add_keys(i, carry, on_diagonal=True) if causal else carry
+        return (out / row_sum).astype(q.dtype), row_max + jnp.log(row_sum)
 
-    out, log_mass = jax.lax.map(query_block, (jnp.arange(len(q)), q))
-    return out, (q, k, v, segments, out, log_mass)
+    out, logsumexp = jax.lax.map(query_block, (jnp.arange(len(q)), q))
+    return out, (q, k, v, segments, out, logsumexp)
 
 
 def _blocks_backward(causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
     # Blocks are `[keys, queries]` here, so that no product has a transposed left side.
-    q, k, v, segments, out, log_mass = saved
+    q, k, v, segments, out, logsumexp = saved
     size, group = k.shape[-2], q.shape[-2] // k.shape[-2]
     mean = (d_out.astype(jnp.float32) * out).sum(-1)[..., None, :]
-    log_mass = log_mass.mT
+    logsumexp = logsumexp.mT
 
     def key_block(d_q: jax.Array, inputs: tuple) -> tuple[jax.Array, tuple]:
         j, keys, keys_transposed, values = inputs
 
         def add_queries(i: jax.Array, carry: tuple) -> tuple:
             d_q, d_k, d_v = carry
-            block = _pairs(keys, q[i])
+            block = _row_dots(keys, q[i])
             visible = _visible(causal, segments, (i * size, size), (j * size, size))
             if visible is not None:
-                block = jnp.where(jnp.repeat(visible.mT, group, axis=2)[:, None], block, _HIDDEN)
-            weights = jnp.exp(block - log_mass[i])
-            d_scores = (weights * (_pairs(values, d_out[i]) - mean[i])).astype(q.dtype)
+                block = jnp.where(
+                    jnp.repeat(visible.mT, group, axis=2)[:, None], block, _MASKED_SCORE
+                )
+            weights = jnp.exp(block - logsumexp[i])
+            d_scores = (weights * (_row_dots(values, d_out[i]) - mean[i])).astype(q.dtype)
             return (
                 d_q.at[i].add(_product(keys_transposed, d_scores)),
                 d_k + _product(d_scores, q[i]),

@@ -57,14 +57,14 @@ def diffusion_loss(
     if context_dropout:
         dropped = jax.random.bernoulli(dropout_key, context_dropout, (len(x),))
         context = jax.tree.map(
-            lambda own, empty: jnp.where(_by_row(dropped, own), empty, own),
+            lambda given, empty: jnp.where(_per_row(dropped, given), empty, given),
             context,
-            _rows_of(unconditional, context, "context_dropout"),
+            _unconditional_rows(unconditional, context, "context_dropout"),
         )
     noise = jax.random.normal(noise_key, x.shape)
-    alpha, sigma = schedule(_by_row(t, x))
+    alpha, sigma = schedule(_per_row(t, x))
     p, q = _TARGETS[prediction](alpha, sigma)
-    error = _call(denoiser, alpha * x + sigma * noise, t, context) - (p * x + q * noise)
+    error = _denoise(denoiser, alpha * x + sigma * noise, t, context) - (p * x + q * noise)
     return jnp.square(error).reshape(len(x), -1).mean(-1)
 
 
@@ -86,7 +86,7 @@ def guided_sample(
 
     Args:
         guidance_scale: the prediction is `unconditional + scale * (conditional - unconditional)`.
-            The number 1 spares the unconditional pass.
+            With 1, the unconditional pass is skipped.
         steps: evenly spaced in time.
         clip: keeps each step's estimate of the clean example within `[-clip, clip]`.
 
@@ -97,12 +97,12 @@ def guided_sample(
         raise ConfigError(f"steps is {steps}. It must be at least 1.")
     is_guided = isinstance(guidance_scale, jax.Array) or guidance_scale != 1
     if is_guided:
-        empty = _rows_of(unconditional, context, "guidance_scale")
+        empty = _unconditional_rows(unconditional, context, "guidance_scale")
         context = jax.tree.map(lambda *both: jnp.concatenate(both), context, empty)
 
     def predict(x: jax.Array, t: jax.Array) -> jax.Array:
         x = jnp.concatenate([x, x]) if is_guided else x
-        out = _call(denoiser, x, jnp.full(len(x), t), context)
+        out = _denoise(denoiser, x, jnp.full(len(x), t), context)
         if not is_guided:
             return out
         conditional, plain = jnp.split(out, 2)
@@ -130,18 +130,18 @@ def _schedule_for(prediction: str, schedule: NoiseSchedule | None) -> NoiseSched
     return schedule or (flow_noise_schedule if prediction == "flow" else cosine_noise_schedule)
 
 
-def _call(denoiser: Denoiser, x: jax.Array, t: jax.Array, context: Any) -> jax.Array:
+def _denoise(denoiser: Denoiser, x: jax.Array, t: jax.Array, context: Any) -> jax.Array:
     out = denoiser(x, t, context)
     if out.shape != x.shape:  # It might broadcast, and train on nonsense.
         raise ConfigError(f"The denoiser gave shape {out.shape}. It must give x's, {x.shape}.")
     return out.astype(jnp.float32)
 
 
-def _by_row(values: jax.Array, like: jax.Array) -> jax.Array:
+def _per_row(values: jax.Array, like: jax.Array) -> jax.Array:
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
-def _rows_of(unconditional: Any, context: Any, needed_by: str) -> Any:
+def _unconditional_rows(unconditional: Any, context: Any, needed_by: str) -> Any:
     if unconditional is None:
         raise ConfigError(f"{needed_by} needs `unconditional`, the context that says nothing.")
     return jax.tree.map(lambda rows, row: jnp.full_like(rows, row), context, unconditional)

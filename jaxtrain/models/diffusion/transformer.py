@@ -1,4 +1,4 @@
-"""A diffusion transformer, made of the language model's blocks."""
+"""A diffusion transformer, made of the same blocks as the language model."""
 
 import dataclasses
 import functools
@@ -10,18 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.core.sharding import current_mesh, keep_rows_split
+from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.layers import Linear, Norm, Rotation, rotation
-from jaxtrain.models.lm.transformer import (
+from jaxtrain.models.blocks import (
+    MATRICES_PER_BLOCK,
     Attend,
     Block,
-    Transformer,
-    TransformerConfig,
+    BlockKeys,
+    check_mesh,
+    dropout_keys,
     make_attend,
     run_blocks,
 )
-from jaxtrain.models.noise import normal
+from jaxtrain.models.hashed_random import normal
+from jaxtrain.models.layers import Linear, Norm, Rotation, make_rotation
+from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.transformer_config import TransformerConfig
 
 _TIME_FREQUENCIES = np.geomspace(1, 200, 32, dtype=np.float32)
 # A side has tens of patches where a text has thousands of tokens.
@@ -44,12 +48,18 @@ class ModulatedBlock(nnx.Module):
         self.modulation = _zeros(config.d_model, 3 * config.d_model)
 
     def __call__(
-        self, x: jax.Array, condition: jax.Array, attend: Attend, turn: Rotation, keys: Any
+        self,
+        x: jax.Array,
+        condition: jax.Array,
+        attend: Attend,
+        rotation: Rotation,
+        *,
+        keys: BlockKeys,
     ) -> jax.Array:
         """`x` is `[batch, length, d_model]`, and `condition` `[batch, d_model]`."""
         scale, shift, gate = jnp.split(self.modulation(condition)[:, None], 3, axis=-1)
         h = x * (1 + scale) + shift
-        return x + (1 + gate) * (self.block(h, attend, turn, keys) - h)
+        return x + (1 + gate) * (self.block(h, attend, rotation, keys=keys) - h)
 
 
 class DiffusionTransformer(nnx.Module):
@@ -81,11 +91,10 @@ class DiffusionTransformer(nnx.Module):
         text_layers: int = 1,
     ) -> None:
         check_patches(shape, patch_size)
-        if (mesh := current_mesh()) is not None:
-            config.check_tensor_axis(mesh.shape["tensor"])
+        check_mesh(config)
         self.config, self.shape, self.patch_size = config, shape, patch_size
         self.deterministic = False
-        keys = iter(jax.random.split(key, 7 * config.num_layers + 6))
+        keys = iter(jax.random.split(key, MATRICES_PER_BLOCK * config.num_layers + 6))
         width, patch_width = config.d_model, patch_size**2 * shape[2]
         patches = shape[0] * shape[1] // patch_size**2
         norm = functools.partial(
@@ -122,15 +131,13 @@ class DiffusionTransformer(nnx.Module):
         """
         dtype, size = self.head.kernel[...].dtype, self.patch_size
         rows, columns, channels = self.shape[0] // size, self.shape[1] // size, self.shape[2]
-        keys: list[Any] = [None] * (2 * len(self.blocks) + 1)
-        if key is not None and self.config.dropout and not self.deterministic:
-            keys = list(jax.random.split(key, len(keys)))
+        keys = dropout_keys(self.config, None if self.deterministic else key)
 
         mask = jnp.asarray(context["text_mask"], bool)
         if self.text_encoder is None:
             text = jnp.where(mask[..., None], context["text_embeddings"], 0).astype(dtype)
         else:
-            text = self.text_encoder.hidden(context["text_tokens"], key=keys.pop())
+            text = self.text_encoder.hidden(context["text_tokens"], key=next(keys))
         text = self.text_norm(self.embed_text(text)) * mask[..., None]
         pooled = text.sum(1) / jnp.maximum(mask.sum(1, keepdims=True), 1).astype(dtype)
         angles = t[:, None] * _TIME_FREQUENCIES
@@ -142,12 +149,9 @@ class DiffusionTransformer(nnx.Module):
         h = keep_rows_split(jnp.concatenate([h, text], 1))
         # Padding is a segment of its own, which the rest cannot see.
         segments = jnp.pad(mask, [(0, 0), (rows * columns, 0)], constant_values=True)
-        turn = _grid_rotation(rows, columns, mask.shape[1], self.config.head_width)
+        rotation = _grid_rotation(rows, columns, mask.shape[1], self.config.head_width)
         attend = make_attend(self.config, h, causal=False, segment_ids=segments.astype(jnp.int32))
-        pairs = [(keys.pop(), keys.pop()) for _ in self.blocks]
-        h = run_blocks(
-            self.config, self.blocks, pairs, h, lambda b, x, k: b(x, condition, attend, turn, k)
-        )
+        h = run_blocks(self.config, self.blocks, h, condition, attend, rotation, keys=keys)
 
         scale, shift = jnp.split(self.final_modulation(condition)[:, None], 2, axis=-1)
         h = self.head(self.final_norm(h[:, : rows * columns]) * (1 + scale) + shift)
@@ -166,8 +170,8 @@ def check_patches(shape: tuple[int, int, int], patch_size: int) -> None:
 
 
 def _grid_rotation(rows: int, columns: int, text_length: int, head_width: int) -> Rotation:
-    """Rotary frequencies follow a patch's row and its column by turns. Text is not rotated."""
-    places = np.pad(np.indices((rows, columns)).reshape(2, -1), [(0, 0), (0, text_length)])
-    cos, sin = rotation(jnp.asarray(places), head_width, _ROPE_THETA)
+    """Even frequencies rotate by a patch's row, and odd ones by its column. Text is not rotated."""
+    positions = np.pad(np.indices((rows, columns)).reshape(2, -1), [(0, 0), (0, text_length)])
+    cos, sin = make_rotation(jnp.asarray(positions), head_width, _ROPE_THETA)
     by_row = np.arange(head_width // 2) % 2 == 0
     return jnp.where(by_row, cos[:1], cos[1:]), jnp.where(by_row, sin[:1], sin[1:])

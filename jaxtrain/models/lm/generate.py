@@ -20,7 +20,7 @@ Cache = list[tuple[jax.Array, jax.Array]]
 
 _MIN_BUCKET = 64
 # A cache has room for about this many new tokens at most, and grows when they are used up.
-_MAX_ROOM = 1024
+_MAX_NEW_CACHED = 1024
 
 
 def generate(
@@ -42,7 +42,9 @@ def generate(
 
     Args:
         prompts: token ids, at least one a prompt; lengths may differ.
-        temperature: 0 is greedy.
+        max_new_tokens: the most tokens that a row gains.
+        key: draws the samples.
+        temperature: divides the logits; 0 is greedy.
         top_k: samples only from the `top_k` likeliest tokens.
         top_p: then only from the fewest likeliest tokens whose probabilities reach `top_p`.
         stop_ids: tokens that end a row, and are not yielded.
@@ -55,6 +57,14 @@ def generate(
     Raises:
         ConfigError: a sampling setting is out of range.
         DataError: a prompt is empty, or has an id that the model lacks.
+
+    Example:
+        >>> from jaxtrain.models.transformer_config import TransformerConfig
+        >>> config = TransformerConfig(256, 64, d_model=32, num_heads=2, num_layers=1, d_ff=64)
+        >>> model, key = Transformer(config, jax.random.key(0)), jax.random.key(1)
+        >>> steps = generate(model, [[1, 2, 3], [4]], max_new_tokens=5, key=key)
+        >>> np.stack(list(steps), axis=1).shape
+        (2, 5)
     """
     config = model.config
     for name, value, holds, advice in (
@@ -76,38 +86,41 @@ def generate(
                 f"{config.vocab_size - 1}. Use the tokenizer that the model was trained with."
             )
 
-    frame, arrays = _Frame.split(model)
-    options = {"top_k": top_k if temperature else 1, "limit": vocab_limit, "out": frame.replicated}
+    static, arrays = _StaticModel.split(model)
+    if temperature == 0:  # Greedy decoding samples from the one likeliest token.
+        temperature, top_k = 1.0, 1
+    sample = functools.partial(_sample, top_k=top_k, limit=vocab_limit, sharding=static.replicated)
 
     def stream() -> Iterator[np.ndarray]:
-        live = np.ones(len(contexts), bool)
+        is_running = np.ones(len(contexts), bool)
         cache: Cache = []
         capacity = 0
-        for step in range(max_new_tokens if contexts else 0):
+        for step in range(max_new_tokens):
             if max(map(len, contexts)) > capacity:
                 for context in contexts:
                     if len(context) > config.max_len:
                         del context[: -max(1, config.max_len * 3 // 4)]
                 tokens, last = _padded(contexts, config.max_len)
-                room = min(max_new_tokens - step, _MAX_ROOM)
-                capacity = _bucket(int(last.max()) + room, config.max_len)
-                logits, cache = _prefill(frame, capacity, arrays, tokens, last)
+                new_tokens = min(max_new_tokens - step, _MAX_NEW_CACHED)
+                capacity = _bucket(int(last.max()) + new_tokens, config.max_len)
+                logits, cache = _prefill(static, capacity, arrays, tokens, last)
             else:
-                tokens, last = np.array([(c[-1], len(c) - 1) for c in contexts], np.int32).T
-                logits, cache = _decode(frame, arrays, cache, tokens, last)
-            drawn = np.asarray(_sample(logits, key, step, temperature or 1.0, top_p, **options))
-            live &= ~np.isin(drawn, list(stop_ids))
-            if not live.any():
+                tokens = np.array([context[-1] for context in contexts], np.int32)
+                last = np.array([len(context) - 1 for context in contexts], np.int32)
+                logits, cache = _decode(static, arrays, cache, tokens, last)
+            sampled = np.asarray(sample(logits, key, step, temperature, top_p))
+            is_running &= ~np.isin(sampled, list(stop_ids))
+            if not is_running.any():
                 return
-            for row in np.flatnonzero(live):
-                contexts[row].append(int(drawn[row]))
-            yield np.where(live, drawn, -1).astype(np.int32)
+            for row in np.flatnonzero(is_running):
+                contexts[row].append(int(sampled[row]))
+            yield np.where(is_running, sampled, -1).astype(np.int32)
 
-    return stream()
+    return stream() if contexts else iter(())
 
 
 @dataclasses.dataclass(frozen=True)
-class _Frame:
+class _StaticModel:
     """All of a model but its arrays: the static argument under which compiled code is reused."""
 
     graphdef: nnx.GraphDef
@@ -115,7 +128,7 @@ class _Frame:
     replicated: NamedSharding | None
 
     @classmethod
-    def split(cls, model: Transformer) -> tuple["_Frame", list[jax.Array]]:
+    def split(cls, model: Transformer) -> tuple["_StaticModel", list[jax.Array]]:
         graphdef, state = nnx.split(model)
         leaves, treedef = jax.tree.flatten(state)
         arrays = [jnp.asarray(leaf) for leaf in leaves]
@@ -128,6 +141,7 @@ class _Frame:
 
 
 def _bucket(length: int, max_len: int) -> int:
+    """`length` rounded up to a power of two, so that few shapes are compiled."""
     return min(max_len, max(_MIN_BUCKET, 1 << (length - 1).bit_length()))
 
 
@@ -142,12 +156,12 @@ def _logits(model: Transformer, hidden: jax.Array) -> jax.Array:
     return jnp.matmul(hidden, model.output_matrix(), preferred_element_type=jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnames=("frame", "capacity"))
+@functools.partial(jax.jit, static_argnames=("static", "capacity"))
 def _prefill(
-    frame: _Frame, capacity: int, arrays: list[jax.Array], tokens: jax.Array, last: jax.Array
+    static: _StaticModel, capacity: int, arrays: list[jax.Array], tokens: jax.Array, last: jax.Array
 ) -> tuple[jax.Array, Cache]:
     """The logits after `tokens[row, last[row]]`, and a new cache."""
-    model = frame.merge(arrays)
+    model = static.merge(arrays)
     cache: Cache = []
     padding = [(0, 0), (0, capacity - tokens.shape[1]), (0, 0), (0, 0)]
 
@@ -159,12 +173,16 @@ def _prefill(
     return _logits(model, hidden[jnp.arange(len(last)), last]), cache
 
 
-@functools.partial(jax.jit, static_argnames="frame", donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames="static", donate_argnames="cache")
 def _decode(
-    frame: _Frame, arrays: list[jax.Array], cache: Cache, tokens: jax.Array, positions: jax.Array
+    static: _StaticModel,
+    arrays: list[jax.Array],
+    cache: Cache,
+    tokens: jax.Array,
+    positions: jax.Array,
 ) -> tuple[jax.Array, Cache]:
     """Adds one token a row to the cache, and gives the logits after it."""
-    model = frame.merge(arrays)
+    model = static.merge(arrays)
     updated: Cache = []
     slots = jnp.arange(len(tokens)), positions
 
@@ -178,7 +196,7 @@ def _decode(
     return _logits(model, hidden[:, 0]), updated
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "limit", "out"))
+@functools.partial(jax.jit, static_argnames=("top_k", "limit", "sharding"))
 def _sample(
     logits: jax.Array,
     key: jax.Array,
@@ -188,7 +206,7 @@ def _sample(
     *,
     top_k: int | None,
     limit: int | None,
-    out: NamedSharding | None,
+    sharding: NamedSharding | None,
 ) -> jax.Array:
     """One token for each row of `logits`. Compiled apart, so new settings compile quickly."""
     logits = logits[:, :limit]
@@ -202,4 +220,4 @@ def _sample(
         logits = jnp.where(shares.cumsum(-1) - shares <= top_p, logits, -jnp.inf)
     choice = jax.random.categorical(jax.random.fold_in(key, step), logits)
     tokens = jnp.take_along_axis(ids, choice[:, None], axis=-1)[:, 0]
-    return tokens if out is None else jax.lax.with_sharding_constraint(tokens, out)
+    return tokens if sharding is None else jax.lax.with_sharding_constraint(tokens, sharding)

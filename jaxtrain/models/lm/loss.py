@@ -1,6 +1,7 @@
 """Next-token cross-entropy that never holds the logits of a whole long batch."""
 
 import functools
+import math
 from collections.abc import Mapping
 
 import jax
@@ -23,7 +24,9 @@ def language_model_loss(
     *,
     accuracy: bool = False,
 ) -> Loss:
-    """Each row's summed nats, weighted by its number of scored targets.
+    """Next-token cross-entropy, as a `Loss` whose mean is in nats a scored token.
+
+    The logits are computed a few positions at a time, so they never fill memory.
 
     Args:
         batch: `inputs`, `targets` and the bool `mask` of scored targets, each `[rows, length]`.
@@ -31,6 +34,32 @@ def language_model_loss(
             `[rows]`, where -1 marks a padding row, which is not scored.
         key: draws the dropout masks.
         accuracy: adds the metric `accuracy`, each row's number of targets that got the top logit.
+
+    Returns:
+        Each row's summed cross-entropy, `[rows]`, and as its weight the row's number of scored
+        targets, `[rows]`.
+
+    The gradient comes from the result's `fused_total`. To add a term, build a new `Loss` from its
+    `total` and `weight`; replacing `total` alone would change what is logged, not what is learned.
+
+    Example:
+        A term that needs the logits, such as a z-loss, starts from a call of the model:
+
+        >>> import optax
+        >>> def with_z_loss(model, batch, key):
+        ...     packing = {name: batch.get(name) for name in ("segment_ids", "positions")}
+        ...     logits = model(batch["inputs"], key=key, **packing).astype(jnp.float32)
+        ...     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+        ...     losses += 1e-4 * jax.nn.logsumexp(logits, axis=-1) ** 2
+        ...     return Loss(losses.sum(1, where=batch["mask"]), batch["mask"].sum(1))
+        >>> from jaxtrain.models.transformer_config import TransformerConfig
+        >>> config = TransformerConfig(256, 64, d_model=32, num_heads=2, num_layers=1, d_ff=64)
+        >>> model, tokens = Transformer(config, jax.random.key(0)), jnp.arange(9)[None]
+        >>> batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": tokens[:, 1:] > 0}
+        >>> plain = language_model_loss(model, batch, None)
+        >>> added = with_z_loss(model, batch, None).total - plain.total
+        >>> round(float(added[0]) / 8, 3)  # 1e-4 * log(256) ** 2 a token.
+        0.003
     """
     hidden = model.hidden(
         batch["inputs"],
@@ -67,7 +96,7 @@ def cross_entropy(
     Returns:
         The scalar sum, the `[rows]` sums, and the `[rows]` weight of targets with the top logit.
     """
-    rows, correct, _ = _sweep(hidden, matrix, targets, weights, chunk, gradients=False)
+    rows, correct, _ = _score_chunks(hidden, matrix, targets, weights, chunk, gradients=False)
     return rows.sum(), rows, correct
 
 
@@ -79,7 +108,7 @@ def _forward(
     chunk: int,
 ) -> tuple[tuple, tuple]:
     inputs = hidden.value, matrix.value, targets.value, weights.value
-    rows, correct, grads = _sweep(*inputs, chunk, gradients=True)
+    rows, correct, grads = _score_chunks(*inputs, chunk, gradients=True)
     return (rows.sum(), rows, correct), (inputs, grads)
 
 
@@ -89,7 +118,9 @@ def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
     scale = 0.0 if isinstance(d_total, SymbolicZero) else d_total
     if not isinstance(d_rows, SymbolicZero):
         weights, scale = weights * (d_rows[:, None] + scale), 1.0
-        _, _, (d_hidden, d_matrix) = _sweep(hidden, matrix, targets, weights, chunk, gradients=True)
+        _, _, (d_hidden, d_matrix) = _score_chunks(
+            hidden, matrix, targets, weights, chunk, gradients=True
+        )
     d_hidden, d_matrix = scale * d_hidden, scale * d_matrix
     return d_hidden.astype(hidden.dtype), d_matrix.astype(matrix.dtype), None, None
 
@@ -97,7 +128,7 @@ def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
 cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _sweep(
+def _score_chunks(
     hidden: jax.Array,
     matrix: jax.Array,
     targets: jax.Array,
@@ -106,13 +137,15 @@ def _sweep(
     *,
     gradients: bool,
 ) -> tuple[jax.Array, jax.Array, tuple]:
-    """Per-row losses and hits and, if asked, the gradients for `hidden` and `matrix`."""
+    """Per-row losses and correct targets and, if asked, the gradients for `hidden` and `matrix`."""
     rows, length, width = hidden.shape
-    count = -(-length // chunk)
-    size = -(-length // count)
-    # Each replica sums its own gradient, so that the devices meet once, and not for each chunk.
+    count = math.ceil(length / chunk)
+    size = math.ceil(length / count)
+    # Each replica sums its own gradient, so there is one all-reduce, not one for each chunk.
     mesh = current_mesh()
-    replicas = 1 if mesh is None or rows % mesh.shape["data"] else mesh.shape["data"]
+    replicas = 1
+    if mesh is not None and rows % mesh.shape["data"] == 0:
+        replicas = mesh.shape["data"]
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
     def to_chunks(x: jax.Array) -> jax.Array:
@@ -124,23 +157,23 @@ def _sweep(
     def score(d_matrix: jax.Array | None, inputs: tuple) -> tuple[jax.Array | None, tuple]:
         h, target, weight = inputs
         logits = product(h, matrix)
-        peak = logits.max(-1, keepdims=True)
-        odds = jnp.exp(logits - peak)
-        mass = odds.sum(-1, keepdims=True)
-        nats = peak + jnp.log(mass) - jnp.take_along_axis(logits, target, axis=-1)
-        hits = logits.argmax(-1, keepdims=True) == target
-        sums = tuple((x * weight).reshape(rows, size).sum(1) for x in (nats, hits))
+        max_logit = logits.max(-1, keepdims=True)
+        exps = jnp.exp(logits - max_logit)
+        sum_exps = exps.sum(-1, keepdims=True)
+        losses = max_logit + jnp.log(sum_exps) - jnp.take_along_axis(logits, target, axis=-1)
+        correct = logits.argmax(-1, keepdims=True) == target
+        sums = tuple((x * weight).reshape(rows, size).sum(1) for x in (losses, correct))
         if d_matrix is None:
             return None, (*sums, None)
         is_target = jnp.arange(matrix.shape[1]) == target
-        d_logits = (odds * (weight / mass) - jnp.where(is_target, weight, 0)).astype(h.dtype)
+        d_logits = (exps * (weight / sum_exps) - jnp.where(is_target, weight, 0)).astype(h.dtype)
         d_matrix += product(tuning.transposed(h), d_logits)
         return d_matrix, (*sums, product(d_logits, matrix.T))
 
     start = jnp.zeros_like(matrix, jnp.float32, (replicas, *matrix.shape)) if gradients else None
     chunks = to_chunks(hidden), to_chunks(targets), to_chunks(weights)
-    d_matrix, (nats, hits, d_hidden) = jax.lax.scan(score, start, chunks)
+    d_matrix, (losses, correct, d_hidden) = jax.lax.scan(score, start, chunks)
     if d_matrix is not None:
         d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
         d_hidden, d_matrix = d_hidden.reshape(rows, -1, width)[:, :length], d_matrix.sum(0)
-    return nats.sum(0), hits.sum(0), (d_hidden, d_matrix)
+    return losses.sum(0), correct.sum(0), (d_hidden, d_matrix)

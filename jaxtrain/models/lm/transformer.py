@@ -1,125 +1,51 @@
 """One causal transformer that can be GPT-2-shaped, Llama-shaped or anything between."""
 
-import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.core.sharding import current_mesh, keep_rows_split
+from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.attention.attend import attention
-from jaxtrain.models.attention.kernels import choose_kernel, fused_attention
-from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, rotate, rotation
-from jaxtrain.models.noise import dropout, normal
+from jaxtrain.models.blocks import (
+    MATRICES_PER_BLOCK,
+    Attend,
+    Block,
+    check_mesh,
+    dropout_keys,
+    make_attend,
+    make_norm,
+    run_blocks,
+)
+from jaxtrain.models.hashed_random import normal
+from jaxtrain.models.layers import Linear, dropout, make_rotation
 from jaxtrain.models.transformer_config import TransformerConfig
 
 __all__ = ["Transformer", "TransformerConfig"]
-
-# Takes q, k and v as `[batch, length, heads, head_dim]`, and gives an array shaped like q.
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-
-
-def _norm(config: TransformerConfig) -> Norm:
-    centred = config.norm == "layernorm"
-    return Norm(config.d_model, centred=centred, bias=centred and config.bias, eps=config.norm_eps)
-
-
-class Block(nnx.Module):
-    """A pre-norm block: attention, then a feed-forward layer, each added to its input."""
-
-    def __init__(self, config: TransformerConfig, keys: Iterator[jax.Array]) -> None:
-        """Takes up to seven of `keys`, one for each matrix."""
-        self.config = config
-        residual_std = config.init_std / math.sqrt(2 * config.num_layers)
-
-        def linear(inputs: int, outputs: int, bias: bool = False) -> Linear:
-            kernel = normal(next(keys), (inputs, outputs), config.init_std)
-            return Linear(kernel, bias=bias or config.bias)
-
-        def residual(inputs: int) -> Linear:
-            kernel = normal(next(keys), (inputs, config.d_model), residual_std)
-            return Linear(kernel, bias=config.bias, tensor_axis=0)
-
-        def qk_norm() -> Norm | None:
-            if not config.qk_norm:
-                return None
-            return Norm(config.head_width, centred=False, bias=False, eps=config.norm_eps)
-
-        self.attention_norm = _norm(config)
-        self.q = linear(config.d_model, config.num_heads * config.head_width, config.qkv_bias)
-        self.k = linear(config.d_model, config.kv_heads * config.head_width, config.qkv_bias)
-        self.v = linear(config.d_model, config.kv_heads * config.head_width, config.qkv_bias)
-        self.q_norm, self.k_norm = qk_norm(), qk_norm()
-        self.out = residual(config.num_heads * config.head_width)
-        self.mlp_norm = _norm(config)
-        self.gate = linear(config.d_model, config.d_ff) if config.activation == "swiglu" else None
-        self.up = linear(config.d_model, config.d_ff)
-        self.down = residual(config.d_ff)
-
-    def __call__(
-        self, x: jax.Array, attend: Attend, turn: Rotation | None, keys: Sequence[jax.Array | None]
-    ) -> jax.Array:
-        """Maps `[batch, length, d_model]` to the same shape. Two `keys` draw the dropout masks."""
-        config, shape = self.config, x.shape
-        # XLA's CPU backend is much quicker on matrices than on arrays with more axes.
-        x = x.reshape(-1, config.d_model)
-
-        h = self.attention_norm(x)
-        q, k, v = (
-            linear(h).reshape(*shape[:2], -1, config.head_width)
-            for linear in (self.q, self.k, self.v)
-        )
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if turn is not None:
-            q, k = rotate(q, turn), rotate(k, turn)
-        x += dropout(self.out(attend(q, k, v).reshape(len(x), -1)), config.dropout, keys[0])
-
-        h = self.mlp_norm(x)
-        activate = ACTIVATIONS[config.activation]
-        h = activate(self.up(h)) if self.gate is None else activate(self.gate(h)) * self.up(h)
-        x += dropout(self.down(h), config.dropout, keys[1])
-        return keep_rows_split(x.reshape(shape))
-
-
-def make_attend(
-    config: TransformerConfig, x: jax.Array, *, causal: bool, segment_ids: jax.Array | None
-) -> Attend:
-    """Attention by the kernel that suits the config and blocks whose input is like `x`."""
-    packed = segment_ids is not None
-    kernel = choose_kernel(config.attention, x.shape[1], config.head_width, x.dtype, packed)
-    path = attention if kernel == "portable" else functools.partial(fused_attention, kernel)
-    return functools.partial(path, causal=causal, segment_ids=segment_ids)
-
-
-def run_blocks(
-    config: TransformerConfig, blocks: Iterable, keys: Iterable, x: jax.Array, apply: Callable
-) -> jax.Array:
-    """`x = apply(block, x, key)` for each block in turn, honouring `remat` and `scan_layers`."""
-
-    def run(x: jax.Array, layer: tuple[Any, Any]) -> tuple[jax.Array, None]:
-        return apply(layer[0], x, layer[1]), None
-
-    if config.remat:
-        run = jax.checkpoint(run, prevent_cse=not config.scan_layers)
-    layers = list(zip(blocks, keys, strict=True))
-    if config.scan_layers:
-        # Stacked here and not in storage, so that checkpoints do not depend on the option.
-        return jax.lax.scan(run, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))[0]
-    for layer in layers:
-        x, _ = run(x, layer)
-    return x
 
 
 class Transformer(nnx.Module):
     """A decoder-only language model that computes in the dtype of its parameters.
 
-    It holds no random state: dropout is drawn from the `key` of a call, and is off without one or
-    after `eval()`.
+    A call maps tokens `[batch, length]` to logits `[batch, length, vocab_size]`, which are
+    `hidden(tokens) @ output_matrix()`. It holds no random state: dropout is drawn from the `key`
+    of a call, and is off without one or after `eval()`.
+
+    The parameters, by the paths that `freeze` and `lora.targets` match:
+
+    - `embed_tokens`, `[vocab_size, d_model]`, and for learned positions `embed_positions`,
+      `[max_len, d_model]`.
+    - Under `blocks/0`, `blocks/1` and so on: `attention_norm`, `q`, `k`, `v`, `out`, `mlp_norm`,
+      `up` and `down`; `gate` for `swiglu`; `q_norm` and `k_norm` for `qk_norm`.
+    - `final_norm`, and `head` unless the embeddings are tied.
+
+    A linear layer has a `kernel`, `[inputs, outputs]`, a norm has a `scale`, and either may have a
+    `bias`.
+
+    Args:
+        config: the model's shape, kept as `model.config`.
+        key: draws the initial weights, in float32.
 
     Example:
         >>> config = TransformerConfig(256, 64, d_model=32, num_heads=2, num_layers=2, d_ff=64)
@@ -128,11 +54,10 @@ class Transformer(nnx.Module):
     """
 
     def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
-        if (mesh := current_mesh()) is not None:
-            config.check_tensor_axis(mesh.shape["tensor"])
+        check_mesh(config)
         self.config = config
         self.deterministic = False
-        keys = iter(jax.random.split(key, 7 * config.num_layers + 3))
+        keys = iter(jax.random.split(key, MATRICES_PER_BLOCK * config.num_layers + 3))
 
         def matrix(*shape: int) -> jax.Array:
             return normal(next(keys), shape, config.init_std)
@@ -144,7 +69,7 @@ class Transformer(nnx.Module):
             else None
         )
         self.blocks = nnx.List([Block(config, keys) for _ in range(config.num_layers)])
-        self.final_norm = _norm(config)
+        self.final_norm = make_norm(config)
         self.head = (
             None
             if config.tie_embeddings
@@ -162,7 +87,7 @@ class Transformer(nnx.Module):
         """Logits `[batch, length, vocab_size]` for the token after each of `tokens`.
 
         Args:
-            tokens: `[batch, length]`.
+            tokens: integer `[batch, length]`. An id of `vocab_size` or more gives NaN.
             segment_ids: `[batch, length]`; a token sees only earlier tokens of its own segment.
             positions: `[batch, length]`, each below `max_len`. Default: 0, 1, 2 and so on.
             key: draws the dropout masks.
@@ -191,25 +116,24 @@ class Transformer(nnx.Module):
                     "Shorten the rows, or set model.positions to rotary."
                 )
             positions = jnp.arange(length)[None]
-        keys: list[jax.Array | None] = [None] * (2 * config.num_layers + 1)
-        if key is not None and config.dropout and not self.deterministic:
-            keys = list(jax.random.split(key, len(keys)))
+        keys = dropout_keys(config, None if self.deterministic else key)
 
         # `take` gives NaN for an id past the table, where indexing would silently use the last row.
         x = jnp.take(self.embed_tokens[...], tokens, axis=0)
-        turn = None
+        rotation = None
         if self.embed_positions is None:
-            turn = rotation(positions, config.head_width, config.rope_theta, config.rope_scaling)
+            rotation = make_rotation(
+                positions, config.head_width, config.rope_theta, config.rope_scaling
+            )
         else:
             x += jnp.take(self.embed_positions[...], positions, axis=0)
-        x = keep_rows_split(dropout(x, config.dropout, keys.pop()))
-        pairs = [(keys.pop(), keys.pop()) for _ in self.blocks]
+        x = keep_rows_split(dropout(x, config.dropout, next(keys)))
         if attends is None:
             attend = make_attend(config, x, causal=True, segment_ids=segment_ids)
-            x = run_blocks(config, self.blocks, pairs, x, lambda b, x, k: b(x, attend, turn, k))
+            x = run_blocks(config, self.blocks, x, attend, rotation, keys=keys)
         else:
-            for block, own, pair in zip(self.blocks, attends, pairs, strict=True):
-                x = block(x, own, turn, pair)
+            for block, attend in zip(self.blocks, attends, strict=True):
+                x = block(x, attend, rotation, keys=(next(keys), next(keys)))
         return self.final_norm(x)
 
     def output_matrix(self) -> jax.Array:

@@ -21,9 +21,10 @@ def locate(name: str, *, weights: bool) -> Path:
         ConfigError: there is no such model, or the hub cannot be reached.
     """
     folder = Path(name).expanduser()
-    # `runs/typo` has the form of a hub name, but is none of the hub's business.
-    is_nearby = len(folder.parts) > 1 and folder.parent.exists()
-    if folder.exists() or is_nearby or folder.is_absolute() or name.startswith((".", "~")):
+    # `runs/typo` has the form of a hub name, but is a local path if `runs` exists.
+    has_local_parent = len(folder.parts) > 1 and folder.parent.exists()
+    looks_like_path = folder.is_absolute() or name.startswith((".", "~"))
+    if folder.exists() or has_local_parent or looks_like_path:
         if not (folder / "config.json").is_file():
             problem = "has no config.json or run.json" if folder.exists() else "does not exist"
             raise ConfigError(

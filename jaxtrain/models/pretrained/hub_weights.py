@@ -1,6 +1,5 @@
 """Reads and writes safetensors in the layout of `transformers`, a tensor at a time."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Mapping
@@ -11,8 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.models.pretrained import hub, hub_config, hub_names
-from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.models.pretrained import hub, hub_config
 from jaxtrain.models.weights import Weights, parameter_shapes
 
 SHARD_BYTES = 2**30
@@ -26,26 +24,28 @@ def read_folder(folder: Path) -> Weights:
         DataError: if a file is damaged, or the tensors are not those that the config describes.
     """
     source = hub.read_json(folder / "config.json")
-    shape, family = hub_config.read_shape(source, str(folder)), source["model_type"]
+    family = hub_config.family_named_in(source, str(folder))
+    shape = hub_config.read_shape(source, str(folder))
     shapes = parameter_shapes(shape)
-    wanted = hub_names.their_tensors(family, shapes)
-    stored = _index(folder, "transformer." if family == "gpt2" else "model.", wanted)
-    unused = [n for n in stored if n not in wanted and not n.endswith(hub_names.DERIVED)]
-    # A tied model may store its table twice.
-    unused = [name for name in unused if name != "lm_head.weight"]
-    for problem, names in (
-        ("lacks", sorted(wanted.keys() - stored.keys())),
-        ("also holds", unused),
-    ):
-        if names:
-            raise DataError(
-                f"{folder} does not match its config.json: it {problem} {', '.join(names[:6])}."
-            )
-    places = {path: name for name, tensor in wanted.items() for path in tensor.parts}
+    wanted = family.tensors(shapes)
+    stored = _index(folder, family.optional_prefix, wanted)
+    missing = sorted(wanted.keys() - stored.keys())
+    unused = [
+        name
+        for name in stored
+        if name not in wanted
+        and not name.endswith(family.ignored_suffixes)
+        and name != "lm_head.weight"  # A tied model may store its table twice.
+    ]
+    if missing or unused:
+        problem = "lacks" if missing else "also holds"
+        names = ", ".join((missing or unused)[:6])
+        raise DataError(f"{folder} does not match its config.json: it {problem} {names}.")
+    tensor_of = {path: name for name, tensor in wanted.items() for path in tensor.parts}
 
     def read(path: str) -> np.ndarray:
-        parts, transposed = wanted[places[path]]
-        file, name = stored[places[path]]
+        parts, transposed = wanted[tensor_of[path]]
+        file, name = stored[tensor_of[path]]
         with _open(file) as tensors:
             kind = tensors.get_slice(name).get_dtype()
             if kind not in ("F64", "F32", "F16", "BF16"):
@@ -92,30 +92,26 @@ def _index(folder: Path, prefix: str, wanted: Mapping[str, Any]) -> dict[str, tu
 def write_folder(
     folder: Path, weights: Weights, dtype: DTypeLike, extra: Mapping[str, Any] | None = None
 ) -> str:
-    """Writes `config.json`, with `extra` keys, and the weights. Gives the family they are in.
+    """Writes `config.json`, with `extra` keys, and the weights. Gives their `model_type`.
 
     One shard, of about `SHARD_BYTES`, is in memory at a time.
     """
     from safetensors.numpy import save_file
 
     kind, family = np.dtype(dtype), hub_config.family_of(weights.shape)
-    own = parameter_shapes(weights.shape)
-    shapes = parameter_shapes(_with_required_biases(weights.shape, family))
-    tensors = hub_names.their_tensors(family, shapes)
-    shards: list[list[str]] = []
-    total = used = 0
-    for name, tensor in tensors.items():
-        size = sum(math.prod(shapes[path]) for path in tensor.parts) * kind.itemsize
-        if not shards or used + size > SHARD_BYTES:
-            shards.append([])
-            used = 0
-        shards[-1].append(name)
-        total, used = total + size, used + size
+    present = parameter_shapes(weights.shape)
+    shapes = parameter_shapes(family.stored_shape(weights.shape))
+    tensors = family.tensors(shapes)
+    sizes = {
+        name: sum(math.prod(shapes[path]) for path in tensor.parts) * kind.itemsize
+        for name, tensor in tensors.items()
+    }
+    shards = _shards(sizes)
 
     def joined(name: str) -> np.ndarray:
         parts, transposed = tensors[name]
         value = np.concatenate(
-            [weights.read(p) if p in own else np.zeros(shapes[p]) for p in parts], -1
+            [weights.read(p) if p in present else np.zeros(shapes[p]) for p in parts], -1
         )
         with np.errstate(over="ignore"):
             value = np.ascontiguousarray(value.T if transposed else value, kind)
@@ -125,17 +121,25 @@ def write_folder(
 
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}" if shards[1:] else "model"
+        file = f"model-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "model"
         save_file({n: joined(n) for n in names}, folder / f"{file}.safetensors", {"format": "pt"})
         files |= dict.fromkeys(names, f"{file}.safetensors")
-    if shards[1:]:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         (folder / hub.INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
     config = {**hub_config.write_shape(weights.shape), "dtype": kind.name, **(extra or {})}
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    return family
+    return family.model_type
 
 
-def _with_required_biases(shape: TransformerConfig, family: str) -> TransformerConfig:
-    """GPT-2 always has biases. A model without them is the same one with biases of zero."""
-    return dataclasses.replace(shape, bias=True) if family == "gpt2" else shape
+def _shards(sizes: Mapping[str, int]) -> list[list[str]]:
+    """The tensors' names, in groups of at most `SHARD_BYTES`. A larger tensor is alone in one."""
+    shards: list[list[str]] = []
+    used = 0
+    for name, size in sizes.items():
+        if not shards or used + size > SHARD_BYTES:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += size
+    return shards

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.models.noise import dropout, normal
+from jaxtrain.models.hashed_random import normal
+from jaxtrain.models.layers import dropout
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.9])
