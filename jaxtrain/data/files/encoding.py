@@ -23,7 +23,7 @@ _UNICODE = [*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "
 _LEGACY = [
     *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "iso2022_jp_2", "cp949", "cp874"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
-    *("iso8859-2", "iso8859-5", "koi8-r", "cp866"),
+    *("iso8859-2", "iso8859-5", "koi8-r", "cp866", "mac-roman"),
 ]
 # Stored runs' fingerprints rest on these codecs, which read a few signs unlike chardet's.
 _READ_AS = {"ascii": "utf-8", "big5hkscs": "cp950", "euc_jis_2004": "euc_jp"}
@@ -128,4 +128,5 @@ def _read_sample(path: Path) -> bytes:
             if not block.isascii():
                 return block + file.read(_SAMPLE_BYTES)
         file.seek(0)  # UTF-16 and ISO-2022 can consist of ASCII bytes alone.
-        return file.read(_SAMPLE_BYTES)
+        # Windows's `copy` ends a file with Ctrl-Z, which makes a short one look binary.
+        return file.read(_SAMPLE_BYTES).removesuffix(b"\x1a")

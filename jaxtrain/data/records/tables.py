@@ -183,7 +183,7 @@ def _parse(
     path: Path, lines: Iterator[str], skip: int, delimiter: str, is_quoted: bool, is_spaced: bool
 ) -> Iterator[tuple[int, list[str] | BadRecord]]:
     """The rows that are not empty, each with the number of its first line."""
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True
     )

@@ -55,6 +55,7 @@ def test_marks_and_line_ends_give_the_clean_text(read, codec, mark, newline):
         ("euc_kr", KOREAN),
         ("cp1252", ENGLISH),
         ("cp1252", FRENCH),
+        ("mac_roman", FRENCH),
         ("cp1250", POLISH),
         ("iso8859_2", POLISH),
         ("gbk", "你好"),
@@ -107,7 +108,9 @@ def test_a_sample_that_ends_inside_a_character_changes_nothing(read, monkeypatch
         assert read(data) == read(data, codec.removesuffix("-le").removesuffix("-be")) == text
 
 
-@pytest.mark.parametrize("text", ["a +AGE- b", "~{ab~}", '<meta charset="koi8-r"> café'])
+@pytest.mark.parametrize(
+    "text", ["a +AGE- b", "~{ab~}", "a,b\n\x1a", '<meta charset="koi8-r"> café']
+)
 def test_utf8_that_resembles_another_encoding_is_not_altered(read, text):
     assert read(text.encode()) == text
 
