@@ -150,7 +150,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance, steps = random.Random(options.seed), 50 + 5 * options.kills
-    for module in ("jaxtrain.cli.train", "jaxtrain.recipes.assembly", "jaxtrain.recipes.lm"):
+    for module in ("jaxtrain.cli.train", "jaxtrain.recipes.assembly", "jaxtrain.recipes.lm.recipe"):
         importlib.import_module(module)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -40,5 +40,5 @@ assert jax.device_count("cpu") == 3
 
 def test_every_public_name_loads():
     assert [getattr(jaxtrain, name).__name__ for name in jaxtrain.__all__] == jaxtrain.__all__
-    with pytest.raises(AttributeError, match="no attribute 'Trainor'"):
+    with pytest.raises(AttributeError, match="attribute Trainor"):
         jaxtrain.Trainor  # noqa: B018

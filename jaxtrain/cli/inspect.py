@@ -13,12 +13,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--devices must be 1 or more.")
     config = settings.training_config(arguments)
     # Imported only now, so that a wrong config is reported without waiting for JAX.
-    from jaxtrain.recipes.data_report import data_report, describe_data
+    from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
+    from jaxtrain.recipes.data_report import data_report
     from jaxtrain.recipes.memory_report import describe_memory, memory_report
-    from jaxtrain.recipes.recipe import make_recipe
 
-    recipe = make_recipe(config)
-    config = recipe.config or config
-    report = data_report(config, recipe) | memory_report(config, recipe, arguments.devices)
-    lines = [*describe_data(report), "", *describe_memory(report)]
-    print(json.dumps(report) if arguments.json else printable("\n".join(lines)))
+    config, recipe = make_recipe(config)
+    warn_of_unread_keys(config, recipe)
+    data, lines = data_report(config, recipe)
+    memory = memory_report(config, recipe, arguments.devices)
+    lines += ["", *describe_memory(memory)]
+    print(json.dumps(data | memory) if arguments.json else printable("\n".join(lines)))

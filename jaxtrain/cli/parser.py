@@ -11,7 +11,7 @@ _COMMANDS = {
     "train": "train a model, or go on with the run in run_dir",
     "eval": "evaluate a run on its validation data, or any model on --data",
     "generate": "sample from a run or a pretrained model",
-    "export": "write a language model as a folder that transformers opens",
+    "export": "write a run's model as a folder; transformers opens a language model's",
     "inspect": "show the data, the model's size and its memory, and train nothing",
 }
 

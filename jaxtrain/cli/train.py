@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jaxtrain.cli import cpu, interrupts, runtime, settings
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import printable
+from jaxtrain.recipes.origins import is_resume
 
 if TYPE_CHECKING:
     from jaxtrain.recipes.recipe import Recipe
@@ -24,11 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.core.memory import memory_advice
     from jaxtrain.core.sharding import make_mesh, row_shards
     from jaxtrain.recipes import assembly, loading
-    from jaxtrain.recipes.recipe import make_recipe
+    from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
 
     mesh = make_mesh(**config.mesh.model_dump())
-    recipe = make_recipe(config)
-    config = recipe.config or config
+    config, recipe = make_recipe(config)
+    warn_of_unread_keys(config, recipe)
     accumulation = config.train.accumulation or 1
     is_tuned = config.cpu.tune and mesh.devices.flat[0].platform == "cpu"
     if config.train.accumulation is None and recipe.row_tokens and is_tuned:
@@ -38,8 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
     with memory_advice():
         trainer = assembly.make_trainer(config, recipe, mesh, accumulation)
     _announce(config, recipe, trainer, accumulation)
-    if config.model.pretrained and not settings.is_resume(config.run_dir):
-        loading.start_from(trainer, config)
+    if config.model.pretrained and not is_resume(config.run_dir):
+        loading.start_from(trainer, config, recipe)
 
     with interrupts.exit_on_second_interrupt():
         trainer.fit(steps=config.train.steps, epochs=config.train.epochs)

@@ -1,35 +1,12 @@
 """Compares a resumed run's config with the stored one."""
 
-import fnmatch
 from collections.abc import Iterable
 from typing import Any
 
+from jaxtrain.config.keys import has_mark, walk
+from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError
-
-_FIXED = (
-    "recipe",
-    "seed",
-    "model.*",
-    "diffusion.prediction",
-    "diffusion.schedule",
-    "tokenizer.kind",
-    "tokenizer.vocab_size",
-    "optimizer.name",
-    "data.tasks",
-    "data.val_fraction",
-    "data.strategy",
-    "data.temperature",
-    "data.batch_size",
-    "data.seq_len",
-    "data.image_size",
-    "data.channels",
-    "data.stride",
-    "data.pack",
-    "data.shuffle",
-    "data.drop_last",
-)
-_FREE = ("model.dropout", "model.attention", "model.remat", "model.scan_layers")
 
 
 def compare(stored: Config, config: Config) -> list[str]:
@@ -40,12 +17,14 @@ def compare(stored: Config, config: Config) -> list[str]:
     Raises:
         ConfigError: for changes that would make the run's past and future two different runs.
     """
-    old, new = _flatten(stored), _flatten(config)
+    old, new = _values(stored), _values(config)
     changed = [key for key in old | new if old.get(key) != new.get(key) and key != "run_dir"]
     if "data.tasks" in changed:
         changed = [key for key in changed if not key.startswith("data.tasks.")]
     lines = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed}
-    refused = [key for key in changed if _is_fixed(key)]
+    refused = [
+        key for key in changed if key == "data.tasks" or has_mark(key.split("."), Mark.FIXED)
+    ]
     # These two change which arrays the state holds.
     if (stored.train.ema_decay is None) != (config.train.ema_decay is None):
         refused.append("train.ema_decay")
@@ -67,20 +46,6 @@ def refusal(run_dir: str, reasons: Iterable[str]) -> ConfigError:
     )
 
 
-def _is_fixed(key: str) -> bool:
-    return key not in _FREE and any(fnmatch.fnmatchcase(key, pattern) for pattern in _FIXED)
-
-
-def _flatten(config: Config) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-
-    def add(key: str, value: Any) -> None:
-        if isinstance(value, dict) and not key.endswith(".weight"):
-            for name, inner in value.items():
-                add(f"{key}.{name}" if key else name, inner)
-        else:
-            flat[key] = value
-
-    add("", config.model_dump())
-    flat["data.tasks"] = list(config.data.tasks)
-    return flat
+def _values(config: Config) -> dict[str, Any]:
+    values = {key: value for key, _, value in walk(config)}
+    return values | {"data.tasks": list(config.data.tasks)}

@@ -4,12 +4,12 @@ import os
 import re
 from typing import Any
 
-from jaxtrain.config.schema import Config
+from jaxtrain.config.keys import walk
+from jaxtrain.config.marks import Mark
+from jaxtrain.config.schema import Config, Section
 from jaxtrain.errors import ConfigError
 
 BUILTIN = "builtin:"
-_TASK_PATHS = ("path", "val_path", "unconditional")
-PATH_KEYS = (*_TASK_PATHS, "run_dir", "pretrained")
 # What YAML makes of \n, \t and the like, and of \N, \L and \P.
 _ESCAPED = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")
 
@@ -20,9 +20,9 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
     The paths of `stored` stay as they are: that run may have been trained on another system.
     """
     settled: list[Any] = [None]
-    if stored:
-        settled += [getattr(task, k) for task in stored.data.tasks.values() for k in _TASK_PATHS]
-        settled += [stored.tokenizer.path, stored.model.pretrained]
+    for _, field, value in walk(stored) if stored else ():
+        if Mark.PATH in field.metadata or Mark.PATH_OR_HUB_NAME in field.metadata:
+            settled.append(value)
 
     def absolute(key: str, path: Any) -> Any:
         if path in settled or (isinstance(path, str) and path.startswith(BUILTIN)):
@@ -31,20 +31,22 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
             return [absolute(key, item) for item in path]
         return os.path.abspath(os.path.expanduser(_native(key, path)))
 
-    tasks = {
-        name: task.model_copy(
-            update={k: absolute(f"data.tasks.{name}.{k}", getattr(task, k)) for k in _TASK_PATHS}
-        )
-        for name, task in config.data.tasks.items()
-    }
-    # Unless it is a folder here, this is the name of a model on the hub.
-    pretrained = absolute("model.pretrained", config.model.pretrained)
-    config = config.changed(
-        data={"tasks": tasks},
-        tokenizer={"path": absolute("tokenizer.path", config.tokenizer.path)},
-        model={"pretrained": pretrained} if pretrained and os.path.exists(pretrained) else {},
-    )
-    return config.model_copy(update={"run_dir": absolute("run_dir", config.run_dir)})
+    def settle(section: Any, prefix: str) -> Any:
+        updates: dict[str, Any] = {}
+        for name, value in section:
+            key, marks = prefix + name, type(section).model_fields[name].metadata
+            if isinstance(value, Section):
+                updates[name] = settle(value, f"{key}.")
+            elif key == "data.tasks":
+                updates[name] = {n: settle(task, f"{key}.{n}.") for n, task in value.items()}
+            elif Mark.PATH in marks:
+                updates[name] = absolute(key, value)
+            elif Mark.PATH_OR_HUB_NAME in marks and value:
+                path = absolute(key, value)
+                updates[name] = path if os.path.exists(path) else value
+        return section.model_copy(update=updates)
+
+    return settle(config, "")
 
 
 def _native(key: str, path: str) -> str:

@@ -1,6 +1,5 @@
-"""Every config key, with its type and its default. `docs/config.md` says what each means."""
+"""Every config key, with its type, marks and default. `docs/config.md` says what each means."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,6 +12,10 @@ from pydantic import (
     model_validator,
 )
 
+from jaxtrain import intervals
+from jaxtrain.config.marks import Mark, Topic
+from jaxtrain.errors import ConfigError
+
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -21,14 +24,14 @@ def _no_bool(value: Any) -> Any:
 
 
 def _interval(value: Any) -> Any:
-    return [_one_interval(x) for x in value] if isinstance(value, list) else _one_interval(value)
-
-
-def _one_interval(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():  # Such as 1e3.
         value = int(value)
-    if not re.fullmatch(r"\d{1,12}\s*(steps?|epochs?)?", str(value).strip().lower()):
-        raise ValueError("give a number of steps, 'N epochs', a list of both, or 0 for never")
+    try:
+        intervals.Interval.parse(value if isinstance(value, list) else [value], "it")
+    except ConfigError:
+        raise ValueError(
+            "give a number of steps, 'N epochs', a list of both, or 0 for never"
+        ) from None
     return value
 
 
@@ -58,6 +61,16 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
+    def given(self) -> dict[str, Any]:
+        """The keys that were set. One that is null, to be worked out, was not."""
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in self
+            if name in self.model_fields_set
+            and not (value is None and Mark.WORKED_OUT in fields[name].metadata)
+        }
+
 
 Weight = NonNegative | dict[Whole, NonNegative]
 Column = Whole | Text
@@ -75,91 +88,93 @@ def _none_if_unset(fields: Fields | None) -> Fields | None:
 
 
 class Task(Section):
-    path: Text | list[Text]
-    val_path: Text | list[Text] | None = None
-    weight: Weight = 1.0
-    encoding: Text = "auto"
-    pad_id: Whole | None = 0
-    dtype: Text = "uint16"
-    fields: Annotated[Fields | None, AfterValidator(_none_if_unset)] = None
-    task_field: Column | None = None
-    task_weights: dict[Text, Weight] = {}
-    skip_bad: bool = False
-    ignore_image: bool = False
-    layout: Literal["auto", "channels_first", "channels_last"] = "auto"
-    latent_scale: Positive = 1.0
-    unconditional: Text | None = None
+    path: Annotated[Text | list[Text], Mark.PATH]
+    val_path: Annotated[Text | list[Text] | None, Mark.PATH] = None
+    weight: Annotated[Weight, Mark.SCHEDULE] = 1.0
+    encoding: Annotated[Text, Topic.TOKENIZER] = "auto"
+    pad_id: Annotated[Whole | None, Topic.LANGUAGE] = 0
+    dtype: Annotated[Text, Topic.LANGUAGE] = "uint16"
+    fields: Annotated[Fields | None, AfterValidator(_none_if_unset), Topic.LANGUAGE] = None
+    task_field: Annotated[Column | None, Topic.LANGUAGE] = None
+    task_weights: Annotated[dict[Text, Weight], Topic.LANGUAGE] = {}
+    skip_bad: Annotated[bool, Topic.LANGUAGE] = False
+    ignore_image: Annotated[bool, Topic.LANGUAGE] = False
+    layout: Annotated[Literal["auto", "channels_first", "channels_last"], Topic.DENOISING] = "auto"
+    latent_scale: Annotated[Positive, Topic.DENOISING] = 1.0
+    unconditional: Annotated[Text | None, Mark.PATH, Topic.DENOISING] = None
 
 
 class Data(Section):
     tasks: dict[Text, Task] = {}
-    val_fraction: Fraction = 0.1
-    strategy: Literal["balanced", "round_robin", "random"] = "balanced"
-    temperature: _Float | None = None
-    batch_size: Count = 8
-    seq_len: Count | None = None
-    stride: Count | None = None
-    pack: bool = True
-    shuffle: bool = True
-    drop_last: bool = True
+    val_fraction: Annotated[Fraction, Mark.FIXED] = 0.1
+    strategy: Annotated[Literal["balanced", "round_robin", "random"], Mark.FIXED] = "balanced"
+    temperature: Annotated[_Float | None, Mark.FIXED] = None
+    batch_size: Annotated[Count, Mark.FIXED] = 8
+    seq_len: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.TOKENIZER] = None
+    stride: Annotated[Count | None, Mark.FIXED, Topic.LANGUAGE] = None
+    pack: Annotated[bool, Mark.FIXED, Topic.LANGUAGE] = True
+    shuffle: Annotated[bool, Mark.FIXED] = True
+    drop_last: Annotated[bool, Mark.FIXED] = True
     workers: Whole = 0
     prefetch: Whole = 2
-    image_size: Count = 32
-    channels: Count | None = None
+    image_size: Annotated[Count, Mark.FIXED, Topic.PICTURES] = 32
+    channels: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.DENOISING] = None
 
 
 class Tokenizer(Section):
-    kind: Literal["bpe", "char", "byte"] = "bpe"
-    vocab_size: Count = 4096
-    path: Text | None = None
+    kind: Annotated[Literal["bpe", "char", "byte"], Mark.FIXED, Topic.TOKENIZER] = "bpe"
+    vocab_size: Annotated[Count, Mark.FIXED, Topic.TOKENIZER] = 4096
+    path: Annotated[Text | None, Mark.PATH, Topic.TOKENIZER] = None
 
 
 class Lora(Section):
-    rank: Count = 8
-    alpha: Positive = 16.0
-    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    rank: Annotated[Count, Mark.FIXED] = 8
+    alpha: Annotated[Positive, Mark.FIXED] = 16.0
+    targets: Annotated[Annotated[list[Text], Field(min_length=1)] | None, Mark.FIXED] = None
 
 
 class Model(Section):
-    d_model: Count = 128
-    num_heads: Count = 4
-    num_layers: Count = 4
-    d_ff: Count | None = None
-    num_kv_heads: Count | None = None
-    head_dim: Count | None = None
-    vocab_size: Count | None = None
-    max_len: Count | None = None
-    positions: Literal["rotary", "learned"] = "rotary"
-    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
-    activation: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
-    qk_norm: bool = False
-    tie_embeddings: bool = True
-    bias: bool = False
+    d_model: Annotated[Count, Mark.FIXED] = 128
+    num_heads: Annotated[Count, Mark.FIXED] = 4
+    num_layers: Annotated[Count, Mark.FIXED] = 4
+    d_ff: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT] = None
+    num_kv_heads: Annotated[Count | None, Mark.FIXED] = None
+    head_dim: Annotated[Count | None, Mark.FIXED] = None
+    vocab_size: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.LANGUAGE] = None
+    max_len: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.LANGUAGE] = None
+    positions: Annotated[Literal["rotary", "learned"], Mark.FIXED, Topic.LANGUAGE] = "rotary"
+    norm: Annotated[Literal["rmsnorm", "layernorm"], Mark.FIXED] = "rmsnorm"
+    activation: Annotated[Literal["swiglu", "gelu", "gelu_tanh", "relu2"], Mark.FIXED] = "swiglu"
+    qk_norm: Annotated[bool, Mark.FIXED] = False
+    tie_embeddings: Annotated[bool, Mark.FIXED, Topic.LANGUAGE] = True
+    bias: Annotated[bool, Mark.FIXED] = False
     dropout: Fraction = 0.0
-    norm_eps: Positive = 1e-5
-    rope_theta: Positive = 10000.0
-    init_std: Positive = 0.02
+    norm_eps: Annotated[Positive, Mark.FIXED] = 1e-5
+    rope_theta: Annotated[Positive, Mark.FIXED, Topic.LANGUAGE] = 10000.0
+    init_std: Annotated[Positive, Mark.FIXED] = 0.02
     attention: Literal["auto", "portable", "cudnn", "splash"] = "auto"
     remat: bool = False
     scan_layers: bool = False
-    qkv_bias: bool = False
-    rope_scaling: list[Positive] | None = None
-    pretrained: Text | None = None
-    lora: Lora | None = None
-    freeze: list[Text] = []
-    frozen_dtype: Literal["bfloat16"] | None = None
-    patch_size: Count | None = None
-    text_layers: Count = 1
+    qkv_bias: Annotated[bool, Mark.FIXED] = False
+    rope_scaling: Annotated[list[Positive] | None, Mark.FIXED, Topic.LANGUAGE] = None
+    pretrained: Annotated[Text | None, Mark.PATH_OR_HUB_NAME, Mark.FIXED, Mark.NOT_INHERITED] = None
+    lora: Annotated[Lora | None, Mark.FIXED, Mark.NOT_INHERITED] = None
+    freeze: Annotated[list[Text], Mark.FIXED, Mark.NOT_INHERITED] = []
+    frozen_dtype: Annotated[Literal["bfloat16"] | None, Mark.FIXED, Mark.NOT_INHERITED] = None
+    patch_size: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.DENOISING] = None
+    text_layers: Annotated[Count, Mark.FIXED, Topic.PICTURES] = 1
 
 
 class Diffusion(Section):
-    prediction: Literal["flow", "v", "noise"] = "flow"
-    schedule: Literal["cosine", "linear", "scaled_linear"] | None = None
-    caption_dropout: Fraction = 0.1
+    prediction: Annotated[Literal["flow", "v", "noise"], Mark.FIXED, Topic.DENOISING] = "flow"
+    schedule: Annotated[
+        Literal["cosine", "linear", "scaled_linear"] | None, Mark.FIXED, Topic.DENOISING
+    ] = None
+    caption_dropout: Annotated[Fraction, Topic.DENOISING] = 0.1
 
 
 class Optimizer(Section):
-    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    name: Annotated[Literal["adamw", "sgd", "muon"], Mark.FIXED] = "adamw"
     lr: NonNegative = 2e-3
     weight_decay: NonNegative = 0.1
     decay_on: Literal["matrices", "all"] = "matrices"
@@ -168,8 +183,8 @@ class Optimizer(Section):
     eps: Positive = 1e-8
     momentum: Fraction | None = None
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    warmup_steps: Whole | None = None
-    decay_steps: Count | None = None
+    warmup_steps: Annotated[Whole | None, Mark.WORKED_OUT] = None
+    decay_steps: Annotated[Count | None, Mark.WORKED_OUT] = None
     min_lr_ratio: Share | None = None
     decay_fraction: Share = 0.2
 
@@ -183,7 +198,7 @@ class Train(Section):
     ema_warmup: bool = False
     log_every: Interval = 50
     eval_every: Interval = "1 epoch"
-    exact_match: Whole = 0
+    exact_match: Annotated[Whole, Topic.LANGUAGE] = 0
     max_skipped: Count = 5
     tensorboard: bool = True
     progress_bar: bool = True
@@ -215,17 +230,19 @@ class EarlyStopping(Section):
 class Samples(Section):
     every: Interval = 500
     count: Count = 4
-    prompts: Annotated[list[str], Field(min_length=1)] | None = None
+    prompts: Annotated[Annotated[list[str], Field(min_length=1)] | None, Mark.AS_SPELLED] = None
     dir: Text | None = None
-    format: Literal["text", "completion", "chat"] | None = None
-    max_new_tokens: Count = 100
-    temperature: NonNegative = 0.8
-    top_k: Count | None = None
-    top_p: Annotated[_Float, Field(gt=0, le=1)] | None = None
-    guidance_scale: NonNegative = 2.0
-    steps: Annotated[Count, Field(le=10_000)] = 30
-    decoder: Text | None = None
-    encoder: Text | None = None
+    format: Annotated[
+        Literal["text", "completion", "chat"] | None, Mark.WORKED_OUT, Topic.LANGUAGE
+    ] = None
+    max_new_tokens: Annotated[Count, Topic.LANGUAGE] = 100
+    temperature: Annotated[NonNegative, Topic.LANGUAGE] = 0.8
+    top_k: Annotated[Count | None, Topic.LANGUAGE] = None
+    top_p: Annotated[Annotated[_Float, Field(gt=0, le=1)] | None, Topic.LANGUAGE] = None
+    guidance_scale: Annotated[NonNegative, Topic.DENOISING] = 2.0
+    steps: Annotated[Count, Field(le=10_000), Topic.DENOISING] = 30
+    decoder: Annotated[Text | None, Topic.LATENTS] = None
+    encoder: Annotated[Text | None, Topic.LATENTS] = None
 
 
 class Mesh(Section):
@@ -236,25 +253,19 @@ class Mesh(Section):
 
 class Cpu(Section):
     tune: bool = True
-    devices: Count | None = None
+    devices: Annotated[Count | None, Mark.WORKED_OUT] = None
 
 
-_DIFFUSION_DEFAULTS: dict[str, dict[str, Any]] = {
-    "data": {"batch_size": 32},
-    "model": {"qk_norm": True},
-    "optimizer": {"weight_decay": 0.0},
-    "train": {"ema_decay": 0.999, "ema_warmup": True, "eval_every": 500},
-    "checkpoint": {"every": 500},
-}
+Purpose = Literal["train", "eval", "load"]
 
 
 class Config(Section):
     """A whole config. A recipe of the user's gets this object."""
 
-    recipe: Text = "lm"
+    recipe: Annotated[Text, Mark.FIXED] = "lm"
     recipe_args: dict[str, Any] = {}
-    run_dir: Text = "runs/default"
-    seed: Whole = 0
+    run_dir: Annotated[Text, Mark.PATH] = "runs/default"
+    seed: Annotated[Whole, Mark.FIXED] = 0
     data: Data = Data()
     tokenizer: Tokenizer = Tokenizer()
     model: Model = Model()
@@ -268,28 +279,19 @@ class Config(Section):
     cpu: Cpu = Cpu()
     callbacks: list[dict[str, Any]] = []
 
-    @model_validator(mode="before")
-    @classmethod
-    def _recipe_defaults(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or given.get("recipe") != "diffusion":
-            return given
-        return given | {
-            name: defaults | keys
-            for name, defaults in _DIFFUSION_DEFAULTS.items()
-            if isinstance(keys := given.get(name, {}), dict)
-        }
+    _purpose: Purpose = "train"
+
+    @property
+    def purpose(self) -> Purpose:
+        """Why the recipe is called, so that it can skip work. It is no key, and is never stored.
+
+        `train`: the data is needed, with its held-out part. `eval`: the model of `run_dir` is
+        scored on the whole of each task. `load`: only that model is needed; its data may be gone.
+        """
+        return self._purpose
 
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
-        is_built_in = self.recipe in ("lm", "diffusion")
-        if not is_built_in and ":" not in self.recipe:
-            raise ValueError(
-                f"recipe is {self.recipe!r}. Use lm, diffusion, or module:function for your own"
-            )
-        if is_built_in and self.recipe_args:
-            raise ValueError(f"recipe_args is for a recipe of your own; {self.recipe} takes none")
-        if self.recipe == "diffusion" and self.model.lora:
-            raise ValueError("model.lora is for recipe: lm. To train only a part, set model.freeze")
         for number, entry in enumerate(self.callbacks):
             if not isinstance(entry.get("target"), str):
                 raise ValueError(f"callbacks.{number} needs a target, such as module:Class")
@@ -301,3 +303,17 @@ class Config(Section):
             name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()
         }
         return self.model_copy(update=updates)
+
+    def with_defaults(self, **sections: dict[str, Any]) -> Self:
+        """Like `changed`, but keys that are set already keep their values."""
+        updates = {}
+        for name, defaults in sections.items():
+            section = getattr(self, name)
+            updates[name] = section.model_validate(defaults | section.given())
+        return self.model_copy(update=updates)
+
+    def with_purpose(self, purpose: Purpose) -> Self:
+        """A copy with another `purpose`."""
+        config = self.model_copy()
+        config._purpose = purpose
+        return config

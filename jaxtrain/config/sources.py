@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import yaml_text
-from jaxtrain.config.paths import BUILTIN, PATH_KEYS, with_absolute_paths
+from jaxtrain.config.keys import has_mark, names_with
+from jaxtrain.config.marks import Mark
+from jaxtrain.config.paths import BUILTIN, with_absolute_paths
 from jaxtrain.config.schema import Config
 from jaxtrain.config.typos import advice
 from jaxtrain.config.validation import validate
@@ -13,19 +15,9 @@ from jaxtrain.errors import ConfigError
 
 Keys = dict[str, Any]
 
-# Null means "work it out" for these, and a resume must work out what the first run did.
-_WORKED_OUT = {
-    ("data", "seq_len"),
-    ("data", "channels"),
-    ("model", "d_ff"),
-    ("model", "patch_size"),
-    ("model", "vocab_size"),
-    ("model", "max_len"),
-    ("optimizer", "warmup_steps"),
-    ("optimizer", "decay_steps"),
-    ("samples", "format"),
-    ("cpu", "devices"),
-}
+# By their last names alone, so that a path among `recipe_args` stays text in an override too.
+_PATH_NAMES = names_with(Mark.PATH, Mark.PATH_OR_HUB_NAME)
+_TEXT_NAMES = _PATH_NAMES | names_with(Mark.AS_SPELLED)
 
 
 def read_settings(file: str | None, data: str | None = None, overrides: Sequence[str] = ()) -> Keys:
@@ -49,9 +41,9 @@ def task_name(path: str) -> str:
     return "".join(c for c in stem if c.isalnum() or c in "_- ").strip() or "data"
 
 
-def resolve(settings: Keys, under: Config | Keys | None = None) -> Config:
+def resolve(settings: Keys, under: Config | None = None) -> Config:
     """A validated config with absolute paths. Keys that are not set come from `under`."""
-    base = as_plain(under) if isinstance(under, Config) else under or {}
+    base = as_plain(under) if under else {}
     merged = _merge(base, settings, keep_worked_out=True)
     data = settings.get("data")
     tasks = data.get("tasks") if isinstance(data, dict) else None
@@ -59,7 +51,7 @@ def resolve(settings: Keys, under: Config | Keys | None = None) -> Config:
     # `under`. Without paths, as in `data.tasks.a.weight=2`, they only adjust that list.
     if isinstance(tasks, dict) and any(isinstance(t, dict) and "path" in t for t in tasks.values()):
         merged["data"]["tasks"] = {name: merged["data"]["tasks"][str(name)] for name in tasks}
-    return with_absolute_paths(validate(merged), under if isinstance(under, Config) else None)
+    return with_absolute_paths(validate(merged), under)
 
 
 def read_stored(run_dir: Path) -> Config:
@@ -92,7 +84,7 @@ def _read(path: Path) -> Keys:
 
 def _is_text(keys: Sequence[Any]) -> bool:
     """Whether a number under these keys is a name or a prompt: `run_dir: 1.10` is not 1.1."""
-    return keys[0] not in ("recipe_args", "callbacks") and keys[-1] in (*PATH_KEYS, "prompts")
+    return keys[0] not in ("recipe_args", "callbacks") and keys[-1] in _TEXT_NAMES
 
 
 def _one_length(settings: Keys, source: str) -> Keys:
@@ -107,7 +99,7 @@ def _parse_override(override: str) -> Keys:
     path = dotted.strip().split(".")
     if not equals or not all(path) or len(path) > yaml_text.MAX_DEPTH:
         raise ConfigError(f"{override!r:.200} is not an override. Write it as key.path=value.")
-    is_literal = path[-1] in PATH_KEYS and text != "null" and not text.startswith(("[", '"', "'"))
+    is_literal = path[-1] in _PATH_NAMES and text != "null" and not text.startswith(("[", '"', "'"))
     source = f"The override {dotted:.200}"
     value: Any = text if is_literal else yaml_text.parse(text, source, _is_text, under=path)
     for key in reversed(path):
@@ -130,7 +122,7 @@ def _merge(
         path = (*at, str(key))
         in_task = path[3:] if path[:2] == ("data", "tasks") else ()
         is_task_weight = in_task[:-1] == ("task_weights",)
-        is_schedule = in_task == ("weight",) or is_task_weight
+        is_schedule = has_mark(path, Mark.SCHEDULE) or is_task_weight
         if at == ("data", "tasks") or is_task_weight:
             key = str(key)
         if isinstance(value, dict) and not is_schedule:
@@ -142,6 +134,6 @@ def _merge(
                 lengths_clear=lengths_clear,
                 keep_worked_out=keep_worked_out,
             )
-        elif not (keep_worked_out and value is None and path in _WORKED_OUT):
+        elif not (keep_worked_out and value is None and has_mark(path, Mark.WORKED_OUT)):
             merged[key] = value
     return merged

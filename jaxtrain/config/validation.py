@@ -1,12 +1,12 @@
 """Checks settings against the schema, and words what is wrong for the person who wrote them."""
 
-import typing
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
-from jaxtrain.config.schema import Config, Section
+from jaxtrain.config.keys import all_keys
+from jaxtrain.config.schema import Config
 from jaxtrain.config.typos import advice
 from jaxtrain.errors import ConfigError, did_you_mean
 
@@ -26,18 +26,6 @@ def validate(settings: dict[str, Any]) -> Config:
             if len(problems) == _MOST_PROBLEMS:
                 break
         raise ConfigError("\n".join(problems.values())) from None
-
-
-def all_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
-    """Every key of the schema, dotted, with NAME for a task's name."""
-    keys = []
-    for name, field in section.model_fields.items():
-        keys.append(prefix + name)
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                is_named = typing.get_origin(field.annotation) is dict
-                keys += all_keys(kind, f"{prefix}{name}.{'NAME.' if is_named else ''}")
-    return keys
 
 
 def _real_path(value: Any, location: Sequence[Any], is_missing: bool) -> list[str]:
@@ -76,7 +64,7 @@ def _describe(key: str, found: Any) -> str:
 
 def _nearest(key: str) -> str:
     parent, _, name = key.rpartition(".")
-    keys = all_keys()
+    keys = list(all_keys())
     if parent.startswith("data.tasks."):
         keys = [known.replace("data.tasks.NAME", parent) for known in keys]
     siblings = {k.rpartition(".")[2]: k for k in keys if k.rpartition(".")[0] == parent}

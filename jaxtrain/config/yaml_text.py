@@ -1,7 +1,7 @@
 """YAML 1.2 in and out, within limits that no real config comes near."""
 
-import codecs
 import io
+import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,13 +22,6 @@ _TAG = "tag:yaml.org,2002:"
 
 _IsText = Callable[[Sequence[Any]], bool]
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 class _Constructor(SafeConstructor):
     """Leaves dates as text: `run_dir: 2025-01-31` is a name."""
@@ -45,7 +38,7 @@ _Constructor.add_constructor(f"{_TAG}timestamp", SafeConstructor.construct_yaml_
 
 
 def read_file(path: Path, is_text: _IsText) -> Any:
-    """The value in a YAML file, which may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark."""
+    """The value in a YAML file, which may be UTF-8, UTF-16 or UTF-32."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -53,9 +46,8 @@ def read_file(path: Path, is_text: _IsText) -> Any:
         raise ConfigError(f"The config {path} cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MB, too large to be a config.")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))  # YAML allows the encodings that JSON does.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path} line {line} is not UTF-8 text. Save it as UTF-8.") from None

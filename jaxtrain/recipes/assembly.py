@@ -121,8 +121,11 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
 def compute_dtype(config: Config) -> Any:
     """The dtype that the loss gets the parameters in; None if they are float32 already."""
     precision = config.train.precision
-    is_half = jax.default_backend() != "cpu" if precision == "auto" else precision[0] == "b"
-    return jnp.bfloat16 if is_half else config.model.frozen_dtype and jnp.float32
+    if precision in ("bfloat16", "bf16") or (
+        precision == "auto" and jax.default_backend() != "cpu"
+    ):
+        return jnp.bfloat16
+    return jnp.float32 if config.model.frozen_dtype else None
 
 
 def _callbacks(config: Config, recipe: Recipe) -> list[Callback]:

@@ -1,6 +1,5 @@
 """Gives a model back: from a run, from a model's folder, or from the Hugging Face hub."""
 
-import functools
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -15,10 +14,10 @@ from jaxtrain.config.sources import read_stored
 from jaxtrain.core.sharding import make_mesh, state_shardings
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.pretrained import hub_weights
-from jaxtrain.models.weights import Weights, fill_state, weights_of
-from jaxtrain.recipes import diffusion_model, lm, pretrained
-from jaxtrain.recipes.recipe import make_recipe
+from jaxtrain.models.weights import fill_state
+from jaxtrain.recipes.building import make_recipe
+from jaxtrain.recipes.recipe import Recipe, require
+from jaxtrain.recipes.registry import source_config
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import INFO, read_info, read_layout, restore_weights
 from jaxtrain.training.run_folder import is_run
@@ -44,15 +43,25 @@ def load(
             stored. Without it, a run of the user's own recipe imports and calls that recipe.
         ema: takes the averaged weights if the run has any, as its evaluation did.
     """
-    mesh = make_mesh(devices=jax.local_devices()[:1])
     if model is None:
-        config = pretrained.source_config(os.fspath(run_dir))
-        folder = find_weights(config.run_dir, checkpoint)
-        state = open_state(config, folder, _model_maker(config), mesh)
-    else:
-        folder = store.find(Path(run_dir).expanduser(), checkpoint)
-        state = _restored(folder, lambda key: _with_arrays(model), mesh)
-    # Off the mesh, so that the arrays can meet any others.
+        config = source_config(os.fspath(run_dir)).with_purpose("load")
+        return open_model(*make_recipe(config), checkpoint, ema=ema)
+    folder = store.find(Path(run_dir).expanduser(), checkpoint)
+    return _off_mesh(_restored(folder, lambda key: _with_arrays(model), _one_device()), ema)
+
+
+def open_model(config: Config, recipe: Recipe, checkpoint: int | str, *, ema: bool = True) -> Any:
+    """As `load`, for the run or model folder that is the config's `run_dir`."""
+    folder = find_weights(config.run_dir, checkpoint)
+    return _off_mesh(open_state(config, recipe, folder, _one_device()), ema)
+
+
+def _one_device() -> Mesh:
+    return make_mesh(devices=jax.local_devices()[:1])
+
+
+def _off_mesh(state: TrainState, ema: bool) -> Any:
+    """The state's model, with arrays that can meet any others."""
     state = jax.tree.map(lambda array: jax.numpy.asarray(jax.device_get(array)), state)
     return state.ema_model if ema else state.model
 
@@ -77,42 +86,36 @@ def find_weights(source: str, checkpoint: int | str) -> Path:
     return Path(source)
 
 
-def open_state(config: Config, folder: Path, init_model: InitModel, mesh: Mesh) -> TrainState:
+def open_state(config: Config, recipe: Recipe, folder: Path, mesh: Mesh) -> TrainState:
     """A state with no optimizer, on `mesh`, from what `find_weights` found."""
     if (folder / INFO).exists():
-        return _restored(folder, init_model, mesh, config.seed)
-    return fill_state(_blank(init_model, mesh), hub_weights.read_folder(folder))
+        return _restored(folder, recipe.init_model, mesh, config.seed)
+    pretrained_fn = require(config, recipe, "pretrained_fn", "open a model's folder")
+    return pretrained_fn(_blank(recipe.init_model, mesh), str(folder))
 
 
-def open_weights(
-    source: str, checkpoint: int | str = "latest", *, ema: bool = False, mesh: Mesh | None = None
-) -> Weights:
-    """A language model's weights. A run's are held on `mesh`, by default over all devices."""
-    folder = pretrained.folder_of(source, weights=True)
-    found = find_weights(str(folder), checkpoint)
-    if not is_run(folder):
-        return hub_weights.read_folder(folder)
-    state = _restored(found, _model_maker(read_stored(folder)), mesh or make_mesh(1, -1))
-    return weights_of(state.ema_model if ema else state.model)
+def run_state(run_dir: Path, mesh: Mesh) -> TrainState:
+    """The latest weights of a run, in the model that its own recipe builds."""
+    config, recipe = make_recipe(read_stored(run_dir).with_purpose("load"))
+    return open_state(config, recipe, store.find(run_dir), mesh)
 
 
-def start_from(trainer: Trainer, config: Config) -> None:
+def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
     """Gives a new run the weights of `model.pretrained`."""
     source = str(config.model.pretrained)
-    if config.recipe != "lm":
+    if recipe.pretrained_fn:
+        trainer.state = recipe.pretrained_fn(trainer.state, source)
+    elif not is_run(Path(source)):
+        raise ConfigError(
+            f"model.pretrained is {source}, but the recipe {config.recipe} needs a run folder."
+        )
+    elif config.model.lora or read_stored(Path(source)).model.lora:
+        theirs = run_state(Path(source), trainer.mesh)
+        state = fill_state(trainer.state, weights_of(theirs.model))
+        trainer.state = state.replace(model_state=theirs.model_state)
+    else:
         return trainer.load_model(source)
-    trainer.state = fill_state(trainer.state, open_weights(source, mesh=trainer.mesh))
     trainer.callbacks.fire("on_load_model")
-
-
-def _model_maker(config: Config) -> InitModel:
-    # The built-in recipes' models need no data, which may be gone by now.
-    if config.recipe == "lm":
-        return functools.partial(lm.build_model, config)
-    if config.recipe == "diffusion":
-        facts = diffusion_model.read_facts(config.run_dir)
-        return functools.partial(diffusion_model.build_model, config, facts)
-    return make_recipe(config).init_model
 
 
 def _restored(folder: Path, init_model: InitModel, mesh: Mesh, seed: int = 0) -> TrainState:

@@ -1,37 +1,40 @@
-"""`Recipe`: what a config turns into, and how the function that makes one is found."""
+"""`Recipe`: what a config turns into. The commands use it without asking which recipe it is."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxtrain.config.schema import Config
-from jaxtrain.config.targets import call_target
 from jaxtrain.core.loss import LossFn
 from jaxtrain.core.model_def import Trainable
+from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.samples import SampleFn
 from jaxtrain.training.evaluation import Metric
 
-_BUILT_IN = {
-    "lm": "jaxtrain.recipes.lm:language_model",
-    "diffusion": "jaxtrain.recipes.diffusion:diffusion",
-}
+Figures = dict[str, Any]
+InspectFn = Callable[[Mapping[str, Figures]], Mapping[str, tuple[Figures, Mapping[str, str]]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """A model, a loss and data. `recipe: module:function` names a function that returns one.
 
+    Every command calls that function, and `config.purpose` tells it whether data is needed.
+
     Attributes:
         init_model: builds the model from a key. It runs under `jit`, to be created sharded.
+            `model.lora` adds adapters to what it returns.
         loss_fn: as for `train_step`.
         tasks, val_tasks: sources of dict rows by name, as for `TaskLoader`.
-        sample_fn: `sample_fn(model, prompts, key)`, for `SampleGenerator` and `generate`.
+        sample_fn: `sample_fn(model, prompts, key)`, for `SampleGenerator` and `generate`. If it
+            has a method `generate(model, request)`, the command calls that with a `Request`.
         prompts: used unless `samples.prompts` is set. By default, validation rows.
-        trainable: as for `TrainState.create`.
+        trainable: as for `TrainState.create`. Under `model.lora`, what trains beside the adapters.
         predict_fn, metrics, perplexity: as for `Trainer`.
         callbacks: added to those of the config.
         loader_options: more arguments of `TaskLoader`, such as `collate_fn` or `pad_to`.
@@ -40,6 +43,14 @@ class Recipe:
         files: texts to keep in the run folder, by file name.
         fingerprints: what a resume must find unchanged, such as hashes of data, by config key.
         summary: lines about the data, shown at the start.
+        reads: the topics of config keys that it reads, or None for all. A key of another topic
+            that is set is named in a warning.
+        pretrained_fn: `pretrained_fn(state, source)` gives `state` with the weights of a run, a
+            model's folder or a hub name. Without it, only a run of the same model can be read.
+        export_fn: `export_fn(model, folder, dtype)` fills an empty folder, and gives a few words
+            on what opens it.
+        inspect_fn: takes the figures that `inspect` has for each task. Gives for each task more
+            figures, and lines of text by label.
     """
 
     init_model: Callable[[jax.Array], Any]
@@ -60,14 +71,45 @@ class Recipe:
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fingerprints: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     summary: Sequence[str] = ()
+    reads: Collection[str] | None = None
+    pretrained_fn: Callable[[TrainState, str], TrainState] | None = None
+    export_fn: Callable[[Any, Path, str], str] | None = None
+    inspect_fn: InspectFn | None = None
 
 
-def make_recipe(config: Config) -> Recipe:
-    """Calls the recipe that the config names."""
-    target = _BUILT_IN.get(config.recipe, config.recipe)
-    recipe = call_target(target, "recipe", config, arguments=config.recipe_args)
-    if not isinstance(recipe, Recipe):
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What `jaxtrain generate` asks of a `sample_fn` that has a `generate` method.
+
+    The method yields samples: texts, images, or iterators over the pieces of a text, which are
+    shown as they come. The sampling options are in the recipe's `config.samples`.
+
+    Attributes:
+        prompt: empty if none was given.
+        count: how many samples each prompt is to get.
+        embeddings: the file of `--embeddings`.
+        to_files: whether the samples will be written to files, and not only printed.
+    """
+
+    prompt: str
+    count: int
+    key: jax.Array
+    embeddings: str | None = None
+    to_files: bool = False
+
+    def require_files(self) -> None:
+        """For samples that cannot be printed."""
+        if not self.to_files:
+            raise ConfigError(
+                "This run's samples are not text. Pass --out DIR to write them to files."
+            )
+
+
+def require(config: Config, recipe: Recipe, field: str, command: str) -> Any:
+    """The recipe's `field`, without which it cannot serve `command`."""
+    if (capability := getattr(recipe, field)) is None:
         raise ConfigError(
-            f"recipe {target} returned a {type(recipe).__name__}, not a jaxtrain.Recipe."
+            f"The recipe {config.recipe} has no {field} to {command} with. To use the model in "
+            "your own code, get it with jaxtrain.load."
         )
-    return recipe
+    return capability

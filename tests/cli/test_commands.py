@@ -13,7 +13,6 @@ import pytest
 
 import jaxtrain
 from jaxtrain.cli import interrupts
-from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 
 TEXT = "".join(f"天下大势，分久必合{n % 7}。The cat sat.\n" for n in range(40))
 TINY = [
@@ -115,7 +114,7 @@ def test_the_stored_config_reproduces_the_run_and_eval_its_last_figures(
 def test_eval_of_a_text_shorter_than_a_row_is_the_loaded_models_loss(command, run, tmp_path):
     (tmp_path / "line.txt").write_text("The cat", encoding="utf-8")
     result = command("eval", run, "--data", tmp_path / "line.txt", "--json")
-    ids = np.array(Tokenizer.from_file(run / "tokenizer.json").encode("The cat"))
+    ids = np.array(jaxtrain.Tokenizer.from_file(run / "tokenizer.json").encode("The cat"))
     logits = jax.jit(lambda model, x: model(x))(jaxtrain.load(run), ids[None, :-1])
     expected = -np.asarray(jax.nn.log_softmax(logits))[0, np.arange(6), ids[1:]].mean()
     results = json.loads(result.out)

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jaxtrain.config.recipe_keys import unused_keys
+from jaxtrain.config.keys import unread_keys
 from jaxtrain.config.sources import read_settings, resolve
 
 
@@ -25,7 +25,7 @@ def test_the_keys_in_its_comments_are_valid_too(command, tmp_path):
     config = resolve(read_settings(str(file)))
     assert config.data.tasks["questions"].fields.prompt == "question"
     assert config.model.lora and config.early_stopping and config.samples.prompts
-    assert not unused_keys(config, "recipe: lm")
+    assert not unread_keys(config, ["language", "tokenizer"])
 
 
 @pytest.mark.parametrize("name", ["mine.yaml", "link.yaml", ".", "mine.yaml/inside.yaml"])

@@ -118,7 +118,7 @@ def test_a_default_model_trained_from_scratch_opens_in_transformers(command, the
         "train={steps: 3, ema_decay: 0.5}",
     ]
     command("--data", tmp_path / "a.txt", f"run_dir={tmp_path / 'run'}", *QUIET, *small)
-    ours = jaxtrain.recipes.pretrained.tokenizer_in(tmp_path / "run").encode(text[:25])
+    ours = jaxtrain.Tokenizer.from_file(tmp_path / "run").encode(text[:25])
     found = {}
     for ema in (False, True):
         command("export", tmp_path / "run", "--out", tmp_path / str(ema), *["--ema"] * ema)

@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxtrain.config import sources, validation, yaml_text
+from jaxtrain.config.keys import all_keys
 from jaxtrain.errors import ConfigError
 from tests.data.damage import damaged
 
@@ -46,8 +47,6 @@ def test_exponents_are_numbers_in_a_file_and_in_an_override(load):
         ("train: {log_every: often}", "train.log_every is 'often'"),
         ("train: {steps: 1, epochs: 1}", "both train.steps and train.epochs"),
         ("model: 3", "model is 3: .*group of keys"),
-        ("recipe: gpt", "module:function"),
-        ("recipe_args: {a: 1}", "lm takes none"),
         ('run_dir: "a\\0"', "run_dir .*NUL"),
         ("callbacks: [{a: 1}]", "callbacks.0 needs a target"),
         ("- 1", "not a config"),
@@ -177,7 +176,7 @@ def test_a_run_from_another_system_keeps_its_paths(load):
     assert load("", under=stored).data.tasks == stored.data.tasks
 
 
-KEYS = [key.replace("NAME", "a") for key in validation.all_keys()]
+KEYS = [key.replace("NAME", "a") for key in all_keys()]
 PIECES = [*"[]{}:,-?|>'\"#\n\t 1", ": ", "&a ", "*a", "<<", "null", "1e999", '"\\UFFFFFFFF"', "~a"]
 PIECES += ["!!set ", "!!binary ", "!!int ", "!!omap ", "!!bool ", "data", "tasks", "train", "path"]
 YAML_LIKE = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
@@ -214,7 +213,7 @@ def test_every_shipped_config_is_valid_and_has_its_own_run_folder(load, file):
 def test_the_reference_lists_every_key_with_its_default(load):
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     rows = dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", page.partition("## Keys")[2], re.M))
-    keys = validation.all_keys()
+    keys = all_keys()
     groups = {key.rpartition(".")[0] for key in keys} - {"early_stopping", "model.lora"}
     assert rows.keys() == set(keys) - groups
     base = "data: {tasks: {NAME: {path: x}}}\nearly_stopping: {}\nmodel: {lora: {}}"

@@ -11,8 +11,9 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.data.text.tasks import TaskSpec, prepare_tasks
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.models.lm.loss import language_model_loss
-from jaxtrain.recipes import lm, lm_text, pretrained
-from jaxtrain.recipes.exact_match import count_exact
+from jaxtrain.recipes.lm.exact_match import count_exact
+from jaxtrain.recipes.lm.samples import encode_prompt
+from jaxtrain.recipes.tokenizers import tokenizer_in
 
 MULTITASK = Path(__file__).parents[2] / "configs/multitask.yaml"
 # A tab sorts first, so the character tokenizer gives it the id 0.
@@ -87,12 +88,12 @@ def test_a_resume_before_the_weights_change_is_bit_identical(
 
 
 def test_a_model_overfitted_on_four_pairs_answers_with_id_0_and_then_stops(command, run):
-    assert pretrained.tokenizer_in(run).encode("\t") == [0]
+    assert tokenizer_in(run).encode("\t") == [0]
     assert command("generate", run, "--prompt", "a").out == "a\nx\ty\n"
 
 
 def test_exact_match_wants_the_whole_answer_and_nothing_more(run):
-    model, tokenizer = jaxtrain.load(run), pretrained.tokenizer_in(run)
+    model, tokenizer = jaxtrain.load(run), tokenizer_in(run)
     for answer, hits in {"xzx": 20, "xzx ": 20, "xz": 0, "xzxx": 0, "z": 0}.items():
         questions = [(tokenizer.encode("ba\n"), tokenizer.encode(answer))] * 20
         assert count_exact(model, tokenizer, questions) == hits, answer
@@ -118,7 +119,7 @@ def test_eval_reads_a_tasks_own_file_as_that_task_and_warns_of_others(command, c
 
 
 def test_a_records_loss_is_the_same_packed_and_alone(config, run):
-    model, tokenizer = jaxtrain.load(run), pretrained.tokenizer_in(run)
+    model, tokenizer = jaxtrain.load(run), tokenizer_in(run)
     # Wrong answers, whose loss is far from 0 and moves with any change of context.
     keys = {"path": str(config.parent / "val.json"), "fields": {"prompt": "a", "completion": "q"}}
     specs = [TaskSpec(str(pack), pack=pack, **keys) for pack in (True, False)]
@@ -139,9 +140,9 @@ def test_a_prompt_to_generate_from_has_the_tokens_that_were_trained_on(tmp_path,
     for record in [{"prompt": prompt, "completion": "hi"}, {"messages": turns}][: 1 + bool(prompt)]:
         (tmp_path / "a.json").write_text(json.dumps(record))
         data = {"tasks": {"a": {"path": str(tmp_path / "a.json")}}, "batch_size": 1}
-        recipe = lm.language_model(resolve({"data": data, "tokenizer": {"kind": "byte"}}))
+        recipe = jaxtrain.lm_recipe(resolve({"data": data, "tokenizer": {"kind": "byte"}}))
         row = recipe.tasks["a"][0]
-        ids = lm_text.encode_prompt(byte_tokenizer(), prompt, recipe.config.samples.format)
+        ids = encode_prompt(byte_tokenizer(), prompt, recipe.config.samples.format)
         assert ids == row["inputs"][: row["mask"].argmax() + 1].tolist()
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +11,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import digest
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
-from jaxtrain.errors import ConfigError
-from jaxtrain.recipes.pretrained import tokenizer_in
+from jaxtrain.recipes.tokenizers import choose_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -52,18 +50,14 @@ class TokenizedRows:
         return {"image": rows["image"], **caption_context(self.tokenizer, captions, self.length)}
 
 
-def caption_tokenizer(config: Config, captions: Sequence[str], earlier: Path | None) -> Tokenizer:
-    """That of the `earlier` run, whose weights need it; else the config's, or a new one."""
-    settings, corpora = config.tokenizer, [[_CaptionText(captions)]]
-    if earlier and (own := tokenizer_in(earlier)):
-        # A run keeps its own copy, so the named file need not outlive the first start.
-        path = settings.path
-        if path and Path(path).exists() and Tokenizer.from_file(path).to_json() != own.to_json():
-            raise ConfigError(f"tokenizer.path is not the tokenizer of {earlier}. Leave it out.")
-        return own
-    if settings.path:
-        return Tokenizer.from_file(settings.path)
-    return train_tokenizer(settings.kind, corpora, settings.vocab_size)
+def caption_tokenizer(config: Config, captions: Sequence[str]) -> Tokenizer:
+    """The one that the run's weights need, or else the config's, or a new one."""
+    kind, vocab_size = config.tokenizer.kind, config.tokenizer.vocab_size
+    tokenizer = choose_tokenizer(
+        config, lambda: train_tokenizer(kind, [[_CaptionText(captions)]], vocab_size)
+    )
+    assert tokenizer is not None
+    return tokenizer
 
 
 def caption_length(tokenizer: Tokenizer, captions: Sequence[str], given: int | None) -> int:

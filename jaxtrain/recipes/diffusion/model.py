@@ -16,12 +16,12 @@ from jaxtrain.models.diffusion.schedules import SCHEDULES
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.transformer_config import TransformerConfig
 
-FACTS_FILE = "diffusion.json"
+SIZES_FILE = "diffusion.json"
 _TEXT_ONLY = {"vocab_size", "max_len", "positions", "tie_embeddings", "rope_theta", "rope_scaling"}
 
 
 @dataclasses.dataclass(frozen=True)
-class DataFacts:
+class DataSizes:
     """All that sampling needs to know of the data, which may be gone by then.
 
     Attributes:
@@ -54,49 +54,49 @@ class DataFacts:
         return f"latents of {size} with embeddings of width {self.text_width}"
 
     def to_json(self) -> str:
-        """The content of `FACTS_FILE`."""
+        """The content of `SIZES_FILE`."""
         return json.dumps(dataclasses.asdict(self), indent=2)
 
 
-def read_facts(run_dir: str | Path) -> DataFacts:
+def read_sizes(run_dir: str | Path) -> DataSizes:
     """What a run has stored."""
-    file = Path(run_dir, FACTS_FILE)
+    file = Path(run_dir, SIZES_FILE)
     try:
         stored = json.loads(file.read_bytes())
-        return DataFacts(**stored | {key: tuple(stored[key]) for key in ("shape", "prompts")})
+        return DataSizes(**stored | {key: tuple(stored[key]) for key in ("shape", "prompts")})
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(
             f"{file} cannot be read ({error}). Restore it from a copy of the run."
         ) from None
 
 
-def block_shape(config: Config, facts: DataFacts) -> TransformerConfig:
+def block_shape(config: Config, sizes: DataSizes) -> TransformerConfig:
     """The blocks' sizes, for a config whose sizes have been worked out."""
     names = {field.name for field in dataclasses.fields(TransformerConfig)} - _TEXT_ONLY
-    sizes = config.model.model_dump(include=names)
-    return TransformerConfig(facts.vocab_size, facts.text_length, **sizes)
+    keys = config.model.model_dump(include=names)
+    return TransformerConfig(sizes.vocab_size, sizes.text_length, **keys)
 
 
 def build_model(
     config: Config,
-    facts: DataFacts,
+    sizes: DataSizes,
     key: jax.Array,
     *,
     unconditional: Mapping[str, Any] | None = None,
 ) -> DiffusionTransformer:
     """A new model. Without an `unconditional` context, guidance contrasts with no text at all."""
-    empty: dict[str, Any] = {"text_mask": np.zeros(facts.text_length, bool)}
-    if facts.text_width is None:
-        empty["text_tokens"] = np.zeros(facts.text_length, np.int32)
+    empty: dict[str, Any] = {"text_mask": np.zeros(sizes.text_length, bool)}
+    if sizes.text_width is None:
+        empty["text_tokens"] = np.zeros(sizes.text_length, np.int32)
     else:
-        empty["text_embeddings"] = np.zeros((facts.text_length, facts.text_width), np.float32)
+        empty["text_embeddings"] = np.zeros((sizes.text_length, sizes.text_width), np.float32)
     return DiffusionTransformer(
-        block_shape(config, facts),
+        block_shape(config, sizes),
         key,
-        shape=facts.shape,
+        shape=sizes.shape,
         patch_size=config.model.patch_size or 1,
         unconditional=unconditional or empty,
-        text_width=facts.text_width,
+        text_width=sizes.text_width,
         text_layers=config.model.text_layers,
     )
 

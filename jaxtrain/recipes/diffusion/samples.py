@@ -17,9 +17,9 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.diffusion.objective import guided_sample
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
-from jaxtrain.recipes.captions import caption_context, caption_length
-from jaxtrain.recipes.diffusion_model import DataFacts, context_of, objective, read_facts
-from jaxtrain.recipes.pretrained import tokenizer_in
+from jaxtrain.recipes.diffusion.captions import caption_context, caption_length
+from jaxtrain.recipes.diffusion.model import DataSizes, context_of, objective
+from jaxtrain.recipes.recipe import Request
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample
 
 logger = logging.getLogger(__name__)
@@ -35,24 +35,28 @@ class Sampler:
     """The `sample_fn` of a diffusion run. A sample's noise depends on the key and its number."""
 
     config: Config
-    facts: DataFacts
+    sizes: DataSizes
     tokenizer: Tokenizer | None
 
-    @classmethod
-    def of_run(cls, config: Config) -> "Sampler":
-        """From the run folder alone."""
-        return cls(config, read_facts(config.run_dir), tokenizer_in(config.run_dir))
+    def generate(self, model: DiffusionTransformer, request: Request) -> list[CaptionedSample]:
+        """For the command."""
+        request.require_files()
+        prompts = self._prompts(request.prompt, request.embeddings)
+        self.check()
+        repeated = [prompt for prompt in prompts for _ in range(request.count)]
+        samples = self(model, repeated, request.key)
+        if self.sizes.is_latent and not self.config.samples.decoder:
+            logger.info("The samples are latents. For PNGs too, pass --decoder module:function.")
+        return samples
 
-    def prompts(self, text: str, embeddings: str | None) -> Sequence[Prompt]:
+    def _prompts(self, text: str, embeddings: str | None) -> Sequence[Prompt]:
         """`text`, or the rows of the file `embeddings`, or else the prompts of the training."""
         if embeddings is None:
-            stored = self.config.samples.prompts or list(dict.fromkeys(self.facts.prompts))
+            stored = self.config.samples.prompts or list(dict.fromkeys(self.sizes.prompts))
             if not text and not stored:
                 raise ConfigError("Pass --embeddings FILE, or --prompt TEXT with an --encoder.")
             return [text] if text else stored
-        if not self.facts.is_latent:
-            raise ConfigError("This run has its own text encoder. Pass --prompt, not --embeddings.")
-        found = read_embeddings(embeddings, (self.facts.text_length, self.facts.text_width or 0))
+        found = read_embeddings(embeddings, (self.sizes.text_length, self.sizes.text_width or 0))
         return [
             {"text_embeddings": vectors, "text_mask": mask, "row": row}
             for row, (vectors, mask) in enumerate(zip(*found, strict=True))
@@ -65,7 +69,7 @@ class Sampler:
                 "With diffusion.caption_dropout 0 the model never learns what guidance contrasts "
                 "with. Raise it, or set samples.guidance_scale to 1."
             )
-        if self.facts.is_latent and self.config.samples.decoder:
+        if self.sizes.is_latent and self.config.samples.decoder:
             import_target(self.config.samples.decoder, "samples.decoder")
         if prompts:
             self._context(prompts)
@@ -86,7 +90,7 @@ class Sampler:
                 numbers,
                 steps=settings.steps,
                 guidance_scale=settings.guidance_scale,
-                clip=None if self.facts.is_latent else 1.0,
+                clip=None if self.sizes.is_latent else 1.0,
                 **objective(self.config),
             )
             if not x.is_fully_addressable:
@@ -99,24 +103,24 @@ class Sampler:
         return samples
 
     def _context(self, prompts: Sequence[Any]) -> dict[str, np.ndarray]:
-        facts = self.facts
-        if not facts.is_latent:
+        sizes = self.sizes
+        if not sizes.is_latent:
             if self.tokenizer is None:
                 raise ConfigError(f"{self.config.run_dir} has lost its tokenizer.json. Restore it.")
-            caption_length(self.tokenizer, list(dict.fromkeys(prompts)), facts.text_length)
-            return caption_context(self.tokenizer, prompts, facts.text_length)
+            caption_length(self.tokenizer, list(dict.fromkeys(prompts)), sizes.text_length)
+            return caption_context(self.tokenizer, prompts, sizes.text_length)
         if isinstance(prompts[0], str):
             embeddings, mask = self._encoded(prompts)
         else:
             embeddings = np.stack([row["text_embeddings"] for row in prompts])
             mask = np.stack([row["text_mask"] for row in prompts])
-        if embeddings.shape[2] != facts.text_width:
+        if embeddings.shape[2] != sizes.text_width:
             raise DataError(
                 f"The prompts' embeddings have width {embeddings.shape[2]}, but the model takes "
-                f"{facts.text_width}. Use the text encoder that made the training data."
+                f"{sizes.text_width}. Use the text encoder that made the training data."
             )
-        if mask[:, facts.text_length :].any():
-            logger.warning("Embeddings are cut to the model's length of %d.", facts.text_length)
+        if mask[:, sizes.text_length :].any():
+            logger.warning("Embeddings are cut to the model's length of %d.", sizes.text_length)
         return {"text_embeddings": embeddings, "text_mask": mask.astype(bool)}
 
     def _encoded(self, prompts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -144,10 +148,10 @@ class Sampler:
         return embeddings, mask
 
     def _finished(self, captions: list[str], x: np.ndarray) -> list[CaptionedSample]:
-        if not self.facts.is_latent:
+        if not self.sizes.is_latent:
             return list(map(CaptionedSample, captions, _pixels(x)))
-        latents = x / self.facts.latent_scale
-        latents = np.moveaxis(latents, -1, 1) if self.facts.channels_first else latents
+        latents = x / self.sizes.latent_scale
+        latents = np.moveaxis(latents, -1, 1) if self.sizes.channels_first else latents
         images: Any = [None] * len(x)
         if target := self.config.samples.decoder:
             # A copy, because the user's function may change it in place.

@@ -1,6 +1,7 @@
 """Text in and text out of a language model."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.config.schema import Samples
+from jaxtrain.config.schema import Config, Samples
 from jaxtrain.data.text.record_rows import RecordRows
 from jaxtrain.data.text.record_text import Format, render_prompt
 from jaxtrain.data.text.record_tokens import encode_pieces
@@ -17,7 +18,7 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.generate import generate
 from jaxtrain.models.lm.transformer import Transformer
-from jaxtrain.training.callbacks.samples import SampleFn
+from jaxtrain.recipes.recipe import Request
 
 _PROMPT_TOKENS = 16
 
@@ -73,10 +74,16 @@ def stream_text(
     return itertools.chain(["\n"] if is_apart else [], text)
 
 
-def sampler(tokenizer: Tokenizer, options: Samples) -> SampleFn:
-    """A `sample_fn` that gives each prompt, text or ids, followed by its continuation."""
+@dataclasses.dataclass(frozen=True)
+class TextSampler:
+    """The `sample_fn` of a language model. A sample is its prompt and what the model adds."""
 
-    def sample(model: Transformer, prompts: Sequence[Any], key: jax.Array) -> list[str]:
+    config: Config
+    tokenizer: Tokenizer | None
+
+    def __call__(self, model: Transformer, prompts: Sequence[Any], key: jax.Array) -> list[str]:
+        """Each prompt is a text or a list of ids."""
+        tokenizer, options = self._tokenizer(), self.config.samples
         ids = [
             encode_prompt(tokenizer, p, options.format) if isinstance(p, str) else p
             for p in prompts
@@ -87,7 +94,20 @@ def sampler(tokenizer: Tokenizer, options: Samples) -> SampleFn:
             for prompt, row in zip(ids, new.reshape(-1, len(ids)).T, strict=True)
         ]
 
-    return sample
+    def generate(self, model: Transformer, request: Request) -> Iterator[Iterator[str]]:
+        """For the command: each sample comes in pieces, as the model writes it."""
+        for number in range(request.count):
+            key = jax.random.fold_in(request.key, number)
+            text = stream_text(model, self._tokenizer(), request.prompt, key, self.config.samples)
+            yield itertools.chain([request.prompt], text)
+
+    def _tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ConfigError(
+                f"{self.config.run_dir} has no tokenizer. Copy the tokenizer.json that made its "
+                "training tokens into that folder."
+            )
+        return self.tokenizer
 
 
 def default_prompts(prepared: PreparedTasks, count: int) -> list[list[int]]:

@@ -1,0 +1,95 @@
+"""Calls the recipe that a config names, and applies what the config asks of every recipe."""
+
+import contextlib
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxtrain.config.keys import unread_keys
+from jaxtrain.config.schema import Config
+from jaxtrain.config.targets import call_target
+from jaxtrain.core.model_def import Trainable
+from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.models.lora import ADAPTERS, add_lora
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.registry import target_of
+from jaxtrain.training.checkpoints import store
+from jaxtrain.training.checkpoints.checkpoint import read_layout
+from jaxtrain.training.run_folder import saved_steps
+
+logger = logging.getLogger(__name__)
+
+
+def make_recipe(config: Config) -> tuple[Config, Recipe]:
+    """The config as the recipe has worked it out, and the recipe, with any adapters."""
+    target = target_of(config)
+    recipe = call_target(target, "recipe", config, arguments=config.recipe_args)
+    if not isinstance(recipe, Recipe):
+        raise ConfigError(
+            f"recipe {target} returned a {type(recipe).__name__}, not a jaxtrain.Recipe."
+        )
+    config = recipe.config or config
+    return config, with_adapters(config, recipe)
+
+
+def warn_of_unread_keys(config: Config, recipe: Recipe) -> None:
+    """Names the keys that are set although the recipe does not read them."""
+    for topic, keys in unread_keys(config, recipe.reads).items():
+        logger.warning(
+            "With recipe %s and this data, the %s keys have no effect: %s",
+            *(config.recipe, topic, ", ".join(keys)),
+        )
+
+
+def with_adapters(config: Config, recipe: Recipe) -> Recipe:
+    """`recipe` under `model.lora`. One whose model has adapters already has seen to that key."""
+    lora = config.model.lora
+    if lora is None or _has_adapters(recipe):
+        return recipe
+    if _was_trained_without_adapters(Path(config.run_dir)):
+        # Format 1 recorded the key for a user's recipe, and trained every weight all the same.
+        logger.warning("%s was trained without adapters, so model.lora is unused.", config.run_dir)
+        return recipe
+
+    def init_model(key: jax.Array) -> Any:
+        model = recipe.init_model(key)
+        return add_lora(model, jax.random.fold_in(key, 2**31), **lora.model_dump())
+
+    return dataclasses.replace(recipe, init_model=init_model, trainable=_or_adapters(recipe))
+
+
+def _has_adapters(recipe: Recipe) -> bool:
+    found = []
+
+    def build() -> None:
+        model = recipe.init_model(jax.random.key(0))
+        found.extend(node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.LoRAParam))
+
+    jax.eval_shape(build)
+    return bool(found)
+
+
+def _was_trained_without_adapters(run_dir: Path) -> bool:
+    for step in saved_steps(run_dir):
+        folder = store.path_of(run_dir, step)
+        with contextlib.suppress(OSError, ValueError, KeyError, CheckpointError):  # Damaged.
+            return not any(name.endswith("/lora_a") for name in read_layout(folder))
+    return False
+
+
+def _or_adapters(recipe: Recipe) -> Trainable:
+    own = recipe.trainable
+    if own is None or own is nnx.LoRAParam:
+        return ADAPTERS
+    if isinstance(own, type):
+        raise ConfigError(
+            f"model.lora cannot join the recipe's trainable={own.__name__}. Name what trains "
+            "beside the adapters with patterns, such as ['head']."
+        )
+    if callable(own):
+        return lambda path: path.rpartition("/")[2] in ("lora_a", "lora_b") or own(path)
+    return [*ADAPTERS, *([own] if isinstance(own, str) else own)]

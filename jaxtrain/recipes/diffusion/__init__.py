@@ -1,0 +1,1 @@
+"""The `diffusion` recipe: a transformer that learns to make images or latents from text."""

@@ -1,0 +1,199 @@
+"""The `lm` recipe: from a config to a transformer, its loss and its rows of tokens."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jaxtrain.config.marks import Topic
+from jaxtrain.config.schema import Config
+from jaxtrain.core.loss import Loss
+from jaxtrain.core.sharding import make_mesh
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.text.tasks import (
+    PreparedTasks,
+    TaskSpec,
+    make_tokenizer,
+    prepare_tasks,
+    whole_task,
+)
+from jaxtrain.data.text.token_rows import TokenRows
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.errors import ConfigError, did_you_mean
+from jaxtrain.models.lm.loss import language_model_loss
+from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.pretrained import hub_weights
+from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.models.weights import fill_state, weights_of
+from jaxtrain.recipes import builtin_data
+from jaxtrain.recipes.lm import report, samples
+from jaxtrain.recipes.lm.exact_match import exact_match_callbacks
+from jaxtrain.recipes.lm.export import export_model
+from jaxtrain.recipes.lm.settings import configure
+from jaxtrain.recipes.loading import run_state
+from jaxtrain.recipes.origins import folder_of
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.sizes import mlp_width
+from jaxtrain.recipes.tokenizers import choose_tokenizer, tokenizer_in
+from jaxtrain.training.run_folder import is_run
+
+
+def lm_recipe(config: Config) -> Recipe:
+    """The built-in language model, as `recipe: lm` makes it.
+
+    Its batches have `inputs`, `targets` and `mask`, each `[rows, length]`, and `segment_ids` and
+    `positions` if rows are packed. When `config.purpose` is `load`, it has no tasks.
+
+    Example:
+        >>> def make(config):  # recipe: mine:make
+        ...     return dataclasses.replace(jaxtrain.lm_recipe(config), loss_fn=my_loss)
+    """
+    config = configure(config)
+    if config.purpose == "train":
+        return _for_training(config)
+    tokenizer = tokenizer_in(config.run_dir)
+    recipe = _without_data(config, tokenizer)
+    if config.purpose == "load":
+        return recipe
+    shape = _model_shape(config)
+    seq_len = config.data.seq_len or shape.max_len
+    tasks = {
+        spec.name: whole_task(spec, tokenizer, seq_len=seq_len, vocab_size=shape.vocab_size)
+        for spec in task_specs(config)
+    }
+    callbacks = exact_match_callbacks(tasks, tokenizer, config.train.exact_match)
+    return dataclasses.replace(recipe, tasks=tasks, val_tasks=tasks, callbacks=callbacks)
+
+
+def _without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
+    """All that needs no data, for a config whose sizes have been worked out."""
+    return Recipe(
+        functools.partial(Transformer, _model_shape(config)),
+        _loss,
+        tasks={},
+        sample_fn=samples.TextSampler(config, tokenizer),
+        perplexity=True,
+        row_tokens=config.data.seq_len,
+        config=config,
+        files=tokenizer.files() if tokenizer else {},
+        reads=(Topic.LANGUAGE, Topic.TOKENIZER),
+        pretrained_fn=_with_pretrained,
+        export_fn=functools.partial(export_model, config, tokenizer),
+    )
+
+
+def _for_training(config: Config) -> Recipe:
+    """Prepares the tasks' tokens, and sizes the model to them."""
+    data, specs = config.data, task_specs(config)
+    split: dict[str, Any] = {"val_fraction": data.val_fraction, "seed": config.seed}
+    kind, vocab_size = config.tokenizer.kind, config.tokenizer.vocab_size
+    tokenizer = choose_tokenizer(
+        config, lambda: make_tokenizer(specs, kind=kind, vocab_size=vocab_size, **split)
+    )
+    prepared = prepare_tasks(specs, tokenizer, seq_len=data.seq_len, **split)
+    _require_one_batch(config, prepared)
+    recipe = _without_data(_worked_out(config, prepared), tokenizer)
+
+    fingerprints = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
+    for name, info in prepared.info.items():
+        fingerprints[f"data.tasks.{name}.path"] = info.fingerprint
+        fingerprints[f"data.tasks.{name}.val_path"] = info.val_fingerprint
+    tasks = {name: _strided(rows, data.stride) for name, rows in prepared.train.items()}
+    has_samples = tokenizer is not None and config.samples.every
+    return dataclasses.replace(
+        recipe,
+        tasks=tasks,
+        val_tasks=prepared.val or None,
+        sample_fn=recipe.sample_fn if tokenizer else None,
+        prompts=samples.default_prompts(prepared, config.samples.count) if has_samples else None,
+        callbacks=exact_match_callbacks(prepared.val, tokenizer, config.train.exact_match),
+        loader_options={"weights": _weights(config, prepared)},
+        fingerprints=fingerprints,
+        summary=[report.summary(name, info) for name, info in prepared.info.items()],
+        inspect_fn=functools.partial(report.inspect_tasks, tasks, prepared.info, tokenizer),
+    )
+
+
+def task_specs(config: Config) -> list[TaskSpec]:
+    """The config's tasks, as the data readers take them."""
+    specs = []
+    for name, task in config.data.tasks.items():
+        keys = task.model_dump(include={field.name for field in dataclasses.fields(TaskSpec)})
+        keys |= {key: builtin_data.locate(keys[key]) for key in ("path", "val_path")}
+        specs.append(TaskSpec(name, pack=config.data.pack, **keys))
+    return specs
+
+
+def _model_shape(config: Config) -> TransformerConfig:
+    """The transformer of a config whose sizes have been worked out."""
+    names = {field.name for field in dataclasses.fields(TransformerConfig)}
+    return TransformerConfig(**config.model.model_dump(include=names))
+
+
+def _with_pretrained(state: TrainState, source: str) -> TrainState:
+    folder = folder_of(source, weights=True)
+    if is_run(folder):
+        return fill_state(state, weights_of(run_state(folder, make_mesh(1, -1)).model))
+    return fill_state(state, hub_weights.read_folder(folder))
+
+
+def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = True) -> Loss:
+    # Accuracy takes another pass over the logits, which training is spared.
+    return language_model_loss(model, batch, key, accuracy=not train)
+
+
+def _weights(config: Config, prepared: PreparedTasks) -> dict[str, Any]:
+    """By the tasks' final names. Each task of a `task_field` has its own, or else its file's."""
+    weights: dict[str, Any] = {}
+    for source, task in config.data.tasks.items():
+        names = [name for name, info in prepared.info.items() if info.source == source]
+        if unknown := [name for name in task.task_weights if name not in names]:
+            raise ConfigError(
+                f"data.tasks.{source}.task_weights has {unknown[0]!r}, but the tasks there are: "
+                f"{', '.join(names):.200}.{did_you_mean(unknown[0], names)}"
+            )
+        weights |= {name: task.task_weights.get(name, task.weight) for name in names}
+    return weights
+
+
+def _require_one_batch(config: Config, prepared: PreparedTasks) -> None:
+    """The loader would refuse too, but cannot say why so many records are so few rows."""
+    data, rows = config.data, sum(map(len, prepared.train.values()))
+    records = sum(info.records.records for info in prepared.info.values() if info.records)
+    if data.pack and data.drop_last and rows < data.batch_size and records > rows:
+        raise ConfigError(
+            f"The {records} training records pack into {rows} row(s), fewer than one batch of "
+            f"{data.batch_size}. Set data.pack=false, or lower data.seq_len or data.batch_size."
+        )
+
+
+def _strided(rows: Any, stride: int | None) -> Any:
+    """Overlapping training windows, for a task that is one running sequence."""
+    if stride is None or not isinstance(rows, TokenRows) or rows.spans:
+        return rows
+    if stride > rows.seq_len:
+        raise ConfigError(
+            f"data.stride is {stride}, which would skip text. Use {rows.seq_len} or less."
+        )
+    return dataclasses.replace(rows, stride=stride)
+
+
+def _worked_out(config: Config, prepared: PreparedTasks) -> Config:
+    """`config` with the values that the data decides."""
+    model = config.model
+    for key, least, what in (
+        ("vocab_size", prepared.vocab_size, "the data's vocabulary has"),
+        ("max_len", prepared.seq_len, "a row (data.seq_len) has"),
+    ):
+        if (given := getattr(model, key)) is not None and given < least:
+            raise ConfigError(f"model.{key} is {given}, but {what} {least} tokens. Raise it.")
+    return config.changed(
+        data={"seq_len": prepared.seq_len},
+        model={
+            "vocab_size": model.vocab_size or prepared.vocab_size,
+            "max_len": model.max_len or prepared.seq_len,
+            "d_ff": mlp_width(config),
+        },
+        samples={"format": config.samples.format or samples.trained_format(prepared)},
+    )

@@ -1,0 +1,74 @@
+"""Where a run's weights and data come from: itself, `model.pretrained`, its tasks. No JAX."""
+
+import glob
+import os
+from pathlib import Path
+
+from jaxtrain.config.keys import has_mark
+from jaxtrain.config.marks import Mark
+from jaxtrain.config.paths import BUILTIN
+from jaxtrain.config.schema import Config
+from jaxtrain.config.sources import read_stored
+from jaxtrain.data.files.paths import find_files
+from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models.pretrained import hub
+from jaxtrain.training.run_folder import is_run, saved_steps
+
+
+def is_resume(run_dir: str) -> bool:
+    """Whether the folder holds a run with a checkpoint."""
+    return is_run(Path(run_dir)) and bool(saved_steps(Path(run_dir)))
+
+
+def has_own_weights(config: Config) -> bool:
+    """Whether the weights come from `run_dir`, so that `model.pretrained` may be gone."""
+    return config.purpose != "train" or is_resume(config.run_dir)
+
+
+def folder_of(name: str, *, weights: bool) -> Path:
+    """The run folder or model folder that `name` stands for, downloaded if need be."""
+    folder = Path(name).expanduser()
+    return folder if is_run(folder) else hub.locate(name, weights=weights)
+
+
+def pretrained_folder(config: Config) -> Path | None:
+    """Where a new run's `model.pretrained` is. Its weights may not have been downloaded yet."""
+    if config.model.pretrained is None or has_own_weights(config):
+        return None
+    try:
+        return folder_of(config.model.pretrained, weights=False)
+    except ConfigError as error:
+        raise ConfigError(f"model.pretrained: {error}") from None
+
+
+def run_keys(folder: Path) -> dict[str, dict]:
+    """The config keys that a run brings to another that starts from it."""
+    try:
+        stored = read_stored(folder)
+    except ConfigError as error:
+        raise ConfigError(f"model.pretrained: {error}") from None
+    model = {k: v for k, v in stored.model if not has_mark(("model", k), Mark.NOT_INHERITED)}
+    return {"model": model, "data": {"seq_len": stored.data.seq_len}}
+
+
+def inherit_from_run(config: Config) -> Config:
+    """`config` with the keys of its `model.pretrained` as defaults, if that is a run."""
+    folder = pretrained_folder(config)
+    return config.with_defaults(**run_keys(folder)) if folder and is_run(folder) else config
+
+
+def check_tasks(config: Config) -> None:
+    """Refuses a config that has no data, or names a file that is not there."""
+    if config.purpose == "load":
+        return
+    if not config.data.tasks:
+        raise ConfigError("There is no data. Pass --data PATH, or set data.tasks in the config.")
+    for name, task in config.data.tasks.items():
+        for given in (task.path, task.val_path or []):
+            for path in [given] if isinstance(given, str) else given:
+                if path.startswith(BUILTIN) or glob.has_magic(path) or os.path.exists(path):
+                    continue
+                try:
+                    find_files(path)  # For its wording of what is wrong.
+                except DataError as error:
+                    raise DataError(f"tasks.{name}: {error}") from None

@@ -1,0 +1,97 @@
+"""Evaluates a stored model, for `jaxtrain eval`."""
+
+import logging
+import math
+from pathlib import Path
+
+import jax
+
+from jaxtrain.config.schema import Config, Task
+from jaxtrain.config.sources import task_name
+from jaxtrain.core.sharding import make_mesh
+from jaxtrain.errors import ConfigError
+from jaxtrain.recipes import assembly
+from jaxtrain.recipes.building import make_recipe
+from jaxtrain.recipes.loading import find_weights, open_state
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.training.checkpoints.checkpoint import read_info
+from jaxtrain.training.run_folder import is_run
+from jaxtrain.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(
+    config: Config, checkpoint: int | str, data: str | None, task: str | None
+) -> dict[str, float]:
+    """The `val/` figures on the run's held-out part, or on all of `data`, read as `task` is."""
+    folder = find_weights(config.run_dir, checkpoint)
+    if data is not None:
+        config = _with_only(config, data, task).with_purpose("eval")
+    elif not is_run(Path(config.run_dir)):
+        raise ConfigError(
+            f"{config.run_dir} is no run, so it has no validation data. Pass --data PATH."
+        )
+    config, recipe = make_recipe(config)
+    if not recipe.val_tasks:
+        raise ConfigError(f"{config.run_dir} has no validation data. Pass --data PATH.")
+    if data is None:
+        _check_same_data(recipe, folder)
+
+    # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
+    count = math.gcd(jax.device_count(), config.data.batch_size)
+    if jax.process_count() > 1:
+        count = jax.device_count()
+    mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
+    loader = assembly.val_loader(config, recipe, recipe.val_tasks)
+    return Trainer(
+        open_state(config, recipe, folder, mesh),
+        recipe.loss_fn,
+        loader,
+        loader,
+        recipe.callbacks,
+        compute_dtype=assembly.compute_dtype(config),
+        predict_fn=recipe.predict_fn,
+        metrics=recipe.metrics,
+        perplexity=recipe.perplexity,
+    ).evaluate()
+
+
+def _check_same_data(recipe: Recipe, checkpoint: Path) -> None:
+    stored = read_info(checkpoint)["callbacks"].get("RunRecord", {})
+    if changed := [key for key, old in stored.items() if recipe.fingerprints.get(key, old) != old]:
+        raise ConfigError(
+            f"The content of {', '.join(changed)} has changed since the run, so its held-out "
+            "part is no longer the same. Pass --data PATH to evaluate on a whole file."
+        )
+
+
+def _with_only(config: Config, path: str, name: str | None) -> Config:
+    """The config with `path` as its one task, read as the run's task `name`.
+
+    Without a name, that is the run's only task, or the one that has this file.
+    """
+    known = config.data.tasks
+    if name is not None and name not in known:
+        raise ConfigError(f"--task is {name!r}, but the run's tasks are: {', '.join(known)}.")
+    tasks = [task for key, task in known.items() if name in (None, key)]
+    if len(tasks) > 1:
+        tasks = [task for task in tasks if _has_file(task, path)]
+    with_fields = [key for key, task in known.items() if task.fields]
+    if len(tasks) != 1 and with_fields:
+        logger.warning(
+            "%s is read without any task's fields. To read it as %s is read, pass --task %s.",
+            path,
+            " or ".join(with_fields),
+            with_fields[0],
+        )
+    like = tasks[0] if len(tasks) == 1 else Task(path=task_name(path))
+    task = like.model_copy(update={"path": path, "val_path": path, "encoding": "auto"})
+    return config.changed(data={"tasks": {task_name(path): task}})
+
+
+def _has_file(task: Task, path: str) -> bool:
+    lists = ([given] if isinstance(given, str) else given for given in (task.path, task.val_path))
+    return any(
+        Path(own).resolve() == Path(path).resolve() for paths in lists for own in paths or ()
+    )

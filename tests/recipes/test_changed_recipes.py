@@ -1,0 +1,145 @@
+"""A built-in recipe with a part replaced keeps all the rest, and LoRA serves any recipe."""
+
+import dataclasses
+import json
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxtrain
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+ROOT = Path(__file__).parents[2]
+PINNED = json.loads((ROOT / "tests/fixtures/pinned.json").read_text())["curves"]
+RUN = Path("run")
+
+
+@pytest.fixture(autouse=True)
+def mine(tmp_path, monkeypatch):
+    """The module `mine`, in a folder with a tiny pretrained model and some data."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/curves", tmp_path / "copy"))
+    monkeypatch.setitem(sys.modules, "mine", types.ModuleType("mine"))
+    return sys.modules["mine"]
+
+
+def figure(command, *arguments):
+    return json.loads(command("eval", *arguments, "--json").out)["val/loss"]
+
+
+def test_the_z_loss_example_keeps_pretrained_weights_lora_and_every_command(command, logged):
+    keys = ["recipe=examples.z_loss:make", "recipe_args.weight=0.01", "train.steps=2"]
+    samples = "samples={every: 2, count: 1, max_new_tokens: 2}"
+    assert "frozen" in command(*PINNED["lora"]["arguments"], *keys, samples).err
+    # A nearly untrained model has log Z close to its loss.
+    plain = PINNED["lora"]["losses"]["train/loss"]["1"]
+    assert logged(RUN, "train/loss")[1] == pytest.approx(plain + 0.01 * np.log(257) ** 2, abs=0.02)
+    assert list(RUN.glob("samples/*.txt"))
+    assert figure(command, RUN) == pytest.approx(logged(RUN, "val/loss")[2], rel=1e-4)
+    assert "[[" in command("inspect", "run_dir=run").out
+
+    shutil.rmtree("base")
+    Path("chats.jsonl").unlink()
+    assert "llama" in command("export", RUN, "--out", "tuned").out
+    with_z, without = (figure(command, s, "--data", "sums.jsonl") for s in (RUN, "tuned"))
+    assert with_z - without == pytest.approx(0.01 * np.log(257) ** 2, abs=0.02)
+    tokens = np.arange(8)[None]
+    np.testing.assert_allclose(*(jaxtrain.load(s)(tokens) for s in (RUN, "tuned")), atol=1e-5)
+    greedy = ["--prompt", "1 + 2", "--temperature", 0, "--max-new-tokens", 3]
+    assert command("generate", RUN, *greedy).out == command("generate", "tuned", *greedy).out
+
+
+def test_a_replaced_sampler_or_model_is_not_passed_over(command, mine):
+    class Mine(jaxtrain.Transformer):
+        pass
+
+    def make(config):
+        base = jaxtrain.lm_recipe(config)
+        shape = nnx.eval_shape(lambda: base.init_model(jax.random.key(0))).config
+        return dataclasses.replace(
+            base,
+            init_model=lambda key: Mine(shape, key),
+            sample_fn=lambda model, prompts, key: [type(model).__name__],
+        )
+
+    mine.make = make
+    command(*PINNED["text"]["arguments"], "recipe=mine:make", "train.steps=1")
+    assert command("generate", RUN, "--prompt", "a").out == "Mine\n"
+    assert "--prompt" in command("generate", RUN, status=2).err
+    assert "is a Mine" in command("export", RUN, "--out", "out", status=2).err
+    assert not Path("out").exists()
+
+
+def test_a_wrapped_diffusion_recipe_is_the_built_in_one_and_takes_lora(command, logged, mine):
+    mine.make = lambda config: jaxtrain.diffusion_recipe(config)
+    arguments = [*PINNED["diffusion"]["arguments"], "recipe=mine:make", "train.steps=4"]
+    command(*arguments)
+    pinned = PINNED["diffusion"]["losses"]["val/loss"]["4"]
+    assert logged(RUN, "val/loss")[4] == pytest.approx(pinned, rel=1e-4)
+    command(*arguments, "run_dir=next", "model={pretrained: run, lora: {rank: 1}}")
+    base, tuned = jaxtrain.load(RUN, ema=False), jaxtrain.load("next")
+    np.testing.assert_array_equal(tuned.blocks[0].q.kernel[...], base.blocks[0].q.kernel[...])
+    assert np.abs(tuned.blocks[0].q.lora_b[...]).max() > 0
+    assert "no export_fn" in command("export", RUN, "--out", "out", status=2).err
+
+
+def line_recipe(init_model, **fields):
+    rows = [{"x": np.float32([x, 1])} for x in np.linspace(-1, 1, 16)]
+
+    def loss_fn(model, batch, key):
+        return (model(batch["x"])[:, 0] - 3 * batch["x"][:, 0]) ** 2
+
+    return lambda config: jaxtrain.Recipe(init_model, loss_fn, {"line": rows}, **fields)
+
+
+def two_layers(key):
+    rngs = nnx.Rngs(key)
+    return nnx.Sequential(nnx.Linear(2, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
+
+
+OWN = ["recipe=mine:make", "run_dir=run", "train={steps: 2, tensorboard: false}"]
+
+
+def test_lora_on_a_users_model_trains_the_adapters_and_what_the_recipe_names(command, mine):
+    mine.make = line_recipe(two_layers)
+    command(*OWN, "run_dir=first")
+    mine.make = line_recipe(two_layers, trainable="layers/1/bias")
+    said = command(*OWN, "model={pretrained: first, lora: {rank: 1}}").err
+    assert "12 parameters, and 16 frozen" in said
+    before, after = jaxtrain.load("first"), jaxtrain.load(RUN)
+    for old, new in zip(before.layers, after.layers, strict=True):
+        np.testing.assert_array_equal(new.kernel[...], old.kernel[...])
+        assert np.abs(new.lora_b[...]).max() > 0
+    assert after.layers[1].bias[...] != before.layers[1].bias[...]
+
+    # A run that starts from that one gets the adapters merged in.
+    command(*OWN, "run_dir=third", "model.pretrained=run", "optimizer.lr=0")
+    x = np.float32([[0.5, 1]])
+    np.testing.assert_allclose(jaxtrain.load("third")(x), after(x), rtol=1e-5)
+
+
+def test_lora_is_refused_where_there_is_no_linear_layer(command, mine):
+    mine.make = line_recipe(lambda key: {"w": jax.random.normal(key, (2, 1))})
+    assert "model.lora" in command(*OWN, "model.lora={}", status=2).err
+
+
+def test_a_run_that_recorded_lora_but_trained_every_weight_still_opens(command, mine):
+    mine.make = line_recipe(two_layers)
+    command(*OWN)
+    stored = RUN / "config.yaml"
+    stored.write_text(stored.read_text().replace("lora: null", "lora: {rank: 1}"))
+    assert "without adapters" in command("run_dir=run", "train.steps=3").err
+    assert not hasattr(jaxtrain.load(RUN).layers[0], "lora_a")
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("recipe=gpt", "module:function"), ("recipe_args.a=1", "lm takes none")]
+)
+def test_a_wrong_recipe_is_named(command, key, message):
+    assert message in command(key, status=2).err
