@@ -22,9 +22,7 @@ def compare(stored: Config, config: Config) -> list[str]:
     if "data.tasks" in changed:
         changed = [key for key in changed if not key.startswith("data.tasks.")]
     lines = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed}
-    refused = [
-        key for key in changed if key == "data.tasks" or has_mark(key.split("."), Mark.FIXED)
-    ]
+    refused = [key for key in changed if has_mark(key.split("."), Mark.FIXED)]
     # These two change which arrays the state holds.
     if (stored.train.ema_decay is None) != (config.train.ema_decay is None):
         refused.append("train.ema_decay")

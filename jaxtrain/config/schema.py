@@ -105,7 +105,7 @@ class Task(Section):
 
 
 class Data(Section):
-    tasks: dict[Text, Task] = {}
+    tasks: Annotated[dict[Text, Task], Mark.FIXED] = {}  # Their names, that is.
     val_fraction: Annotated[Fraction, Mark.FIXED] = 0.1
     strategy: Annotated[Literal["balanced", "round_robin", "random"], Mark.FIXED] = "balanced"
     temperature: Annotated[_Float | None, Mark.FIXED] = None

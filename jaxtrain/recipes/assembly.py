@@ -121,9 +121,9 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
 def compute_dtype(config: Config) -> Any:
     """The dtype that the loss gets the parameters in; None if they are float32 already."""
     precision = config.train.precision
-    if precision in ("bfloat16", "bf16") or (
-        precision == "auto" and jax.default_backend() != "cpu"
-    ):
+    if precision == "auto":
+        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    if precision in ("bfloat16", "bf16"):
         return jnp.bfloat16
     return jnp.float32 if config.model.frozen_dtype else None
 

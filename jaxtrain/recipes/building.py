@@ -63,7 +63,7 @@ def with_adapters(config: Config, recipe: Recipe) -> Recipe:
 
 
 def _has_adapters(recipe: Recipe) -> bool:
-    found = []
+    found: list[nnx.LoRAParam] = []
 
     def build() -> None:
         model = recipe.init_model(jax.random.key(0))

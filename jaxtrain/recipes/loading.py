@@ -14,7 +14,7 @@ from jaxtrain.config.sources import read_stored
 from jaxtrain.core.sharding import make_mesh, state_shardings
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.weights import fill_state
+from jaxtrain.models.weights import fill_state, weights_of
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config

@@ -37,9 +37,9 @@ def test_the_z_loss_example_keeps_pretrained_weights_lora_and_every_command(comm
     keys = ["recipe=examples.z_loss:make", "recipe_args.weight=0.01", "train.steps=2"]
     samples = "samples={every: 2, count: 1, max_new_tokens: 2}"
     assert "frozen" in command(*PINNED["lora"]["arguments"], *keys, samples).err
-    # A nearly untrained model has log Z close to its loss.
-    plain = PINNED["lora"]["losses"]["train/loss"]["1"]
-    assert logged(RUN, "train/loss")[1] == pytest.approx(plain + 0.01 * np.log(257) ** 2, abs=0.02)
+    model = jaxtrain.load(RUN)
+    np.testing.assert_array_equal(model.embed_tokens[...], jaxtrain.load("base").embed_tokens[...])
+    assert np.abs(model.blocks[0].q.lora_b[...]).max() > 0
     assert list(RUN.glob("samples/*.txt"))
     assert figure(command, RUN) == pytest.approx(logged(RUN, "val/loss")[2], rel=1e-4)
     assert "[[" in command("inspect", "run_dir=run").out
@@ -47,10 +47,13 @@ def test_the_z_loss_example_keeps_pretrained_weights_lora_and_every_command(comm
     shutil.rmtree("base")
     Path("chats.jsonl").unlink()
     assert "llama" in command("export", RUN, "--out", "tuned").out
-    with_z, without = (figure(command, s, "--data", "sums.jsonl") for s in (RUN, "tuned"))
-    assert with_z - without == pytest.approx(0.01 * np.log(257) ** 2, abs=0.02)
-    tokens = np.arange(8)[None]
-    np.testing.assert_allclose(*(jaxtrain.load(s)(tokens) for s in (RUN, "tuned")), atol=1e-5)
+    Path("line.txt").write_text("the cat sat")
+    ids = np.array([jaxtrain.Tokenizer.from_file(RUN).encode("the cat sat")])
+    logits = np.asarray(model(ids[:, :-1]))
+    np.testing.assert_allclose(jaxtrain.load("tuned")(ids[:, :-1]), logits, atol=1e-5)
+    with_z, without = (figure(command, s, "--data", "line.txt") for s in (RUN, "tuned"))
+    log_z = np.log(np.exp(logits).sum(-1))
+    assert with_z - without == pytest.approx(0.01 * np.mean(log_z**2), rel=1e-3)
     greedy = ["--prompt", "1 + 2", "--temperature", 0, "--max-new-tokens", 3]
     assert command("generate", RUN, *greedy).out == command("generate", "tuned", *greedy).out
 
