@@ -3,9 +3,12 @@
 python -m tests.test_public_api
 """
 
+import functools
 import inspect
 import re
 from pathlib import Path
+
+from flax import nnx
 
 import jaxtrain
 import jaxtrain.testing
@@ -15,6 +18,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # These have no underscore, since other modules of the package call them, but users should not.
 INTERNAL = {
+    "Tokenizer": {"files", "fingerprint", "prefix"},
+    "TransformerConfig": {"check_tensor_axis"},
     "CallbackHandler": {"fire_despite_errors"},
     "ModelCheckpoint": {"kept_steps", "note_save"},
     **{f"{kind}Sampler": {"draw", "locate"} for kind in ("Balanced", "Random", "RoundRobin")},
@@ -43,13 +48,16 @@ def describe(name, value):
     ancestors = value.__mro__[1:]
     base = next(c for c in ancestors if c.__module__ == "builtins" or c.__name__ in PUBLIC)
     lines = [f"class {name}" + ("" if base is object else f"({base.__name__})")]
-    if issubclass(value, tuple) or inspect.isfunction(value.__init__):
+    if issubclass(value, nnx.Module):  # Flax's own members differ between its versions.
+        lines.append(f"    __init__{signature(value.__init__)}")
+        base = nnx.Module
+    elif issubclass(value, tuple) or inspect.isfunction(value.__init__):
         lines.append(f"    __init__{signature(value)}")
     members = {member for member in dir(value) if not member.startswith("_")}
     if issubclass(value, jaxtrain.Callback):  # Only its own: the rest is how it is implemented.
         members = (members & set(vars(value))) - set(dir(ancestors[0]))
     for member in sorted(members - set(dir(base)) - INTERNAL.get(value.__name__, set())):
-        if isinstance(found := getattr(value, member), property):
+        if isinstance(found := getattr(value, member), property | functools.cached_property):
             lines.append(f"    {member}")
         elif inspect.isroutine(found):
             lines.append(f"    {member}{signature(found)}")

@@ -25,7 +25,7 @@ def assert_losses(logged, pinned):
 @pytest.mark.parametrize("name", PINNED["curves"])
 def test_a_new_run_follows_the_pinned_curve(name, command, logged, enter_a_copy):
     enter_a_copy("curves")
-    command(*PINNED["curves"][name]["arguments"])
+    command(*PINNED["curves"][name]["arguments"], "mesh.data=2")
     assert_losses(logged, PINNED["curves"][name]["losses"])
 
 

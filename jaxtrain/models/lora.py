@@ -94,6 +94,11 @@ def add_lora(
     return model
 
 
+def is_adapter(path: str) -> bool:
+    """Whether the parameter at `path` is part of an adapter."""
+    return path.rpartition("/")[2] in ("lora_a", "lora_b")
+
+
 def linear_layers(model: nnx.Module) -> dict[str, Any]:
     """A model's linear layers by path, such as `blocks/0/q`, without a `Transformer`'s head.
 

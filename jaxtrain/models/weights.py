@@ -1,4 +1,4 @@
-"""A transformer's weights as host arrays by path, fetched one at a time."""
+"""A model's weights as host arrays by path, fetched one at a time."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,10 @@ from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
-from jaxtrain.models.lora import linear_layers
+from jaxtrain.models.lora import is_adapter, linear_layers
+
+Read = Callable[[str], np.ndarray]
+"""Gives the parameter at a path."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Weights:
     """A model's shape, and `read(path)`, which gives one of its parameters. It has no adapters."""
 
     shape: TransformerConfig
-    read: Callable[[str], np.ndarray]
+    read: Read
 
 
 def parameter_shapes(shape: TransformerConfig) -> dict[str, tuple[int, ...]]:
@@ -31,12 +34,17 @@ def parameter_shapes(shape: TransformerConfig) -> dict[str, tuple[int, ...]]:
     return {path: leaf.shape for path, leaf in _arrays(model).items()}
 
 
-def _arrays(model: Transformer) -> dict[str, Any]:
+def _arrays(model: nnx.Module) -> dict[str, Any]:
     return named_leaves(nnx.to_pure_dict(nnx.state(model)))
 
 
 def weights_of(model: Transformer) -> Weights:
-    """A model's weights in float32, with its adapters merged in. The model may be sharded."""
+    """A transformer's shape, and its `merged_weights`."""
+    return Weights(model.config, merged_weights(model))
+
+
+def merged_weights(model: nnx.Module) -> Read:
+    """Any model's weights in float32, with its adapters merged in. The model may be sharded."""
     arrays, layers = _arrays(model), linear_layers(model)
 
     def fetch(path: str) -> np.ndarray:
@@ -46,17 +54,20 @@ def weights_of(model: Transformer) -> Weights:
         return np.asarray(array).astype(np.float32)
 
     def read(path: str) -> np.ndarray:
-        layer, _, leaf = path.rpartition("/")
-        if leaf != "kernel" or f"{layer}/lora_a" not in arrays:
+        if path not in arrays:
+            raise ConfigError(f"The pretrained model has no {path}, which this model needs.")
+        layer, slash, leaf = path.rpartition("/")
+        if leaf != "kernel" or not getattr(layers.get(layer), "lora_scale", 0):
             return fetch(path)
-        change = fetch(f"{layer}/lora_a") @ fetch(f"{layer}/lora_b")
-        return fetch(path) + layers[layer].lora_scale * change
+        kernel = fetch(path)
+        change = fetch(f"{layer}{slash}lora_a") @ fetch(f"{layer}{slash}lora_b")
+        return kernel + layers[layer].lora_scale * change.reshape(kernel.shape)
 
-    return Weights(model.config, read)
+    return read
 
 
-def fill_state(state: TrainState, weights: Weights) -> TrainState:
-    """`state` with `weights` in place of its parameters and their average; adapters stay.
+def fill_state(state: TrainState, read: Read) -> TrainState:
+    """`state` with what `read` gives in place of its parameters and their average; adapters stay.
 
     Each tensor goes straight to the devices that hold its shards, and the array that it replaces
     is deleted, so `state` cannot be used afterwards. Its leaves may also be bare shapes.
@@ -64,9 +75,9 @@ def fill_state(state: TrainState, weights: Weights) -> TrainState:
 
     def fill(path: Any, old: Any) -> Any:
         name = path_name(path)
-        if name.endswith(("/lora_a", "/lora_b")):
+        if is_adapter(name):
             return old
-        value = weights.read(name)
+        value = read(name)
         if name == "embed_positions":  # A shorter context uses the first positions.
             value = value[: old.shape[0]]
         if value.shape != old.shape:

@@ -14,7 +14,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target
 from jaxtrain.core.model_def import Trainable
 from jaxtrain.errors import CheckpointError, ConfigError
-from jaxtrain.models.lora import ADAPTERS, add_lora
+from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.registry import target_of
 from jaxtrain.training.checkpoints import store
@@ -77,7 +77,7 @@ def _was_trained_without_adapters(run_dir: Path) -> bool:
     for step in saved_steps(run_dir):
         folder = store.path_of(run_dir, step)
         with contextlib.suppress(OSError, ValueError, KeyError, CheckpointError):  # Damaged.
-            return not any(name.endswith("/lora_a") for name in read_layout(folder))
+            return not any(map(is_adapter, read_layout(folder)))
     return False
 
 
@@ -91,5 +91,5 @@ def _or_adapters(recipe: Recipe) -> Trainable:
             "beside the adapters with patterns, such as ['head']."
         )
     if callable(own):
-        return lambda path: path.rpartition("/")[2] in ("lora_a", "lora_b") or own(path)
+        return lambda path: is_adapter(path) or own(path)
     return [*ADAPTERS, *([own] if isinstance(own, str) else own)]

@@ -14,7 +14,7 @@ from jaxtrain.config.sources import read_stored
 from jaxtrain.core.sharding import make_mesh, state_shardings
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.weights import fill_state, weights_of
+from jaxtrain.models.weights import fill_state, merged_weights
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config
@@ -111,7 +111,7 @@ def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
         )
     elif config.model.lora or read_stored(Path(source)).model.lora:
         theirs = run_state(Path(source), trainer.mesh)
-        state = fill_state(trainer.state, weights_of(theirs.model))
+        state = fill_state(trainer.state, merged_weights(theirs.model))
         trainer.state = state.replace(model_state=theirs.model_state)
     else:
         return trainer.load_model(source)

@@ -90,7 +90,7 @@ def state_of(weights, mesh=None, lora=False):
             model, optax.adam(0.01), trainable=ADAPTERS if lora else None
         )
 
-    return fill_state(jaxtrain.create_sharded(create, mesh or jaxtrain.make_mesh(1)), weights)
+    return fill_state(jaxtrain.create_sharded(create, mesh or jaxtrain.make_mesh(1)), weights.read)
 
 
 def logits(state):

@@ -87,8 +87,9 @@ def test_a_wrapped_diffusion_recipe_is_the_built_in_one_and_takes_lora(command, 
     assert logged(RUN, "val/loss")[4] == pytest.approx(pinned, rel=1e-4)
     command(*arguments, "run_dir=next", "model={pretrained: run, lora: {rank: 1}}")
     base, tuned = jaxtrain.load(RUN, ema=False), jaxtrain.load("next")
-    np.testing.assert_array_equal(tuned.blocks[0].q.kernel[...], base.blocks[0].q.kernel[...])
-    assert np.abs(tuned.blocks[0].q.lora_b[...]).max() > 0
+    old, new = (model.blocks[0].block.q for model in (base, tuned))
+    np.testing.assert_array_equal(new.kernel[...], old.kernel[...])
+    assert np.abs(new.lora_b[...]).max() > 0
     assert "no export_fn" in command("export", RUN, "--out", "out", status=2).err
 
 

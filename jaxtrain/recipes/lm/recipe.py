@@ -25,7 +25,7 @@ from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.pretrained import hub_weights
 from jaxtrain.models.transformer_config import TransformerConfig
-from jaxtrain.models.weights import fill_state, weights_of
+from jaxtrain.models.weights import fill_state, merged_weights
 from jaxtrain.recipes import builtin_data
 from jaxtrain.recipes.lm import report, samples
 from jaxtrain.recipes.lm.exact_match import exact_match_callbacks
@@ -134,8 +134,8 @@ def _model_shape(config: Config) -> TransformerConfig:
 def _with_pretrained(state: TrainState, source: str) -> TrainState:
     folder = folder_of(source, weights=True)
     if is_run(folder):
-        return fill_state(state, weights_of(run_state(folder, make_mesh(1, -1)).model))
-    return fill_state(state, hub_weights.read_folder(folder))
+        return fill_state(state, merged_weights(run_state(folder, make_mesh(1, -1)).model))
+    return fill_state(state, hub_weights.read_folder(folder).read)
 
 
 def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = True) -> Loss:
