@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from jaxtrain.data.records.fields import Column, fields_of, it_has, plain_name, shown, text_of
 from jaxtrain.data.records.json_files import parse
 from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.record import Record
 from jaxtrain.errors import ConfigError
 
-Format = Literal["text", "completion", "chat"]
 Shape = Mapping[str, Sequence[Column]]
 """The columns that make up each part of a record."""
 
@@ -34,13 +34,6 @@ _ROLES = {
 }
 _USUAL_NAMES = {name for shape in _SHAPES for names in shape.values() for name in names}
 _USUAL_NAMES |= {"id", "task", "label", "category", "source", "target", "response"}
-
-
-class Record(NamedTuple):
-    """`content` is a string for "text", a prompt and its "completion", or the turns of a "chat"."""
-
-    format: Format
-    content: Any
 
 
 class HasImage(BadRecord):

@@ -17,7 +17,8 @@ from jaxtrain.data.files.paths import format_suffix, name_files
 from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import read_rows
-from jaxtrain.data.records.shapes import HasImage, Layout, Record
+from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.shapes import HasImage, Layout
 from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.data.text.record_text import render
 from jaxtrain.data.text.spec import TaskSpec
@@ -156,7 +157,7 @@ def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) 
                 notices.no_prompt += 1
             text = "".join(piece.text for piece in render(record))
             indexes[task].extend((len(writer), len(text), len(text.encode())))
-            content = writer.add(file, place, record)
+            content = writer.add(file, place, record.stored)
             hashes[task].update(content)
     if not indexes:
         reasons = "".join(f" {files[file]} {why}" for file, why in notices.reasons[:1])

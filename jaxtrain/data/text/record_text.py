@@ -7,7 +7,7 @@ tokens in training and in generation.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtrain.data.records.shapes import Format, Record
+from jaxtrain.data.records.record import Format, Record
 from jaxtrain.data.tokenizer.chat_template import render_turns
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 

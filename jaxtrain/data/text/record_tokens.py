@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached, digest
-from jaxtrain.data.records.shapes import Record
+from jaxtrain.data.records.record import Record
 from jaxtrain.data.text.packing import WINDOW, pack
 from jaxtrain.data.text.record_rows import RecordRows, map_file
 from jaxtrain.data.text.record_sets import RecordSet
