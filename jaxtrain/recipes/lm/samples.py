@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxtrain.config.schema import Config, Samples
 from jaxtrain.data.text.record_rows import RecordRows
-from jaxtrain.data.text.record_text import Format, render_prompt
+from jaxtrain.data.text.record_text import Format, render_chat, render_prompt
 from jaxtrain.data.text.record_tokens import encode_pieces
 from jaxtrain.data.text.tasks import PreparedTasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -43,6 +43,12 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, format: Format | None = Non
             "The prompt is empty, and the tokenizer has no end-of-text to start from."
         )
     return ids or [tokenizer.eot_id or 0]
+
+
+def encode_chat_prompt(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """The ids of a chat so far, which ends on a user's turn, and of the cue to answer it."""
+    pieces = render_chat([(turn["role"], turn["content"]) for turn in messages], tokenizer)
+    return list(itertools.chain.from_iterable(encode_pieces(tokenizer, pieces)))
 
 
 def continue_ids(
