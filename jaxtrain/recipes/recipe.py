@@ -49,6 +49,7 @@ class Recipe:
             model's folder or a hub name. Without it, only a run of the same model can be read.
         export_fn: `export_fn(model, folder, dtype)` fills an empty folder, and gives a few words
             on what opens it.
+        export_adapter_fn: the same for `export --adapter`, which writes the adapters alone.
         inspect_fn: takes the figures that `inspect` has for each task. Gives for each task more
             figures, and lines of text by label.
     """
@@ -74,6 +75,7 @@ class Recipe:
     reads: Collection[str] | None = None
     pretrained_fn: Callable[[TrainState, str], TrainState] | None = None
     export_fn: Callable[[Any, Path, str], str] | None = None
+    export_adapter_fn: Callable[[Any, Path, str], str] | None = None
     inspect_fn: InspectFn | None = None
 
 

@@ -39,6 +39,13 @@ def export_model(
     return f"transformers opens it as a {family} model"
 
 
+def export_adapter(
+    config: Config, tokenizer: Tokenizer | None, model: Any, folder: Path, dtype: str
+) -> str:
+    """An `export_adapter_fn`, once the first two are bound."""
+    raise ConfigError("Adapters are exported merged into the weights. Leave --adapter out.")
+
+
 def _require_built_in(model: Any) -> None:
     """The folder has a place for the built-in model's weights alone, and none for code."""
     advice = "Give the recipe an export_fn of its own, or get the model with jaxtrain.load."

@@ -9,8 +9,6 @@ import jax
 from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
 from jaxtrain.core.loss import Loss
-from jaxtrain.core.sharding import make_mesh
-from jaxtrain.core.state import TrainState
 from jaxtrain.data.text.tasks import (
     PreparedTasks,
     TaskSpec,
@@ -23,20 +21,17 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, did_you_mean
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
-from jaxtrain.models.pretrained import hub_weights
 from jaxtrain.models.transformer_config import TransformerConfig
-from jaxtrain.models.weights import fill_state, merged_weights
 from jaxtrain.recipes import builtin_data
 from jaxtrain.recipes.lm import report, samples
 from jaxtrain.recipes.lm.exact_match import exact_match_callbacks
-from jaxtrain.recipes.lm.export import export_model
+from jaxtrain.recipes.lm.export import export_adapter, export_model
+from jaxtrain.recipes.lm.pretrained import source_files, with_pretrained
 from jaxtrain.recipes.lm.settings import configure
-from jaxtrain.recipes.loading import run_state
-from jaxtrain.recipes.origins import folder_of
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.sizes import mlp_width
-from jaxtrain.recipes.tokenizers import choose_tokenizer, tokenizer_in
-from jaxtrain.training.run_folder import is_run
+from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.recipes.tokenizers import choose_tokenizer
 
 
 def lm_recipe(config: Config) -> Recipe:
@@ -76,10 +71,11 @@ def _without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
         perplexity=True,
         row_tokens=config.data.seq_len,
         config=config,
-        files=tokenizer.files() if tokenizer else {},
+        files=source_files(config) | (tokenizer.files() if tokenizer else {}),
         reads=(Topic.LANGUAGE, Topic.TOKENIZER),
-        pretrained_fn=_with_pretrained,
+        pretrained_fn=with_pretrained,
         export_fn=functools.partial(export_model, config, tokenizer),
+        export_adapter_fn=functools.partial(export_adapter, config, tokenizer),
     )
 
 
@@ -129,13 +125,6 @@ def _model_shape(config: Config) -> TransformerConfig:
     """The transformer of a config whose sizes have been worked out."""
     names = {field.name for field in dataclasses.fields(TransformerConfig)}
     return TransformerConfig(**config.model.model_dump(include=names))
-
-
-def _with_pretrained(state: TrainState, source: str) -> TrainState:
-    folder = folder_of(source, weights=True)
-    if is_run(folder):
-        return fill_state(state, merged_weights(run_state(folder, make_mesh(1, -1)).model))
-    return fill_state(state, hub_weights.read_folder(folder).read)
 
 
 def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = True) -> Loss:
