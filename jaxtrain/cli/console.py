@@ -1,4 +1,4 @@
-"""What reaches the terminal: notices on standard error."""
+"""What reaches the terminal: notices on standard error, and samples on standard output."""
 
 import logging
 import sys
@@ -26,3 +26,8 @@ def show_notices(level: int = logging.INFO) -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+
+
+def show(text: str) -> None:
+    """Prints a model's text at once. It cannot drive a terminal, and reaches a pipe as it is."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -3,28 +3,24 @@
 import argparse
 import itertools
 import logging
-import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.cli import runtime
+from jaxtrain.cli import runtime, settings
+from jaxtrain.cli.console import show
 from jaxtrain.config.keys import unread_keys
-from jaxtrain.config.schema import Config, Samples
-from jaxtrain.config.sources import resolve
-from jaxtrain.errors import ConfigError, printable
-from jaxtrain.recipes.registry import source_config
+from jaxtrain.config.schema import Config
+from jaxtrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints text samples as they come. With `--out`, writes each sample to a file as well."""
-    if arguments.num_samples < 1 or not 0 <= arguments.seed < 2**31:
-        raise ConfigError("--num-samples must be 1 or more, and --seed from 0 to 2**31 - 1.")
-    given = vars(arguments)
-    options = {key: given[key] for key in Samples.model_fields if given.get(key) is not None}
-    config = resolve({"samples": options}, under=source_config(arguments.source))
+    if arguments.num_samples < 1:
+        raise ConfigError("--num-samples must be 1 or more.")
+    config = settings.sampling_config(arguments)
     out = None if arguments.out is None else Path(arguments.out)
     try:
         if out:
@@ -39,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.recipes.recipe import Request
     from jaxtrain.training.callbacks.samples import write_samples
 
-    config, recipe = make_recipe(config.with_purpose("load"))
-    _warn_of_unread_flags(config, recipe.reads, options)
+    config, recipe = make_recipe(config)
+    _warn_of_unread_flags(config, recipe.reads, settings.sampling_flags(arguments))
     key = jax.random.key(arguments.seed)
     request = Request(arguments.prompt, arguments.num_samples, key, arguments.embeddings, bool(out))
     samples = [
@@ -51,22 +47,22 @@ def run(arguments: argparse.Namespace) -> None:
         write_samples(_unused_stem(out), samples)
     if not all(isinstance(sample, str) for sample in samples):
         request.require_files()
-        _show(f"{len(samples)} sample(s) in {out}\n")
+        show(f"{len(samples)} sample(s) in {out}\n")
 
 
 def _shown(sample: Any, number: int) -> Any:
     """Prints a sample that is text, and gives it whole."""
     if isinstance(sample, str):
-        _show(f"{sample}\n")
+        show(f"{sample}\n")
     if not isinstance(sample, Iterator):
         return sample
     if number:
-        _show("---\n")
+        show("---\n")
     pieces = []
     for piece in sample:
         pieces.append(piece)
-        _show(piece)
-    _show("\n")
+        show(piece)
+    show("\n")
     return "".join(pieces)
 
 
@@ -84,7 +80,3 @@ def _warn_of_unread_flags(
     for name in options:
         if f"samples.{name}" in unread:
             logger.warning("--%s has no effect with this model.", name.replace("_", "-"))
-
-
-def _show(text: str) -> None:
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

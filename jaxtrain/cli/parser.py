@@ -11,8 +11,9 @@ _COMMANDS = {
     "train": "train a model, or go on with the run in run_dir",
     "eval": "evaluate a run on its validation data, or any model on --data",
     "generate": "sample from a run or a pretrained model",
+    "chat": "talk to a run or a pretrained model, a turn a line of standard input",
     "export": "write a run's model as a folder; transformers opens a language model's",
-    "inspect": "show the data, the model's size and its memory, and train nothing",
+    "inspect": "show a config's data, model size and memory, or where a run stands",
 }
 
 
@@ -34,12 +35,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     _add_config(parsers["train"])
     _add_config(parsers["inspect"])
+    parsers["inspect"].epilog = "For a stored run: jaxtrain inspect RUN."
     _add_source(parsers["eval"])
     _add_evaluation(parsers["eval"])
     for name in ("eval", "inspect"):
         parsers[name].add_argument("--json", action="store_true", help="print one JSON object")
     _add_source(parsers["generate"])
     _add_sampling(parsers["generate"])
+    _add_source(parsers["chat"])
+    _add_chat(parsers["chat"])
     _add_source(parsers["export"])
     _add_export(parsers["export"])
     parsers["inspect"].add_argument(
@@ -97,13 +101,26 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
 
 
+def _add_token_choice(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--temperature", type=float, metavar="T", help="0 is greedy")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
+    add("--seed", type=int, default=0, metavar="N")
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--max-new-tokens", type=int, default=512, metavar="N", help="of an answer; default: 512")
+    _add_token_choice(parser)
+
+
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue, or to draw")
     add("--max-new-tokens", type=int, metavar="N", help="default: the run's samples.max_new_tokens")
-    add("--temperature", type=float, metavar="T", help="0 is greedy")
-    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
+    _add_token_choice(parser)
     add(
         "--format",
         choices=["text", "completion", "chat"],
@@ -115,6 +132,5 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--embeddings", metavar="FILE", help="latent diffusion: text embeddings, for --prompt")
     add("--encoder", metavar="MODULE:FUNCTION", help="latent diffusion: prompts to embeddings")
     add("--decoder", metavar="MODULE:FUNCTION", help="latent diffusion: latents to images")
-    add("--seed", type=int, default=0, metavar="N")
     add("--num-samples", type=int, default=1, metavar="N")
     add("--out", metavar="DIR", help="write the samples into this folder too")

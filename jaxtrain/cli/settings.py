@@ -6,12 +6,14 @@ JAX takes seconds to import, so mistyped keys and paths are reported before anyt
 import argparse
 import logging
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.config import changes, sources
-from jaxtrain.config.schema import Config
+from jaxtrain.config.schema import Config, Samples
 from jaxtrain.config.targets import check_module
+from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.origins import is_resume
-from jaxtrain.recipes.registry import configure
+from jaxtrain.recipes.registry import configure, source_config
 from jaxtrain.training import run_folder
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,20 @@ def training_config(arguments: argparse.Namespace) -> Config:
     for number, entry in enumerate(config.callbacks):
         check_module(entry["target"], f"callbacks.{number}")
     return config
+
+
+def sampling_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keys of `samples` that were given as flags."""
+    given = vars(arguments)
+    return {key: given[key] for key in Samples.model_fields if given.get(key) is not None}
+
+
+def sampling_config(arguments: argparse.Namespace) -> Config:
+    """The config of `SOURCE`, for sampling with the flags' options."""
+    if not 0 <= arguments.seed < 2**31:
+        raise ConfigError("--seed must be from 0 to 2**31 - 1.")
+    flags = {"samples": sampling_flags(arguments)}
+    return sources.resolve(flags, under=source_config(arguments.source)).with_purpose("load")
 
 
 def _from_sources(arguments: argparse.Namespace) -> Config:

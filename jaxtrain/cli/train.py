@@ -24,11 +24,13 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported only now, so that a wrong config is reported without waiting for JAX.
     from jaxtrain.core.memory import memory_advice
     from jaxtrain.core.sharding import make_mesh, row_shards
-    from jaxtrain.recipes import assembly, loading
+    from jaxtrain.recipes import assembly, loading, same_data
     from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
 
     mesh = make_mesh(**config.mesh.model_dump())
-    config, recipe = make_recipe(config)
+    with same_data.explaining_old_run(config):
+        config, recipe = make_recipe(config)
+    same_data.check_old_run(config, recipe)
     warn_of_unread_keys(config, recipe)
     accumulation = config.train.accumulation or 1
     is_tuned = config.cpu.tune and mesh.devices.flat[0].platform == "cpu"

@@ -33,6 +33,7 @@ class Recipe:
         tasks, val_tasks: sources of dict rows by name, as for `TaskLoader`.
         sample_fn: `sample_fn(model, prompts, key)`, for `SampleGenerator` and `generate`. If it
             has a method `generate(model, request)`, the command calls that with a `Request`.
+            `chat` needs a method `chat(model, messages, key)`, which yields an answer's pieces.
         prompts: used unless `samples.prompts` is set. By default, validation rows.
         trainable: as for `TrainState.create`. Under `model.lora`, what trains beside the adapters.
         predict_fn, metrics, perplexity: as for `Trainer`.
@@ -108,8 +109,11 @@ class Request:
 
 
 def require(config: Config, recipe: Recipe, field: str, command: str) -> Any:
-    """The recipe's `field`, without which it cannot serve `command`."""
-    if (capability := getattr(recipe, field)) is None:
+    """The recipe's `field`, or `field.method`, without which it cannot serve `command`."""
+    capability: Any = recipe
+    for name in field.split("."):
+        capability = getattr(capability, name, None)
+    if capability is None:
         raise ConfigError(
             f"The recipe {config.recipe} has no {field} to {command} with. To use the model in "
             "your own code, get it with jaxtrain.load."

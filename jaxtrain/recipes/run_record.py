@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import yaml_text
-from jaxtrain.config.changes import compare, refusal
+from jaxtrain.config.changes import compare
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import as_plain, read_stored
+from jaxtrain.recipes import same_data
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.run_folder import write_file
@@ -21,13 +22,7 @@ class RunRecord(Callback):
         self._text = yaml_text.dump(as_plain(config))
 
     def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
-        now = self._recipe.fingerprints
-        changed = [key for key in state if key in now and now[key] != state[key]]
-        if not any(task.val_path for task in self._config.data.tasks.values()):
-            changed = list(dict.fromkeys(key.replace(".val_path", ".path") for key in changed))
-        if changed:
-            reasons = [f"{key}: the content is not what the run has used" for key in changed]
-            raise refusal(self._config.run_dir, reasons)
+        same_data.check_resume(self._config, self._recipe, state)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         if trainer.is_main_process:
@@ -47,4 +42,4 @@ class RunRecord(Callback):
                 write_file(kept, yaml_text.dump(as_plain(earlier)))
 
     def on_save_checkpoint(self, trainer: Trainer) -> dict[str, str | None]:
-        return dict(self._recipe.fingerprints)
+        return dict(same_data.to_store(self._recipe))

@@ -10,11 +10,9 @@ from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import task_name
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.errors import ConfigError
-from jaxtrain.recipes import assembly
+from jaxtrain.recipes import assembly, same_data
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import find_weights, open_state
-from jaxtrain.recipes.recipe import Recipe
-from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
 
@@ -36,7 +34,7 @@ def evaluate(
     if not recipe.val_tasks:
         raise ConfigError(f"{config.run_dir} has no validation data. Pass --data PATH.")
     if data is None:
-        _check_same_data(recipe, folder)
+        same_data.check_evaluation(recipe, folder)
 
     # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
     count = math.gcd(jax.device_count(), config.data.batch_size)
@@ -55,15 +53,6 @@ def evaluate(
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
     ).evaluate()
-
-
-def _check_same_data(recipe: Recipe, checkpoint: Path) -> None:
-    stored = read_info(checkpoint)["callbacks"].get("RunRecord", {})
-    if changed := [key for key, old in stored.items() if recipe.fingerprints.get(key, old) != old]:
-        raise ConfigError(
-            f"The content of {', '.join(changed)} has changed since the run, so its held-out "
-            "part is no longer the same. Pass --data PATH to evaluate on a whole file."
-        )
 
 
 def _with_only(config: Config, path: str, name: str | None) -> Config:

@@ -24,6 +24,7 @@ from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.recipes import builtin_data
 from jaxtrain.recipes.lm import report, samples
+from jaxtrain.recipes.lm.chat import ChatSampler
 from jaxtrain.recipes.lm.exact_match import exact_match_callbacks
 from jaxtrain.recipes.lm.export import export_adapter, export_model
 from jaxtrain.recipes.lm.pretrained import source_files, with_pretrained
@@ -67,7 +68,7 @@ def _without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
         functools.partial(Transformer, _model_shape(config)),
         _loss,
         tasks={},
-        sample_fn=samples.TextSampler(config, tokenizer),
+        sample_fn=ChatSampler(config, tokenizer),
         perplexity=True,
         row_tokens=config.data.seq_len,
         config=config,

@@ -1,0 +1,49 @@
+"""Where a stored run stands, for `jaxtrain inspect RUN`. It only reads: the run may be live."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.training.checkpoints import store
+from jaxtrain.training.checkpoints.checkpoint import read_info
+from jaxtrain.training.run_folder import saved_steps
+
+_SHOWN_STEPS = 20
+
+
+def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
+    """The checkpoints and the latest figures: ready for JSON, and as lines."""
+    steps, info = saved_steps(run_dir), {}
+    if steps:
+        info = read_info(store.find(run_dir))
+    report = {
+        "run_dir": str(run_dir),
+        "step": info.get("step", 0),
+        "checkpoints": steps,
+        "best": next(iter(info.get("best", ())), None),
+        "last": _last_figures(run_dir / "metrics.jsonl"),
+    }
+    shown = ", ".join(map(str, steps[-_SHOWN_STEPS:])) or "none"
+    earlier = (
+        f"{len(steps) - _SHOWN_STEPS} earlier ones, then " if len(steps) > _SHOWN_STEPS else ""
+    )
+    lines = [f"{run_dir} is saved at step {report['step']:,}", f"  checkpoints: {earlier}{shown}"]
+    if report["best"] is not None:
+        lines.append(f"  best: {report['best']}")
+    for key, last in report["last"].items():
+        value = "not finite" if last["value"] is None else f"{last['value']:.6g}"
+        lines.append(f"  {key}: {value} at step {last['step']:,}")
+    return report, lines
+
+
+def _last_figures(file: Path) -> dict[str, dict[str, Any]]:
+    """Each key's latest value and its step. A line that a kill cut short is passed over."""
+    last = {}
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError, KeyError):
+                values = json.loads(line)
+                step = values.pop("step")
+                last |= {key: {"step": step, "value": value} for key, value in values.items()}
+    return dict(sorted(last.items()))

@@ -1,0 +1,102 @@
+"""Whether a stored run's data is still what it was trained on.
+
+A checkpoint holds the recipe's fingerprints, and the number of the rules by which files were read.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from jaxtrain.config.changes import refusal
+from jaxtrain.config.schema import Config
+from jaxtrain.errors import CheckpointError, ConfigError, DataError
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.training.checkpoints import store
+from jaxtrain.training.checkpoints.checkpoint import read_info
+from jaxtrain.training.run_folder import saved_steps
+
+logger = logging.getLogger(__name__)
+
+Fingerprints = Mapping[str, str | None]
+
+# Raise the number when some file that was accepted is now read differently.
+_RULES = {"jaxtrain.reading_rules": "2"}
+_MISREAD = (
+    "If the files are unchanged, the earlier jaxtrain that began this run misread them: it passed "
+    "over splits, labels and weights, system prompts, context, tools, reasoning and some captions. "
+    "jaxtrain inspect shows how they are read now."
+)
+
+
+def to_store(recipe: Recipe) -> Fingerprints:
+    """What a checkpoint keeps."""
+    return {**recipe.fingerprints, **_RULES}
+
+
+def check_resume(config: Config, recipe: Recipe, stored: Fingerprints) -> None:
+    """Refuses to go on with other data."""
+    changed = _changed(recipe, stored)
+    if not any(task.val_path for task in config.data.tasks.values()):
+        changed = list(dict.fromkeys(key.replace(".val_path", ".path") for key in changed))
+    if changed:
+        reasons = [f"{key}: the content is not what the run has used" for key in changed]
+        raise refusal(config.run_dir, [*reasons, _MISREAD] if _had_old_rules(stored) else reasons)
+
+
+def check_old_run(config: Config, recipe: Recipe) -> None:
+    """Names misreading as a cause, before the trainer can refuse the run for its rows' count."""
+    if _is_old_run(config) and _changed(recipe, _stored_in(_newest(config))):
+        # Unless the checkpoint is damaged, and the run will go on from an earlier one.
+        check_resume(config, recipe, _stored_in(store.find(Path(config.run_dir))))
+
+
+@contextlib.contextmanager
+def explaining_old_run(config: Config) -> Iterator[None]:
+    """Adds the way forward to the refusal of data that an earlier jaxtrain took."""
+    try:
+        yield
+    except DataError as error:
+        if not _is_old_run(config):
+            raise
+        raise DataError(str(refusal(config.run_dir, [str(error), _MISREAD]))) from None
+
+
+def check_evaluation(recipe: Recipe, checkpoint: Path) -> None:
+    """Refuses a held-out part that has changed, unless only the rules of reading may have."""
+    stored = _stored_in(checkpoint)
+    if not (changed := ", ".join(_changed(recipe, stored))):
+        return
+    if not _had_old_rules(stored):
+        raise ConfigError(
+            f"The content of {changed} has changed since the run, so its held-out part is no "
+            "longer the same. Pass --data PATH to evaluate on a whole file."
+        )
+    logger.warning(
+        "The content of %s is not what the run used, so these figures differ from its own, and "
+        "it may have been trained on some of what is scored. %s",
+        *(changed, _MISREAD),
+    )
+
+
+def _changed(recipe: Recipe, stored: Fingerprints) -> list[str]:
+    return [key for key, old in stored.items() if recipe.fingerprints.get(key, old) != old]
+
+
+def _had_old_rules(stored: Fingerprints) -> bool:
+    return bool(stored) and not _RULES.items() <= stored.items()
+
+
+def _stored_in(checkpoint: Path) -> Fingerprints:
+    return read_info(checkpoint)["callbacks"].get("RunRecord", {})
+
+
+def _newest(config: Config) -> Path:
+    return store.path_of(Path(config.run_dir), saved_steps(Path(config.run_dir))[-1])
+
+
+def _is_old_run(config: Config) -> bool:
+    try:
+        return _had_old_rules(_stored_in(_newest(config)))
+    except (OSError, ValueError, LookupError, CheckpointError):  # None, or a damaged one.
+        return False
