@@ -14,5 +14,12 @@ def run(arguments: argparse.Namespace) -> None:
     runtime.start_jax()
     from jaxtrain.recipes.exporting import export
 
-    opener = export(config, arguments.checkpoint, out, ema=arguments.ema, dtype=arguments.dtype)
+    opener = export(
+        config,
+        arguments.checkpoint,
+        out,
+        ema=arguments.ema,
+        dtype=arguments.dtype,
+        adapter=arguments.adapter,
+    )
     print(printable(f"Exported to {out}; {opener}."))

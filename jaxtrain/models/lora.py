@@ -113,6 +113,12 @@ def linear_layers(model: nnx.Module) -> dict[str, Any]:
     }
 
 
+def adapted_layers(model: nnx.Module) -> dict[str, Any]:
+    """The `linear_layers` that have an adapter."""
+    layers = linear_layers(model).items()
+    return {path: layer for path, layer in layers if getattr(layer, "lora_scale", 0)}
+
+
 def _match(paths: Collection[str], targets: Sequence[str] | None) -> list[str]:
     """The paths that `targets` choose, sorted."""
     if not paths:

@@ -1,7 +1,7 @@
 """A model's weights as host arrays by path, fetched one at a time."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
-from jaxtrain.models.lora import is_adapter, linear_layers
+from jaxtrain.models.lora import adapted_layers, is_adapter
 
 Read = Callable[[str], np.ndarray]
 """Gives the parameter at a path."""
@@ -43,21 +43,28 @@ def weights_of(model: Transformer) -> Weights:
     return Weights(model.config, merged_weights(model))
 
 
-def merged_weights(model: nnx.Module) -> Read:
-    """Any model's weights in float32, with its adapters merged in. The model may be sharded."""
-    arrays, layers = _arrays(model), linear_layers(model)
+def stored_weights(model: nnx.Module) -> Read:
+    """Any model's parameters in float32, adapters among them. The model may be sharded."""
+    arrays = _arrays(model)
 
-    def fetch(path: str) -> np.ndarray:
+    def read(path: str) -> np.ndarray:
+        if path not in arrays:
+            raise ConfigError(f"The pretrained model has no {path}, which this model needs.")
         array = arrays[path]
         if not getattr(array, "is_fully_addressable", True):
             array = multihost_utils.process_allgather(array, tiled=True)
         return np.asarray(array).astype(np.float32)
 
+    return read
+
+
+def merged_weights(model: nnx.Module) -> Read:
+    """Any model's weights in float32, with its adapters merged in. The model may be sharded."""
+    fetch, layers = stored_weights(model), adapted_layers(model)
+
     def read(path: str) -> np.ndarray:
-        if path not in arrays:
-            raise ConfigError(f"The pretrained model has no {path}, which this model needs.")
         layer, slash, leaf = path.rpartition("/")
-        if leaf != "kernel" or not getattr(layers.get(layer), "lora_scale", 0):
+        if leaf != "kernel" or layer not in layers:
             return fetch(path)
         kernel = fetch(path)
         change = fetch(f"{layer}{slash}lora_a") @ fetch(f"{layer}{slash}lora_b")
@@ -66,8 +73,12 @@ def merged_weights(model: nnx.Module) -> Read:
     return read
 
 
-def fill_state(state: TrainState, read: Read) -> TrainState:
-    """`state` with what `read` gives in place of its parameters and their average; adapters stay.
+def fill_state(
+    state: TrainState, read: Read, adapters: Mapping[str, np.ndarray] | None = None
+) -> TrainState:
+    """`state` with what `read` gives in place of its parameters and their average.
+
+    Its adapters stay, except for those that `adapters` has by path.
 
     Each tensor goes straight to the devices that hold its shards, and the array that it replaces
     is deleted, so `state` cannot be used afterwards. Its leaves may also be bare shapes.
@@ -75,9 +86,9 @@ def fill_state(state: TrainState, read: Read) -> TrainState:
 
     def fill(path: Any, old: Any) -> Any:
         name = path_name(path)
-        if is_adapter(name):
+        value = (adapters or {}).get(name) if is_adapter(name) else read(name)
+        if value is None:
             return old
-        value = read(name)
         if name == "embed_positions":  # A shorter context uses the first positions.
             value = value[: old.shape[0]]
         if value.shape != old.shape:

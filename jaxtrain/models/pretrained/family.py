@@ -42,7 +42,7 @@ class Family:
 
 
 # Settings of any `config.json` that change a model's output, and the value that is implemented.
-_IMPLEMENTED = {
+IMPLEMENTED = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
@@ -67,7 +67,7 @@ def require(is_implemented: bool, key: str, value: Any) -> None:
 
 def check_common_settings(source: Mapping[str, Any]) -> None:
     """Refuses the settings of a `config.json` that are implemented for no family."""
-    for key, implemented in _IMPLEMENTED.items():
+    for key, implemented in IMPLEMENTED.items():
         require(source.get(key) in (None, implemented), key, source.get(key))
 
 

@@ -3,47 +3,69 @@
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtrain.errors import ConfigError
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_RECORD = "jaxtrain.json"
+"""Beside an adapter, the keys of ours that a model has in `config.json`."""
+_SMALL_FILES = (
+    "config.json", "generation_config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    ADAPTER_RECORD,
+)  # fmt: skip
 _MAX_JSON_BYTES = 64 << 20
 
 
-def locate(name: str, *, weights: bool) -> Path:
-    """The local folder of a model, downloading it first if `name` is no folder.
+class Source(NamedTuple):
+    """A folder, or a hub name with perhaps a branch or a commit."""
 
-    Without `weights`, only the config and the tokenizer are fetched.
+    name: str
+    revision: str | None = None
+
+
+def locate(name: str, *, weights: bool, revision: str | None = None) -> Path:
+    """The local folder of a model or an adapter, downloading it first if `name` is no folder.
+
+    A hub name may go on with a subfolder, as in `owner/repo/final`. Without `weights`, only the
+    configs, the tokenizer and an adapter are fetched.
 
     Raises:
         ConfigError: there is no such model, or the hub cannot be reached.
     """
     folder = Path(name).expanduser()
-    # `runs/typo` has the form of a hub name, but is a local path if `runs` exists.
-    has_local_parent = len(folder.parts) > 1 and folder.parent.exists()
+    # A local `owner/` says nothing about `owner/repo`, but a local `owner/repo/` is meant.
+    is_in_local_repo = len(folder.parts) > 2 and Path(*folder.parts[:2]).exists()
     looks_like_path = folder.is_absolute() or name.startswith((".", "~"))
-    if folder.exists() or has_local_parent or looks_like_path:
-        if not (folder / "config.json").is_file():
-            problem = "has no config.json or run.json" if folder.exists() else "does not exist"
-            raise ConfigError(
-                f"{name} {problem}. Give a run folder, a model's folder or a hub name."
-            )
-        return folder
-    return _download(name, weights)
+    if folder.exists() or is_in_local_repo or looks_like_path:
+        problem = "has no config.json or run.json" if folder.exists() else "does not exist"
+    else:
+        folder = _download(name, weights, revision)
+        problem = "has no config.json on the hub (for a subfolder, write OWNER/REPO/SUBFOLDER)"
+    if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+        raise ConfigError(
+            f"{name} {problem}. Give a run folder, the folder of a model or an adapter, or a hub "
+            "name."
+        )
+    return folder
 
 
 @functools.cache
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, weights: bool, revision: str | None) -> Path:
     import huggingface_hub
 
-    patterns = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
-    patterns += ["model*.safetensors", INDEX] if weights else []
+    parts = name.rstrip("/").split("/")
+    repo, subfolder = "/".join(parts[:2]), parts[2:]
+    files = [*_SMALL_FILES, "model*.safetensors", INDEX] if weights else _SMALL_FILES
+    patterns = ["/".join([*subfolder, file]) for file in files]
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        root = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
     except Exception as error:  # Which one depends on the library's version and its HTTP client.
-        raise ConfigError(f"{name} is no local folder, and {_explain(error)}") from error
+        raise ConfigError(f"{name} does not exist as a folder, and {_explain(error)}") from error
+    return Path(root, *subfolder)
 
 
 def _explain(error: Exception) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import gpt2, llama, own, qwen2, qwen3
-from jaxtrain.models.pretrained.family import Family
+from jaxtrain.models.pretrained.family import IMPLEMENTED, Family
 from jaxtrain.models.pretrained.own import RUN_SETTINGS as RUN_SETTINGS
 from jaxtrain.models.pretrained.own import shape_keys as shape_keys
 from jaxtrain.models.transformer_config import TransformerConfig
@@ -15,6 +15,15 @@ FAMILIES = (gpt2.FAMILY, llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, own.FAMILY)
 
 OWN_FAMILY = own.FAMILY.model_type
 """The `model_type` of a shape that `transformers` has no class for."""
+
+
+# Keys of a `config.json` that are checked but never written, or that change no output.
+_UNDERSTOOD = (
+    "model_type", "attention_bias", "mlp_bias", "layer_types", "rope_parameters", "sliding_window",
+    "max_window_layers", "dtype", "torch_dtype", "transformers_version", "transformers.js_config",
+    "initializer_range", "pretraining_tp", "is_llama_config", "n_ctx", "id2label", "label2id",
+    "task_specific_params", "reorder_and_upcast_attn",
+)  # fmt: skip
 
 
 def family_named_in(source: Mapping[str, Any], name: str) -> Family:
@@ -42,6 +51,19 @@ def read_shape(source: Mapping[str, Any], name: str) -> TransformerConfig:
         raise ConfigError(
             f"{name}: config.json has a missing or malformed key ({error})."
         ) from None
+
+
+def unread_settings(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a `config.json` that are on and that no shape holds, such as dropout."""
+    family = family_named_in(source, "The model")
+    read = {*family.write_config(family.read_config(source)), *IMPLEMENTED, *_UNDERSTOOD}
+    return {
+        key: value
+        for key, value in source.items()
+        if value
+        and (key not in read or key.endswith("_pdrop"))
+        and not key.startswith(("_", "summary_", "jaxtrain_"))
+    }
 
 
 def family_of(shape: TransformerConfig) -> Family:

@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub, hub_config
+from jaxtrain.models.pretrained.model_folder import HEAD, stored_shape
+from jaxtrain.models.pretrained.tensor_files import find_tensors, read_tensor, weight_files
 from jaxtrain.models.weights import Weights, parameter_shapes
 
 SHARD_BYTES = 2**30
@@ -25,17 +27,21 @@ def read_folder(folder: Path) -> Weights:
     """
     source = hub.read_json(folder / "config.json")
     family = hub_config.family_named_in(source, str(folder))
-    shape = hub_config.read_shape(source, str(folder))
+    shape = stored_shape(folder, str(folder))
     shapes = parameter_shapes(shape)
     wanted = family.tensors(shapes)
-    stored = _index(folder, family.optional_prefix, wanted)
+    if not weight_files(folder):
+        raise DataError(
+            f"{folder} has no model.safetensors. Pickled weights (.bin) are never read: save the "
+            "model again with save_pretrained from transformers."
+        )
+    stored = find_tensors(folder, family.optional_prefix, wanted)
+    if shape.tie_embeddings and HEAD in stored:  # The one table may be under either name, or both.
+        [embedding] = family.tensors(["embed_tokens"])
+        stored.setdefault(embedding, stored.pop(HEAD))
     missing = sorted(wanted.keys() - stored.keys())
     unused = [
-        name
-        for name in stored
-        if name not in wanted
-        and not name.endswith(family.ignored_suffixes)
-        and name != "lm_head.weight"  # A tied model may store its table twice.
+        name for name in stored if name not in wanted and not name.endswith(family.ignored_suffixes)
     ]
     if missing or unused:
         problem = "lacks" if missing else "also holds"
@@ -46,11 +52,7 @@ def read_folder(folder: Path) -> Weights:
     def read(path: str) -> np.ndarray:
         parts, transposed = wanted[tensor_of[path]]
         file, name = stored[tensor_of[path]]
-        with _open(file) as tensors:
-            kind = tensors.get_slice(name).get_dtype()
-            if kind not in ("F64", "F32", "F16", "BF16"):
-                raise DataError(f"{file} holds {name} as {kind}. Quantised weights cannot be read.")
-            value = tensors.get_tensor(name)
+        value = read_tensor(file, name)
         value = value.T if transposed else value
         if value.shape != (*shapes[path][:-1], shapes[path][-1] * len(parts)):
             raise DataError(
@@ -59,34 +61,6 @@ def read_folder(folder: Path) -> Weights:
         return np.split(value, len(parts), axis=-1)[parts.index(path)]
 
     return Weights(shape, read)
-
-
-def _open(file: Path) -> Any:
-    import safetensors
-
-    try:
-        return safetensors.safe_open(file, framework="numpy")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DataError(f"{file} is missing or damaged ({error}). Fetch it again.") from None
-
-
-def _index(folder: Path, prefix: str, wanted: Mapping[str, Any]) -> dict[str, tuple[Path, str]]:
-    """Each tensor's file and stored name. Some checkpoints leave the model's `prefix` out."""
-    listed = hub.read_json(folder / hub.INDEX).get("weight_map")
-    names = ["model.safetensors"] if (folder / "model.safetensors").exists() else []
-    if not names and isinstance(listed, dict):
-        names = sorted({Path(str(name)).name for name in listed.values()})
-    if not names:
-        raise DataError(
-            f"{folder} has no model.safetensors. Pickled weights (.bin) are never read: save the "
-            "model again with save_pretrained from transformers."
-        )
-    stored = {}
-    for file in (folder / name for name in names):
-        with _open(file) as tensors:
-            for name in tensors.keys():  # noqa: SIM118 - it is no dict.
-                stored[prefix + name if prefix + name in wanted else name] = (file, name)
-    return stored
 
 
 def write_folder(

@@ -1,10 +1,12 @@
 """Writes a language model as a folder that `transformers` opens."""
 
+import dataclasses
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from jaxtrain.config.schema import Config
@@ -12,9 +14,17 @@ from jaxtrain.core.model_def import named_leaves
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.transformer import Transformer
-from jaxtrain.models.pretrained.hub_config import OWN_FAMILY
+from jaxtrain.models.lora import adapted_layers
+from jaxtrain.models.pretrained import hub
+from jaxtrain.models.pretrained.adapter import Adapter, Factors, write_adapter
+from jaxtrain.models.pretrained.hub_config import OWN_FAMILY, family_of
 from jaxtrain.models.pretrained.hub_weights import write_folder
-from jaxtrain.models.weights import parameter_shapes, weights_of
+from jaxtrain.models.pretrained.model_folder import TOKEN_IDS
+from jaxtrain.models.pretrained.qwen2_tokenizer import splits_as_qwen
+from jaxtrain.models.weights import Weights, parameter_shapes, stored_weights, weights_of
+from jaxtrain.recipes.lm.adapter_base import verified_base
+from jaxtrain.recipes.lm.pretrained import source_record
+from jaxtrain.recipes.tokenizer_files import OWN_KEYS
 
 logger = logging.getLogger(__name__)
 
@@ -24,16 +34,13 @@ def export_model(
 ) -> str:
     """An `export_fn`, once the first two are bound. Adapters are merged into the weights."""
     _require_built_in(model)
-    ids = _special_ids(tokenizer)
-    own = {"jaxtrain_seq_len": config.data.seq_len, "jaxtrain_format": config.samples.format}
-    family = write_folder(folder, weights_of(model), dtype, {**ids, **own})
-    files = {"generation_config.json": json.dumps(ids, indent=2)}
-    if tokenizer:
-        files |= _tokenizer_files(tokenizer, model.config.max_len)
-    else:
-        logger.warning("There is no tokenizer to export: add the one that made the tokens.")
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    weights, generation = weights_of(model), _generation_settings(config, tokenizer)
+    is_qwen2 = family_of(weights.shape).model_type == "qwen2"
+    if is_qwen2 and tokenizer and not splits_as_qwen(tokenizer.to_json()):
+        weights = _with_all_biases(weights)  # A Llama, which may keep its own tokenizer.
+    ids = {key: generation[key] for key in TOKEN_IDS}
+    family = write_folder(folder, weights, dtype, ids | _own_keys(config))
+    _write_texts(folder, generation, tokenizer, model.config.max_len)
     if family == OWN_FAMILY:
         return "transformers has no class for this shape, so only jaxtrain opens it again"
     return f"transformers opens it as a {family} model"
@@ -43,7 +50,47 @@ def export_adapter(
     config: Config, tokenizer: Tokenizer | None, model: Any, folder: Path, dtype: str
 ) -> str:
     """An `export_adapter_fn`, once the first two are bound."""
-    raise ConfigError("Adapters are exported merged into the weights. Leave --adapter out.")
+    _require_built_in(model)
+    if not (layers := adapted_layers(model)):
+        raise ConfigError(
+            f"{config.run_dir} is no run with model.lora, so it has no adapter to export. Leave "
+            "--adapter out to export the whole model."
+        )
+    base, read = verified_base(config, model), stored_weights(model)
+    rank = max(layer.lora_b.shape[0] for layer in layers.values())
+    scale = max(layer.lora_scale for layer in layers.values())
+    factors = {
+        path: Factors(read(f"{path}/lora_a"), read(f"{path}/lora_b") * (layer.lora_scale / scale))
+        for path, layer in layers.items()
+    }
+    adapter = Adapter(rank, round(scale * rank, 12), factors)
+    write_adapter(folder, adapter, model.config, base, dtype)
+    (folder / hub.ADAPTER_RECORD).write_text(json.dumps(_own_keys(config)), encoding="utf-8")
+    _write_texts(folder, _generation_settings(config, tokenizer), tokenizer, model.config.max_len)
+    return f"PEFT opens it as an adapter of {base.name}"
+
+
+def _own_keys(config: Config) -> dict[str, Any]:
+    return {"jaxtrain_seq_len": config.data.seq_len, "jaxtrain_format": config.samples.format}
+
+
+def _with_all_biases(weights: Weights) -> Weights:
+    """The same function, with a bias of zero in each layer that has none."""
+    shape = dataclasses.replace(weights.shape, bias=True)
+    present, shapes = parameter_shapes(weights.shape), parameter_shapes(shape)
+    return Weights(shape, lambda p: weights.read(p) if p in present else np.zeros(shapes[p]))
+
+
+def _write_texts(
+    folder: Path, generation: dict[str, Any], tokenizer: Tokenizer | None, max_len: int
+) -> None:
+    files = {"generation_config.json": json.dumps(generation, indent=2)}
+    if tokenizer:
+        files |= _tokenizer_files(tokenizer, max_len)
+    else:
+        logger.warning("There is no tokenizer to export: add the one that made the tokens.")
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 def _require_built_in(model: Any) -> None:
@@ -58,16 +105,17 @@ def _require_built_in(model: Any) -> None:
         raise ConfigError(f"The export would lose the model's {', '.join(extra[:6])}. {advice}")
 
 
-def _special_ids(tokenizer: Tokenizer | None) -> dict[str, int | list[int] | None]:
-    # Written even when null, or `transformers` would assume its own models' ids.
+def _generation_settings(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Those of the model that the run began as, with the ids that the run ends on."""
+    # The ids are written even when null, or `transformers` would assume its own models' ids.
+    settings = dict.fromkeys(TOKEN_IDS) | source_record(config).get("generation", {})
     if tokenizer is None:
-        return dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+        return settings
     stops, start = tokenizer.stop_ids, tokenizer.encode(tokenizer.settings.get("bos_token", ""))
-    return {
-        "bos_token_id": start[0] if start else tokenizer.eot_id,
-        "eos_token_id": stops if len(stops) > 1 else tokenizer.eot_id,
-        "pad_token_id": None,
-    }
+    if settings["bos_token_id"] is None:
+        settings["bos_token_id"] = start[0] if start else tokenizer.eot_id
+    settings["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    return settings
 
 
 def _tokenizer_files(tokenizer: Tokenizer, max_len: int) -> dict[str, str]:
@@ -81,5 +129,6 @@ def _tokenizer_files(tokenizer: Tokenizer, max_len: int) -> dict[str, str]:
         "eos_token": end,
         "pad_token": end,
         **tokenizer.settings,
+        OWN_KEYS: list(tokenizer.settings),
     }
     return {**tokenizer.files(), "tokenizer_config.json": json.dumps(settings, indent=2)}

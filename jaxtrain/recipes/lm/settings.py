@@ -5,11 +5,13 @@ from typing import Any
 
 from jaxtrain.config.keys import has_mark
 from jaxtrain.config.marks import Mark
-from jaxtrain.config.schema import Config
+from jaxtrain.config.schema import Config, Lora
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.pretrained import hub, hub_config
-from jaxtrain.recipes.origins import check_tasks, pretrained_folder, run_keys
+from jaxtrain.models.pretrained import hub, hub_config, model_folder
+from jaxtrain.models.pretrained.adapter import read_adapter, targets_of
+from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.recipes.origins import check_tasks, folder_of, pretrained_folder, run_keys
 from jaxtrain.recipes.sizes import check_heads
 from jaxtrain.training.run_folder import is_run
 
@@ -24,16 +26,47 @@ def configure(config: Config) -> Config:
 
 
 def folder_config(folder: Path, name: str) -> Config:
-    """The config that describes a model's folder."""
-    prompt_format = hub.read_json(folder / "config.json").get("jaxtrain_format")
-    return resolve(_folder_keys(folder, name) | {"samples": {"format": prompt_format}})
+    """The config that describes a model's folder. An adapter counts as merged into its base."""
+    samples = {"format": _exported_with(folder).get("jaxtrain_format")}
+    return resolve(_folder_keys(folder, _shape(folder, name)) | {"samples": samples})
 
 
-def _folder_keys(folder: Path, name: str) -> dict[str, Any]:
-    source = hub.read_json(folder / "config.json")
+def _shape(folder: Path, name: str) -> TransformerConfig:
+    source = hub.read_json(model_folder.base_folder(folder, weights=False) / "config.json")
     shape = hub_config.read_shape(source, name)
-    seq_len = source.get("jaxtrain_seq_len") or min(shape.max_len, 512)
+    if not shape.tie_embeddings:
+        return shape
+    # Only the weights tell whether the head is really tied.
+    base = model_folder.base_folder(folder_of(name, weights=True), weights=True)
+    return model_folder.stored_shape(base, name)
+
+
+def _exported_with(folder: Path) -> dict[str, Any]:
+    """Holds the keys that an export of ours adds, if the folder or its base is one."""
+    base = model_folder.base_folder(folder, weights=False)
+    return hub.read_json(base / "config.json") | hub.read_json(folder / hub.ADAPTER_RECORD)
+
+
+def _folder_keys(folder: Path, shape: TransformerConfig) -> dict[str, Any]:
+    seq_len = _exported_with(folder).get("jaxtrain_seq_len") or min(shape.max_len, 512)
     return {"model": hub_config.shape_keys(shape), "data": {"seq_len": seq_len}}
+
+
+def _with_adapter(config: Config, folder: Path, shape: TransformerConfig) -> Config:
+    """`config` with the `model.lora` of the adapter in `folder`. Setting it to null merges that."""
+    given = config.model.lora.model_dump(exclude_unset=True) if config.model.lora else {}
+    if "lora" in config.model.model_fields_set and config.model.lora is None:
+        return config
+    adapter = read_adapter(folder, shape)
+    sizes = {"rank": adapter.rank, "alpha": adapter.alpha}
+    for key, value in sizes.items():
+        if given.get(key, value) != value:
+            raise ConfigError(
+                f"the adapter's {key} is {value}, but model.lora.{key} is {given[key]}. Leave that "
+                "key out, or set model.lora=null to merge the adapter and train every weight."
+            )
+    lora = Lora.model_validate(sizes | {"targets": targets_of(adapter, shape)} | given)
+    return config.changed(model={"lora": lora})
 
 
 def _fine_tuning(config: Config, folder: Path) -> Config:
@@ -43,7 +76,10 @@ def _fine_tuning(config: Config, folder: Path) -> Config:
         brought = run_keys(folder)
     else:
         try:
-            brought = _folder_keys(folder, name)
+            shape = _shape(folder, name)
+            brought = _folder_keys(folder, shape)
+            if model_folder.is_adapter_folder(folder):
+                config = _with_adapter(config, folder, shape)
         except ConfigError as error:
             raise ConfigError(f"model.pretrained: {error}") from None
     theirs = resolve(brought).model
