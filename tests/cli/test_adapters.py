@@ -92,11 +92,12 @@ def test_an_adapter_comes_from_peft_is_trained_and_goes_back(
     said = train(f"model.pretrained={adapter}", "optimizer.lr=0.02").err
     assert ("lora_dropout=0.1" in said) == ("lora_dropout" in options)
     shutil.rmtree(adapter)
+    if family == "llama":
+        train(f"model.pretrained={adapter}", "optimizer.lr=0.02", "train.steps=3")
     assert f"adapter of {base}" in command("export", run, "--out", out, "--adapter").out
     after = their_logits(out, peft.AutoPeftModelForCausalLM)
     assert np.abs(after - before).max() > 0.01
     gaps += [gap(run, after), gap(out, after)]
-    print(family, gaps)
     assert max(gaps) < 1e-4
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     ids = transformers.AutoTokenizer.from_pretrained(out)(TEXT)["input_ids"]
@@ -214,7 +215,9 @@ def test_generation_settings_outlive_the_base_and_unused_ones_are_named(command,
     assert {key: getattr(kept, key) for key in settings} == settings
 
 
-def test_hub_names_reach_subfolders_and_adapters_beside_a_local_folder(tmp_path, monkeypatch):
+def test_hub_names_reach_subfolders_and_adapters_beside_a_local_folder(
+    command, train, tmp_path, monkeypatch
+):
     repo = tmp_path / "cache/models--owner--repo"
     base = make_base(repo / "snapshots" / ("a" * 40))
     (repo / "refs").mkdir()
@@ -227,3 +230,14 @@ def test_hub_names_reach_subfolders_and_adapters_beside_a_local_folder(tmp_path,
     assert gap("owner/repo/tuned/last", expected) < 1e-4
     with pytest.raises(jaxtrain.ConfigError, match="owner/repo/typo"):
         jaxtrain.load("owner/repo/typo")
+
+    train("model.pretrained=owner/repo/tuned/last")
+    command("export", "run", "--out", "out", "--adapter")
+    options = hub.read_json(Path("out/adapter_config.json"))
+    assert (options["base_model_name_or_path"], options["revision"]) == ("owner/repo", base.name)
+    train("model.pretrained=owner/repo/tuned/last", "model.lora=null", "optimizer.lr=0", name="all")
+    assert gap("all", expected) < 1e-4
+    assert (
+        "no run with model.lora"
+        in command("export", "all", "--out", "b", "--adapter", status=2).err
+    )

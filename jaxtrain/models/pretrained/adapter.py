@@ -76,7 +76,7 @@ def unused_options(folder: Path) -> dict[str, Any]:
         else:
             raise ConfigError(
                 f"{folder / hub.ADAPTER_CONFIG} sets {key} to {value!r:.80}, which jaxtrain does "
-                "not implement. Merge the adapter with PEFT's merge_and_unload, and give that model."
+                "not implement. Merge the adapter with PEFT's merge_and_unload, and give that."
             )
     return unused
 

@@ -80,7 +80,7 @@ def source_files(config: Config) -> dict[str, str]:
 
 
 def source_record(config: Config) -> dict[str, Any]:
-    """The `generation` settings of what a stored model began as, and its `base` if that is known."""
+    """The `generation` settings of what a stored model began as, and its `base` if known."""
     folder, source = Path(config.run_dir), config.model.pretrained
     if not is_run(folder):
         return _describe(folder, config.run_dir)
