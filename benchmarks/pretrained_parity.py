@@ -16,7 +16,7 @@ from jaxtrain.config.schema import Samples
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.recipes.lm.samples import encode_prompt, stream_text
 from jaxtrain.recipes.origins import folder_of
-from jaxtrain.recipes.tokenizers import tokenizer_in
+from jaxtrain.recipes.tokenizer_files import tokenizer_in
 
 TEXT = (
     "A training run is a long chain of small updates. If one link is lost, or silently changed, "

@@ -13,7 +13,7 @@ from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.recipes.lm.exact_match import count_exact
 from jaxtrain.recipes.lm.samples import encode_prompt
-from jaxtrain.recipes.tokenizers import tokenizer_in
+from jaxtrain.recipes.tokenizer_files import tokenizer_in
 
 MULTITASK = Path(__file__).parents[2] / "configs/multitask.yaml"
 # A tab sorts first, so the character tokenizer gives it the id 0.

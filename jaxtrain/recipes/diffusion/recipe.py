@@ -33,7 +33,7 @@ from jaxtrain.recipes.diffusion.settings import configure
 from jaxtrain.recipes.origins import has_own_weights, pretrained_folder
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.sizes import mlp_width
-from jaxtrain.recipes.tokenizers import tokenizer_in
+from jaxtrain.recipes.tokenizer_files import tokenizer_in
 
 logger = logging.getLogger(__name__)
 
