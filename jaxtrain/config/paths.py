@@ -10,6 +10,7 @@ from jaxtrain.config.schema import Config, Section
 from jaxtrain.errors import ConfigError
 
 BUILTIN = "builtin:"
+HUB = "hf://"
 # What YAML makes of \n, \t and the like, and of \N, \L and \P.
 _ESCAPED = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")
 
@@ -26,6 +27,8 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
 
     def absolute(key: str, path: Any) -> Any:
         if path in settled or (isinstance(path, str) and path.startswith(BUILTIN)):
+            return path
+        if isinstance(path, str) and path.startswith(HUB) and key.startswith("data.tasks."):
             return path
         if isinstance(path, list):
             return [absolute(key, item) for item in path]

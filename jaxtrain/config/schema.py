@@ -93,7 +93,7 @@ class Task(Section):
     weight: Annotated[Weight, Mark.SCHEDULE] = 1.0
     encoding: Annotated[Text, Topic.TOKENIZER] = "auto"
     pad_id: Annotated[Whole | None, Topic.LANGUAGE] = 0
-    dtype: Annotated[Text, Topic.LANGUAGE] = "uint16"
+    dtype: Annotated[Text, Topic.LANGUAGE] = "auto"
     fields: Annotated[Fields | None, AfterValidator(_none_if_unset), Topic.LANGUAGE] = None
     task_field: Annotated[Column | None, Topic.LANGUAGE] = None
     task_weights: Annotated[dict[Text, Weight], Topic.LANGUAGE] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from jaxtrain.config import yaml_text
 from jaxtrain.config.keys import has_mark, names_with
 from jaxtrain.config.marks import Mark
-from jaxtrain.config.paths import BUILTIN, with_absolute_paths
+from jaxtrain.config.paths import BUILTIN, HUB, with_absolute_paths
 from jaxtrain.config.schema import Config
 from jaxtrain.config.typos import advice
 from jaxtrain.config.validation import validate
@@ -37,6 +37,10 @@ def read_settings(file: str | None, data: str | None = None, overrides: Sequence
 
 def task_name(path: str) -> str:
     """A short name for a file, folder or glob, fit for a key and for a folder."""
+    if path.startswith(HUB):  # The data set's name, and what is chosen of it.
+        path = (
+            "-".join(path.removeprefix(HUB).strip("/").split("/")[2:]).replace("@", "-") or "data"
+        )
     stem = Path(path.removeprefix(BUILTIN).replace("\\", "/")).absolute().name.split(".")[0]
     return "".join(c for c in stem if c.isalnum() or c in "_- ").strip() or "data"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jaxtrain.config.keys import has_mark
 from jaxtrain.config.marks import Mark
-from jaxtrain.config.paths import BUILTIN
+from jaxtrain.config.paths import BUILTIN, HUB
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import find_files
@@ -66,7 +66,7 @@ def check_tasks(config: Config) -> None:
     for name, task in config.data.tasks.items():
         for given in (task.path, task.val_path or []):
             for path in [given] if isinstance(given, str) else given:
-                if path.startswith(BUILTIN) or glob.has_magic(path) or os.path.exists(path):
+                if path.startswith((BUILTIN, HUB)) or glob.has_magic(path) or os.path.exists(path):
                     continue
                 try:
                     find_files(path)  # For its wording of what is wrong.

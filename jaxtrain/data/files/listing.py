@@ -22,12 +22,14 @@ class Listing:
         root: That folder, or the one that the file lies in.
         names: The files' paths from `root`, with forward slashes, sorted.
         stamp: A hash that changes when a file is added, removed, moved or written to.
+        other_splits: Files that are there, but belong to another split than `names` do.
     """
 
     path: Path
     root: Path
     names: list[str]
     stamp: str
+    other_splits: frozenset[str] = frozenset()
 
     def ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
         """The names with one of the lower-case `suffixes`, in either case."""
@@ -59,6 +61,8 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
     With `siblings`, a file stands for the whole folder that it lies in.
     """
     root = path if path.is_dir() else path.parent
+    if siblings and path.suffix.lower() == ".json" and root.name == "annotations":
+        root = root.parent  # COCO's pictures lie beside that folder.
     inside = root.resolve()
     left_out = {Path(os.path.relpath(other.resolve(), inside)).as_posix() for other in without}
 
@@ -69,7 +73,7 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     try:
-        found = {} if path == root else {path.name: version(path.stat())}
+        found = {} if path == root else {path.relative_to(root).as_posix(): version(path.stat())}
         if path == root or siblings:
             for name, status in walk(root, skip):
                 if stat.S_ISREG(status.st_mode):

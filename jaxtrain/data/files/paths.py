@@ -24,11 +24,12 @@ _CLUTTER_SUFFIXES = (
 )
 
 
-def find_files(path: str | Sequence[str]) -> list[Path]:
+def find_files(path: str | Sequence[str], notices: list[str] | None = None) -> list[Path]:
     """The files that a file name, a folder, a glob or a list of them stands for.
 
     A list keeps its order; a folder (searched to any depth) or a glob is sorted, and loses its
-    hidden files, empty files and clutter with a notice. A file named twice counts once.
+    hidden files, empty files and clutter with a notice, which is logged or added to `notices`.
+    A file named twice counts once.
     """
     patterns = [path] if isinstance(path, str | os.PathLike) else path
     if not patterns or not all(patterns):
@@ -36,7 +37,7 @@ def find_files(path: str | Sequence[str]) -> list[Path]:
     files: dict[Path, Path] = {}
     for pattern in patterns:
         try:
-            for file in _expand(os.path.expanduser(pattern)):
+            for file in _expand(os.path.expanduser(pattern), notices):
                 files.setdefault(file.resolve(), file)
         except OSError as error:
             raise DataError(f"cannot read {error.filename}: {error.strerror}.") from error
@@ -92,7 +93,7 @@ def name_files(files: Sequence[Path], shown: int = 3) -> str:
     return ", ".join(map(str, files[:shown])) + more
 
 
-def _expand(pattern: str) -> list[Path]:
+def _expand(pattern: str, notices: list[str] | None) -> list[Path]:
     path = Path(pattern)
     if path.is_file():
         return [path]
@@ -118,7 +119,11 @@ def _expand(pattern: str) -> list[Path]:
         pictures = sum(file.suffix.lower() in _PICTURE_SUFFIXES for file in skipped)
         advice = ". To train on pictures, set recipe=diffusion." if pictures >= len(files) else ""
         listed = name_files(skipped) + (advice if pictures else "")
-        logger.warning("Skipping hidden, empty or non-text files: %s", listed)
+        notice = f"Skipping {len(skipped):,} hidden, empty or non-text files: {listed}"
+        if notices is None or not files:
+            logger.warning("%s", notice)
+        else:
+            notices.append(notice)
     if not files:
         raise DataError(f"{pattern} holds no data files.")
     return files

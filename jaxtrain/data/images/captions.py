@@ -1,15 +1,20 @@
-"""Pairing a folder's pictures with captions: from metadata, text files or class folders."""
+"""Pairing a folder's pictures with captions: from metadata, text files, COCO's form or folders."""
 
+import collections
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.listing import Listing, composed
 from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.files.published import paperwork
+from jaxtrain.data.files.splits import split_part
 from jaxtrain.data.files.text import read_text
+from jaxtrain.data.images.coco import coco_files, is_coco, read_coco
+from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.fields import fields_of, it_has, text_of
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
@@ -24,15 +29,16 @@ PICTURE_SUFFIXES = (
 
 _METADATA = tuple(f"metadata{suffix}" for suffix in RECORD_SUFFIXES)
 _FILE_FIELDS = ("file_name", "file name", "filename", "image")
-_TEXT_FIELDS = ("text", "caption", "prompt")
+TEXT_FIELDS = ("text", "caption", "prompt", "captions")
 _LAYOUT = Layout(
-    [{"file": [file], "caption": [text]} for file in _FILE_FIELDS for text in _TEXT_FIELDS],
+    [{"file": [file], "caption": [text]} for file in _FILE_FIELDS for text in TEXT_FIELDS],
     task_field=None,
     ignore_image=True,
     by_number=False,
 )
-_SPLITS = {"test", "val", "valid", "validation"}
-_NO_CAPTIONS = ("readme", "licen")
+_TEXT_FILES = (".txt", ".caption", ".captions", ".tags")  # The first that a picture has is read.
+_REPEATS = re.compile(r"[1-9]\d{0,2}_(?=\D)")
+_NUMBERED = re.compile(r"0\d*_")
 
 # Notices, each with a place for a number of files and for the first of them.
 _LEFT_OUT = "{} of the pictures are left out, since the metadata does not name them, such as {!r}"
@@ -42,68 +48,95 @@ _UNREAD = (
     "the captions are the folders' names, and {} file(s) are not read, such as {!r}. To take "
     "captions from a table, name it metadata.csv or metadata.jsonl."
 )
+_PASSED_OVER = "{} file(s) are neither pictures nor their captions, and are not read, such as {!r}"
+_REPEATED = (
+    "{} folder(s) start with a repeat count, such as {!r}. It is no part of a caption, and each "
+    "picture is used once an epoch. To repeat some, make them a task with a weight."
+)
 
 
-class Captions(NamedTuple):
-    """Pairs of a picture's name and its caption, and warnings about what was guessed or left out.
+class Notices:
+    """What was guessed or left out: files by notice, and how many rows have each unused field."""
 
-    Metadata may name a picture several times.
-    """
+    def __init__(self) -> None:
+        self.files: dict[str, list[str]] = collections.defaultdict(list)
+        self.unused = collections.Counter[str]()
 
-    pairs: list[tuple[str, str]]
-    notices: list[str]
+    def pass_over(self, names: list[str]) -> None:
+        """Notes files that are not read."""
+        self.files[_PASSED_OVER] += names
+
+    def lines(self, pairs: list[tuple[str, str]]) -> list[str]:
+        """The warnings, for these pairs of a picture and a caption."""
+        files = self.files | {_EMPTY: [name for name, text in pairs if not text]}
+        lines = [notice.format(len(names), names[0]) for notice, names in files.items() if names]
+        if unused := [f"{name!r:.60} ({count:,})" for name, count in self.unused.items() if count]:
+            more = f" and {len(unused) - 20} more" if len(unused) > 20 else ""
+            lines.append(f"unused fields, with their rows: {', '.join(unused[:20])}{more}")
+        return lines
 
 
-def find_captions(listing: Listing, encoding: str) -> Captions:
-    """The captions of the pictures in `listing`."""
-    top = {name.partition("/")[0].lower() for name in listing.names}
+def find_captions(listing: Listing, encoding: str, notices: Notices) -> list[tuple[str, str]]:
+    """Pairs of a picture's name and a caption. Metadata may give a picture several."""
     tables, pictures = _metadata_files(listing), listing.ending_in(PICTURE_SUFFIXES)
-    if "train" in top and (held_out := sorted(top & _SPLITS)) and all("/" in t for t in tables):
-        raise DataError(
-            f"{listing.root} has the folders train and {held_out[0]}, which would be mixed. Set "
-            "path to the first and val_path to the second."
-        )
     if not (tables or pictures):
         raise DataError(
             f"{listing.path} holds neither pictures nor latents. Give a folder of captioned "
             "pictures, or arrays named latents and text_embeddings."
         )
-    notices: dict[str, list[str]] = {}
 
     def codec_of(name: str) -> str:
-        if format_suffix(path := listing.root / name) == ".parquet":
+        if format_suffix(path := listing.root / name) in COLUMNAR_SUFFIXES:
             return encoding
         codec, guessed = choose_encoding(path, encoding)
         if guessed:
-            notices.setdefault(_GUESSED.replace("CODEC", codec), []).append(name)
+            notices.files[_GUESSED.replace("CODEC", codec)].append(name)
         return codec
 
-    texts = {composed(name[:-4]): name for name in listing.ending_in((".txt",))}
-    beside = [texts.get(composed(p.rpartition(".")[0])) or texts.get(composed(p)) for p in pictures]
-    if tables:
-        known = {composed(name): name for name in listing.names}
-        pairs = [pair for t in tables for pair in _from_table(listing, t, known, codec_of(t))]
-        if not pairs:
-            raise DataError(f"{listing.root / tables[0]} has no rows. Add one for each picture.")
-        named = {name for name, _ in pairs}
-        notices[_LEFT_OUT] = [name for name in pictures if name not in named]
-    elif any(beside):
+    def from_tables(names: list[str]) -> dict[str, list[tuple[str, str]]]:
+        found = {name: _pairs_in(listing, name, known, codec_of(name), notices) for name in names}
+        return {name: pairs for name, pairs in found.items() if pairs}
+
+    known = {composed(name): name for name in (*listing.names, *listing.other_splits)}
+    beside = [] if tables else _text_files(listing, pictures)
+    unread_notice = _PASSED_OVER
+    if any(beside):
+        read = set(filter(None, beside))
         pairs = [
             (picture, _from_text_file(listing.root, picture, text, codec_of))
             for picture, text in zip(pictures, beside, strict=True)
         ]
+    elif by_table := from_tables(tables or coco_files(listing)):
+        pairs = [pair for found in by_table.values() for pair in found]
+        read = {*by_table, *(name for name, _ in pairs)}
+        notices.files[_LEFT_OUT] = [name for name in pictures if name not in read]
+    elif tables:
+        raise DataError(
+            f"{listing.root / tables[0]} has no rows for these pictures. Add one for each picture."
+        )
     else:
-        pairs = [(picture, _from_folder_name(listing.root, picture)) for picture in pictures]
-        others = listing.ending_in((*RECORD_SUFFIXES, ".txt", ".caption", ".xlsx", ".xls"))
-        notices[_UNREAD] = [name for name in others if not name.lower().startswith(_NO_CAPTIONS)]
-    notices[_EMPTY] = [name for name, text in pairs if not text]
-    said = [notice.format(len(names), names[0]) for notice, names in notices.items() if names]
-    return Captions(pairs, said)
+        read, unread_notice = set(), _UNREAD
+        pairs = _from_folder_names(listing, pictures)
+    if listing.path == listing.root:
+        read.update(pictures)
+        unread = [name for name in listing.names if name not in read]
+        papers = paperwork(listing.root, unread)
+        notices.files[unread_notice] += [name for name in unread if name not in papers]
+        notices.files[_REPEATED] = _repeat_folders(pictures)
+    return pairs
+
+
+def captions_in(value: object, field: str) -> list[str]:
+    """The captions of a cell that holds one, or a list of them."""
+    if value is None:
+        raise BadRecord(f"has no {field!r}. Add it.")
+    values = (value or [""]) if isinstance(value, list) else [value]
+    return [text_of({field: one}, [field]).strip() for one in values]
 
 
 def _metadata_files(listing: Listing) -> list[str]:
     if listing.path != listing.root:
-        return [listing.path.name]
+        return [listing.path.relative_to(listing.root).as_posix()]
     by_folder: dict[str, str] = {}
     for name in listing.ending_in(_METADATA):
         folder, base = posixpath.split(name)
@@ -114,15 +147,26 @@ def _metadata_files(listing: Listing) -> list[str]:
     return list(by_folder.values())
 
 
+def _pairs_in(
+    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: Notices
+) -> list[tuple[str, str]]:
+    path = listing.root / table
+    if format_suffix(path) != ".json" or not is_coco(path):
+        return list(_from_table(listing, table, known, encoding, notices))
+    pairs, unused = read_coco(listing, table, listing.ending_in(PICTURE_SUFFIXES), encoding)
+    notices.unused += unused
+    return [(picture, checked(caption, str(path))) for picture, caption in pairs]
+
+
 def _from_table(
-    listing: Listing, table: str, known: dict[str, str], encoding: str
+    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: Notices
 ) -> Iterator[tuple[str, str]]:
     path, folder = listing.root / table, posixpath.dirname(table)
     advice = "Start it with the line file_name,text."
     for place, value in read_rows(path, encoding, _LAYOUT, advice):
         try:
-            file, caption = _cells(value)
-            if not file and not caption:
+            file, captions, unused = _cells(value)
+            if not file and not any(captions):
                 continue
             name = posixpath.normpath(posixpath.join(folder, file.replace("\\", "/")))
             if os.path.isabs(name):
@@ -132,19 +176,35 @@ def _from_table(
                     f"names {file!r:.200}, which is not a file in {path.parent}. Give its path "
                     "from there, in the same upper and lower case."
                 )
-            yield found, _checked(caption, f"{path} {place}")
+            if found not in listing.other_splits:
+                notices.unused.update(unused)
+                yield from ((found, checked(caption, f"{path} {place}")) for caption in captions)
         except BadRecord as problem:
             raise DataError(f"{path} {place} {problem}") from None
 
 
-def _cells(value: object) -> tuple[str, str]:
-    """A row's file name and caption."""
-    row, cells = fields_of(value, _FILE_FIELDS + _TEXT_FIELDS), []
-    for names in (_FILE_FIELDS, _TEXT_FIELDS):
+def _cells(value: object) -> tuple[str, list[str], list[str]]:
+    """A row's file name, its captions, and the names of its other fields."""
+    row, used = fields_of(value, _FILE_FIELDS + TEXT_FIELDS), []
+    for names in (_FILE_FIELDS, TEXT_FIELDS):
         if (name := next((name for name in names if name in row), None)) is None:
             raise BadRecord(f"has no {names[0]!r} {it_has(row)}. Add it.")
-        cells.append(text_of(row, [name]).strip())
-    return cells[0], cells[1]
+        used.append(name)
+    file, text = used
+    unused = [str(name) for name, cell in row.items() if name not in used and cell != ""]
+    return text_of(row, [file]).strip(), captions_in(row[text], text), unused
+
+
+def _text_files(listing: Listing, pictures: list[str]) -> list[str | None]:
+    """For each picture, `cat.txt`, `cat.png.txt` or the like, if there is one."""
+    found: list[str | None] = [None] * len(pictures)
+    for suffix in _TEXT_FILES:
+        if texts := {composed(n[: -len(suffix)]): n for n in listing.ending_in((suffix,))}:
+            found = [
+                text or texts.get(composed(name.rpartition(".")[0])) or texts.get(composed(name))
+                for name, text in zip(pictures, found, strict=True)
+            ]
+    return found
 
 
 def _from_text_file(
@@ -152,25 +212,44 @@ def _from_text_file(
 ) -> str:
     if text is None:
         raise DataError(
-            f"the image {str(root / picture)!r} has no .txt file beside it, as others have. "
-            "Write its caption in one, or remove it."
+            f"the image {str(root / picture)!r} has no .txt file beside it, or .caption, as others "
+            "have. Write its caption in one, or remove it."
         )
     caption = ""
     for chunk in read_text(root / text, codec_of(text)):
-        caption = _checked(caption + chunk, str(root / text))
+        caption = checked(caption + chunk, str(root / text))
     return caption.strip()
 
 
-def _from_folder_name(root: Path, picture: str) -> str:
-    if not (folder := posixpath.dirname(picture)):
-        raise DataError(
-            f"the image {str(root / picture)!r} has no caption. Add a metadata.csv with the "
-            "columns file_name and text, a .txt beside each image, or a folder for each class."
-        )
-    return _checked(composed(posixpath.basename(folder)), f"the name of {folder!r} in {root}")
+def _repeat_folders(pictures: list[str]) -> list[str]:
+    """Folders such as `20_red kite`. Beside `0_cat`, `1_dog` is only a numbered class."""
+    folders = dict.fromkeys(picture.rpartition("/")[0] for picture in pictures)
+    names = list(dict.fromkeys(folder.rpartition("/")[2] for folder in folders))
+    return [] if any(map(_NUMBERED.match, names)) else list(filter(_REPEATS.match, names))
 
 
-def _checked(caption: str, where: str) -> str:
+def _from_folder_names(listing: Listing, pictures: list[str]) -> list[tuple[str, str]]:
+    repeated = set(_repeat_folders(pictures))
+    captions: dict[str, str] = {}
+    for picture in pictures:
+        if (folder := picture.rpartition("/")[0]) in captions:
+            continue
+        parts = folder.split("/") if folder else []
+        if listing.other_splits and (split := split_part(folder)):
+            parts.remove(split)
+        if not parts:
+            raise DataError(
+                f"the image {str(listing.root / picture)!r} has no caption. Add a metadata.csv "
+                "with the columns file_name and text, a .txt beside each image, or a folder for "
+                "each class."
+            )
+        name = parts[-1].partition("_")[2] if parts[-1] in repeated else parts[-1]
+        captions[folder] = checked(composed(name), f"the name of {folder!r} in {listing.root}")
+    return [(picture, captions[picture.rpartition("/")[0]]) for picture in pictures]
+
+
+def checked(caption: str, where: str) -> str:
+    """`caption`, or a DataError about `where` if it is too long or no valid text."""
     if len(caption) > MAX_CAPTION_CHARS:
         raise DataError(f"{where} has a caption of over {MAX_CAPTION_CHARS:,} characters. Cut it.")
     try:

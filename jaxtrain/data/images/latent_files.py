@@ -47,6 +47,11 @@ def whole_arrays(listing: Listing) -> list[str]:
     return [n for n in listing.ending_in(ARRAY_SUFFIXES) if n.lower().rpartition(".")[0] in _ROLES]
 
 
+def names_a_role(name: str) -> bool:
+    """Whether a file's path says which array it holds: 7_latents.npy, text_mask/7.npy."""
+    return _role_in(name) is not None
+
+
 def read_examples(listing: Listing) -> Iterator[Examples]:
     """Yields the examples of each file, or of each set of files that belong together."""
     groups: dict[tuple[str, ...], list[str]] = {}

@@ -1,8 +1,9 @@
 """Captioned pictures, decoded, resized and cropped once into the cache."""
 
+import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.arrays import ArrayFile
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.images.captions import find_captions
-from jaxtrain.data.images.pictures import read_image
+from jaxtrain.data.images.captions import Notices, find_captions
+from jaxtrain.data.images.embedded import read_embedded, tables_of_pictures
+from jaxtrain.data.images.pictures import Picture, read_image
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ class PictureStore:
 
 def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:
     """The store for a folder of pictures, built unless no file has changed since it last was."""
-    key = [listing.stamp, encoding, size]
+    key = ["captioned", listing.stamp, encoding, size]
     entry = cached("pictures", key, lambda folder: _build(folder, listing, encoding, size))
     metadata = entry.metadata
     for notice in metadata["notices"]:
@@ -59,7 +61,18 @@ def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:
 
 
 def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str, Any]:
-    pairs, notices = find_captions(listing, encoding)
+    notices = Notices()
+    sources: Iterable[Path | Picture]
+    if embedded := tables_of_pictures(listing):
+        pairs: list[tuple[str, str]] = []  # Filled as the pictures are decoded.
+        sources = read_embedded(listing, embedded, pairs, notices)
+        count = "the"
+    else:
+        pairs = find_captions(listing, encoding, notices)
+        files = [listing.root / name for name in dict.fromkeys(name for name, _ in pairs)]
+        sources, count = files, f"{len(files):,}"
+    logger.info("Preparing %s pictures at %d x %d, once", count, size, size)
+    shape = _write_pixels(folder / "pixels", sources, size)
     pictures = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in pairs))}
     captions = {text: i for i, text in enumerate(sorted({text for _, text in pairs}))}
     lines = [f"{text}\n".encode() for text in captions]
@@ -71,44 +84,45 @@ def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str
     for name, table in tables.items():
         table.tofile(folder / name)
     arrays = {name: (table.dtype.str, table.shape) for name, table in tables.items()}
-    files = [listing.root / name for name in pictures]
-    arrays["pixels"] = "uint8", _write_pixels(folder / "pixels", files, size)
+    arrays["pixels"] = "uint8", shape
     return {
         "arrays": arrays,
         "fingerprint": digest([file_digest(folder / name) for name in arrays]),
-        "notices": notices,
+        "notices": notices.lines(pairs),
     }
 
 
-def _write_pixels(path: Path, files: Sequence[Path], size: int) -> tuple[int, ...]:
+def _write_pixels(path: Path, files: Iterable[Path | Picture], size: int) -> tuple[int, ...]:
     """Returns the shape that was written."""
-    is_grey = True
+    is_grey, count = True, 0
     with path.open("wb") as out:
         for block in _decode(files, size):
             is_grey = is_grey and bool((block == block[..., :1]).all())
             out.write(block.tobytes())
+            count += len(block)
     if is_grey:
         colour = path.rename(path.with_suffix(".rgb"))
         with colour.open("rb") as source, path.open("wb") as out:
             while data := source.read(3 << 20):
                 out.write(data[::3])
         colour.unlink()
-    return len(files), size, size, 1 if is_grey else 3
+    return count, size, size, 1 if is_grey else 3
 
 
-def _decode(files: Sequence[Path], size: int) -> Iterator[np.ndarray]:
+def _decode(files: Iterable[Path | Picture], size: int) -> Iterator[np.ndarray]:
     """Yields the pictures in order, as blocks of `uint8[n, size, size, 3]`."""
 
-    def fitted(file: Path) -> np.ndarray:
+    def fitted(file: Path | Picture) -> np.ndarray:
         pixels = read_image(file)
         if pixels.shape[:2] == (size, size):
             return pixels
         picture = Image.fromarray(pixels)
         return np.asarray(ImageOps.fit(picture, (size, size), Image.Resampling.BICUBIC))
 
-    logger.info("Preparing %s pictures at %d x %d, once", f"{len(files):,}", size, size)
+    rest = iter(files)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        for start in range(0, len(files), _BLOCK):
-            block = files[start : start + _BLOCK]
-            is_large = block[0].stat().st_size > _THREADED_BYTES
+        while block := list(itertools.islice(rest, _BLOCK)):
+            first = block[0]
+            length = len(first.content) if isinstance(first, Picture) else first.stat().st_size
+            is_large = length > _THREADED_BYTES
             yield np.stack(list(pool.map(fitted, block) if is_large else map(fitted, block)))

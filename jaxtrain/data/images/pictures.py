@@ -1,9 +1,11 @@
 """Finding the image that a record names, and decoding it to upright RGB pixels."""
 
+import io
 import os
 import re
 import unicodedata
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,6 +18,13 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 # Pillow widens these formats' 16-bit grey to its 32-bit mode.
 _SIXTEEN_BITS = {("I", "PNG"), ("I", "PPM")}
 _URL = re.compile(r"(?i)[a-z][a-z0-9+.-]+://|data:")
+
+
+class Picture(NamedTuple):
+    """A picture file's bytes, and where they came from, such as "a.parquet row 3"."""
+
+    place: str
+    content: bytes
 
 
 def find_image(root: Path, name: str) -> Path:
@@ -49,7 +58,7 @@ def find_image(root: Path, name: str) -> Path:
     )
 
 
-def read_image(path: Path) -> np.ndarray:
+def read_image(source: Path | Picture) -> np.ndarray:
     """The picture as a viewer shows it, `uint8[height, width, 3]`.
 
     It is turned as its EXIF data says. Transparent parts are white. An animation gives its first
@@ -58,9 +67,11 @@ def read_image(path: Path) -> np.ndarray:
     Raises:
         DataError: The file is no image, is damaged, or has more than `MAX_PIXELS`.
     """
+    path = source.place if isinstance(source, Picture) else source
+    file = io.BytesIO(source.content) if isinstance(source, Picture) else source
     too_large = f"the image {str(path)!r} has over {MAX_PIXELS:,} pixels. Scale it down."
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DataError(too_large)
             if image.mode in ("I", "F") and (image.mode, image.format) not in _SIXTEEN_BITS:

@@ -3,24 +3,20 @@
 import hashlib
 import logging
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxtrain.data.cache import digest
-from jaxtrain.data.files.arrays import ARRAY_SUFFIXES
-from jaxtrain.data.files.listing import Listing, existing, list_files
-from jaxtrain.data.images.captions import PICTURE_SUFFIXES
-from jaxtrain.data.images.latent_files import read_embeddings, whole_arrays
+from jaxtrain.data.files.listing import Listing
+from jaxtrain.data.images.latent_files import read_embeddings
 from jaxtrain.data.images.latent_store import open_latents
 from jaxtrain.data.images.picture_store import open_pictures
 from jaxtrain.data.images.rows import LatentRows, PixelRows, Split, spread
 from jaxtrain.data.images.spec import ImageRows, ImageSpec, ImageTasks
-from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.data.images.task_files import kind_of, list_task
 from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.errors import ConfigError, DataError, printable
 
@@ -42,6 +38,7 @@ def prepare_image_tasks(
     channels: int | None,
     val_fraction: float,
     seed: int,
+    to_evaluate: bool = False,
 ) -> ImageTasks:
     """Turns each task into memory-mapped rows, doing only the work that the cache lacks.
 
@@ -49,8 +46,9 @@ def prepare_image_tasks(
         specs: The tasks: all of pictures, or all of latents.
         image_size: The side that pictures are resized and cropped to. Latents keep their own.
         channels: 1 or 3; None means 1 if every picture is grey. Latents must have this many.
-        val_fraction: The share held out of each task that has no `val_path`.
+        val_fraction: The share held out of each task that has no validation files.
         seed: Draws the held-out examples.
+        to_evaluate: Of a folder with splits, `train` gets the validation or else the test split.
 
     Raises:
         DataError: A file is missing or damaged, or the tasks' data do not fit together.
@@ -60,8 +58,12 @@ def prepare_image_tasks(
     named = {spec.name: spec for spec in specs}
     if len(named) < len(specs):
         raise ConfigError("Two tasks have the same name. Rename one.")
-    listings = {key: listing for spec in specs for key, listing in _list(spec).items()}
-    kind = _agreed({key: _kind(listing) for key, listing in listings.items()}, "data")
+    listings: dict[_Key, Listing] = {}
+    for spec in specs:
+        with naming(spec.name):
+            found = list_task(spec, to_evaluate)
+        listings |= {(spec.name, key): listing for key, listing in found.items()}
+    kind = _agreed({key: kind_of(listing) for key, listing in listings.items()}, "data")
     if kind == "pixels":
         whole, tasks = _pixels(named, listings, image_size, channels)
     else:
@@ -105,44 +107,6 @@ def _agreed(values: Mapping[_Key, _T], what: str) -> _T:
                 f"and tasks.{'.'.join(key)} has {value}. Make them agree, or train on them apart."
             )
     return first
-
-
-def _list(spec: ImageSpec) -> dict[_Key, Listing]:
-    def one(given: str | Sequence[str]) -> Path:
-        paths = [given] if isinstance(given, str | os.PathLike) else given
-        if len(paths) != 1 or (set(str(paths[0])) & set("*?") and not os.path.exists(paths[0])):
-            raise ConfigError(f"{given!r:.200} is not one folder or file. Make a task of each.")
-        return existing(paths[0])
-
-    with naming(spec.name):
-        given = {"path": spec.path, "val_path": spec.val_path, "empty": spec.unconditional}
-        paths = {key: one(path) for key, path in given.items() if path is not None}
-        if "val_path" in paths and paths["val_path"].samefile(paths["path"]):
-            logger.warning("tasks.%s: val_path is path; nothing is held out", printable(spec.name))
-        # The validation data and the empty prompt often lie in the training folder.
-        return {
-            (spec.name, key): list_files(
-                path,
-                without=[other for other in paths.values() if not other.samefile(path)],
-                siblings=path.suffix.lower() in RECORD_SUFFIXES,
-            )
-            for key, path in paths.items()
-            if key != "empty"
-        }
-
-
-def _kind(listing: Listing) -> str:
-    if listing.path != listing.root:
-        if (suffix := listing.path.suffix.lower()) not in (*ARRAY_SUFFIXES, *RECORD_SUFFIXES):
-            raise DataError(
-                f"{listing.path} is no data for a diffusion model. Give a folder of pictures, "
-                f"their metadata file, or latents ({', '.join(ARRAY_SUFFIXES)})."
-            )
-        return "latents" if suffix in ARRAY_SUFFIXES else "pixels"
-    arrays = len(listing.ending_in(ARRAY_SUFFIXES))
-    if arrays and (whole_arrays(listing) or arrays > len(listing.ending_in(PICTURE_SUFFIXES))):
-        return "latents"
-    return "pixels"
 
 
 def _pixels(

@@ -15,6 +15,7 @@ from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.paths import format_suffix, name_files
 from jaxtrain.data.held_out import draw_held_out
+from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import read_rows
 from jaxtrain.data.records.record import Record
@@ -176,7 +177,7 @@ def _records(
     """Each good record's file number, place and task. What is left out is noted in `notices`."""
     for file, path in enumerate(files):
         codec, is_first = spec.encoding, True
-        if format_suffix(path) != ".parquet":
+        if format_suffix(path) not in COLUMNAR_SUFFIXES:
             codec, guessed = choose_encoding(path, codec)
             if guessed:
                 notices.guessed.setdefault(codec, file)

@@ -23,7 +23,7 @@ class TaskSpec:
         val_path: The same for validation data. Without it, a part of `path` is held out.
         encoding: Of text files: "auto", or a codec's name.
         pad_id: The id that is not scored in a matrix of tokens. None scores every id.
-        dtype: Of the ids in a .bin file.
+        dtype: Of the ids in a .bin file. "auto" is uint16, unless the file looks otherwise.
         fields: The columns of records' `text`, `messages`, or `prompt` and `completion`.
         task_field: Splits records into one task for each of this field's values.
         skip_bad: Counts a bad record and goes on, where otherwise it is an error.
@@ -36,7 +36,7 @@ class TaskSpec:
     val_path: str | Sequence[str] | None = None
     encoding: str = "auto"
     pad_id: int | None = 0
-    dtype: str = "uint16"
+    dtype: str = "auto"
     fields: Mapping[str, Any] | None = None
     task_field: str | int | None = None
     skip_bad: bool = False

@@ -1,6 +1,6 @@
 """From the files of a language model's tasks to a tokenizer and rows.
 
-To add a format, write a class shaped like `TextTask`, and name its suffixes in `_KINDS`.
+To add a format, write a class shaped like `TextTask`, and name its suffixes in `task_files.py`.
 """
 
 import logging
@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxtrain.data.files.paths import find_files, format_suffix, name_files
+from jaxtrain.data.files.paths import name_files
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.data.text.record_task import RecordTask, open_record_tasks
 from jaxtrain.data.text.spec import Part, RecordCounts, Rows, TaskSpec
+from jaxtrain.data.text.task_files import evaluation_files, kind_of, training_files
 from jaxtrain.data.text.text_task import TextTask
 from jaxtrain.data.text.token_task import TokenTask
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -25,11 +26,6 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_SEQ_LEN = 512
 _Task = TextTask | TokenTask | RecordTask
-# A file with any other suffix is text.
-_KINDS = {
-    **dict.fromkeys((".bin", ".npy", ".pt", ".pth"), "tokens"),
-    **dict.fromkeys(RECORD_SUFFIXES, "records"),
-}
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ def make_tokenizer(
     `kind` is "bpe", which never sees held-out text; "char", which covers all text; or "byte".
     `vocab_size` is for BPE alone. `val_fraction` and `seed` must be those of `prepare_tasks`.
     """
-    opened = _open_tasks(specs, val_fraction, seed).values()
+    opened = _open_tasks(specs, val_fraction, seed, announce=False).values()
     texts = [task.texts for _, task in opened if task.texts]
     if not texts:
         return None
@@ -96,7 +92,7 @@ def prepare_tasks(
         specs: The tasks.
         tokenizer: May be None if every task is ready-made tokens.
         seq_len: Targets in a row. None means those of the widest padded matrix, else 512.
-        val_fraction: The share held out of each task that has no `val_path`.
+        val_fraction: The share held out of each task that has no validation files.
         seed: Draws the held-out records, and rows of a matrix.
 
     Raises:
@@ -138,8 +134,13 @@ def prepare_tasks(
 def whole_task(
     spec: TaskSpec, tokenizer: Tokenizer | None, *, seq_len: int, vocab_size: int
 ) -> Rows:
-    """All of `spec.path` as rows to evaluate a model of `vocab_size` on. One target is enough."""
-    files = find_files(spec.path)
+    """All of `spec.path` as rows to evaluate a model of `vocab_size` on. One target is enough.
+
+    Of a folder with splits, that is the validation split, or else the test split.
+    """
+    found = evaluation_files(spec.path)
+    found.announce(spec.name)
+    files = found.val
     (task,) = _open(replace(spec, task_field=None), files, [], 0.0, 0).values()
     part, _ = task.prepare(tokenizer, seq_len, 0)
     if (task.largest_id or 0) >= vocab_size:
@@ -153,34 +154,26 @@ def whole_task(
 
 
 def _open_tasks(
-    specs: Sequence[TaskSpec], val_fraction: float, seed: int
+    specs: Sequence[TaskSpec], val_fraction: float, seed: int, announce: bool = True
 ) -> dict[str, tuple[TaskSpec, _Task]]:
     check_tasks(specs, val_fraction)
     tasks: dict[str, tuple[TaskSpec, _Task]] = {}
     for spec in specs:
         with naming(spec.name):
-            for name, task in _open(spec, *_find(spec), val_fraction, seed).items():
+            files = training_files(spec.path, spec.val_path)
+            if announce:
+                files.announce(spec.name)
+            for name, task in _open(spec, files.train, files.val, val_fraction, seed).items():
                 if name in tasks:
                     raise ConfigError(f"two tasks have the name {name!r}. Rename one.")
                 tasks[name] = spec, task
     return tasks
 
 
-def _find(spec: TaskSpec) -> tuple[list[Path], list[Path]]:
-    files = find_files(spec.path)
-    val_files = [] if spec.val_path is None else find_files(spec.val_path)
-    held_out = {file.resolve() for file in val_files}
-    # The validation file often lies in the training folder.
-    rest = [file for file in files if file.resolve() not in held_out]
-    if not rest:
-        logger.warning("tasks.%s: val_path holds the training data; nothing is held out", spec.name)
-    return rest or files, val_files
-
-
 def _open(
     spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float, seed: int
 ) -> Mapping[str, _Task]:
-    examples = {_KINDS.get(format_suffix(file), "text"): file for file in [*files, *val_files]}
+    examples = {kind_of(file): file for file in [*files, *val_files]}
     if len(examples) > 1:
         found = " and ".join(f"{kind} ({file})" for kind, file in examples.items())
         raise DataError(f"one task cannot mix {found}. Choose with a glob, such as folder/*.txt.")

@@ -12,25 +12,28 @@ from jaxtrain.data.cache import cached
 from jaxtrain.data.files.arrays import ArrayFile, load_npy, load_torch
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.text.bin_files import load_bin
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.errors import ConfigError, DataError
 
 _BLOCK_IDS = 1 << 22
 _MAX_ID = (1 << 24) - 1
-_BIN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
-# llm.c's shards start with 256 int32, of which the first tells the type of the ids.
-_SHARD_MAGIC = {20240520: "<u2", 20240801: "<u4"}
+_BIN_DTYPES = ("auto", "uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 
 
 @dataclass(frozen=True)
 class TokenArray:
-    """Checked ids: one long sequence, or a matrix with `columns`, stored row after row."""
+    """Checked ids: one long sequence, or a matrix with `columns`, stored row after row.
+
+    `doubt` is a warning that a file looks misread.
+    """
 
     tokens: ArrayFile
     columns: int | None
     largest_id: int
     largest_in: Path
     fingerprint: str
+    doubt: str | None
 
 
 def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
@@ -42,7 +45,7 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
         raise ConfigError(f"dtype is {bin_dtype!r}. Use one of: {', '.join(_BIN_DTYPES)}.")
 
     def build(folder: Path) -> dict[str, Any]:
-        arrays = [_load(file, bin_dtype) for file in files]
+        arrays, doubts = zip(*(_load(file, bin_dtype) for file in files), strict=True)
         largest = [_check(array, file) for array, file in zip(arrays, files, strict=True)]
         for array, file in zip(arrays, files, strict=True):
             if array.shape[1:] != arrays[0].shape[1:]:
@@ -61,15 +64,18 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
             "size": sum(array.size for array in arrays),
             "columns": arrays[0].shape[1] if arrays[0].ndim == 2 else None,
             "largest": largest,
+            "doubt": next(filter(None, doubts), None),
             "sha256": sha256.hexdigest(),
         }
 
-    key = ["ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
+    key = ["checked ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
     entry = cached("tokens", key, build)
     metadata = entry.metadata
     tokens = ArrayFile(entry.folder / "tokens.bin", metadata["dtype"], (metadata["size"],))
     largest_id, largest_in = max(zip(metadata["largest"], files, strict=True))
-    return TokenArray(tokens, metadata["columns"], largest_id, largest_in, metadata["sha256"])
+    return TokenArray(
+        tokens, metadata["columns"], largest_id, largest_in, metadata["sha256"], metadata["doubt"]
+    )
 
 
 def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -98,36 +104,14 @@ def _check(array: np.ndarray, path: Path) -> int:
     return largest
 
 
-def _load(path: Path, bin_dtype: str) -> np.ndarray:
+def _load(path: Path, bin_dtype: str) -> tuple[np.ndarray, str | None]:
     if path.suffix.lower() == ".gz":
         raise DataError(f"{path} is gzipped, and tokens are read in place. Unpack it first.")
     if path.stat().st_size == 0:
         raise DataError(f"{path} is empty: it holds no tokens.")
     if format_suffix(path) == ".bin":
-        return _load_bin(path, np.dtype(bin_dtype).newbyteorder("<"))
-    return load_npy(path) if format_suffix(path) == ".npy" else _load_torch(path)
-
-
-def _load_bin(path: Path, dtype: np.dtype) -> np.ndarray:
-    with path.open("rb") as file:
-        head = file.read(6)
-    if head.startswith((b"\x93NUMPY", b"PK\x03\x04")):
-        raise DataError(f"{path} was saved by NumPy or PyTorch. Rename it to .npy or .pt.")
-    size, offset = path.stat().st_size, 0
-    if size > 1024 and (shard_dtype := _SHARD_MAGIC.get(int.from_bytes(head[:4], "little"))):
-        dtype, offset = np.dtype(shard_dtype), 1024
-    if size % dtype.itemsize:
-        raise DataError(
-            f"{path} has {size} bytes, which is no whole number of {dtype.name} ids. Set dtype, "
-            "or copy the file again."
-        )
-    ids = np.memmap(path, dtype, "r", offset=offset)
-    if len(ids) >= 32 and ids[:4096].any() and not ids[1:4096:2].any():
-        raise DataError(
-            f"{path} has 0 for every second id when read as {dtype.name}, so its ids are wider. "
-            "Set dtype (uint32 or int64)."
-        )
-    return ids
+        return load_bin(path, bin_dtype)
+    return load_npy(path) if format_suffix(path) == ".npy" else _load_torch(path), None
 
 
 def _load_torch(path: Path) -> np.ndarray:

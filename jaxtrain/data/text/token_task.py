@@ -44,6 +44,8 @@ class TokenTask:
     ) -> tuple[Part, Part | None]:
         """The training part, and the validation part if there is one."""
         for array in self._arrays:
+            if array.doubt:
+                logger.warning("tasks.%s: %s", self._spec.name, array.doubt)
             if tokenizer and array.largest_id >= tokenizer.vocab_size:
                 raise DataError(
                     f"{array.largest_in} holds the id {array.largest_id}, outside the tokenizer's "

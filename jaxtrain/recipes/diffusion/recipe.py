@@ -85,6 +85,7 @@ def _for_training(config: Config) -> Recipe:
         channels=data.channels,
         val_fraction=data.val_fraction,
         seed=config.seed,
+        to_evaluate=config.purpose == "eval",
     )
     train: Mapping[str, Any] = prepared.train
     val: Mapping[str, Any] = prepared.val

@@ -131,8 +131,7 @@ def test_a_held_out_picture_is_not_trained_on_under_another_caption(tmp_path):
 
 def test_a_validation_folder_inside_the_training_folder_is_left_out_of_it(tmp_path):
     save(tmp_path / "train", "txt"), save(tmp_path / "test", "txt", 255 - PIXELS)
-    with pytest.raises(DataError, match="train and test, which would be mixed"):
-        prepare(tmp_path)
+    np.testing.assert_array_equal(everything(prepare(tmp_path).train["a"])["image"], PIXELS)
     tasks = prepare(tmp_path, val_path=str(tmp_path / "test"), val_fraction=0.5)
     np.testing.assert_array_equal(everything(tasks.train["a"])["image"], PIXELS)
     np.testing.assert_array_equal(everything(tasks.val["a"])["image"], 255 - PIXELS)
@@ -211,7 +210,7 @@ def test_too_many_captions_are_thinned_evenly(tmp_path):
         ("csv", "metadata.csv", "file_name,text\n../0.png,a\n", "line 2 names '../0.png'"),
         ("csv", "metadata.jsonl", "{}", "has both metadata.csv and metadata.jsonl"),
         ("jsonl", "metadata.jsonl", '{"file_name": "0.png"}', "line 1 has no 'text'"),
-        ("jsonl", "metadata.jsonl", '{"file_name": "0.png", "text": ["a"]}', "has a list as"),
+        ("jsonl", "metadata.jsonl", '{"file_name": "0.png", "text": [["a"]]}', "has a list as"),
         ("jsonl", "metadata.jsonl", r'{"file_name": "0.png", "text": "\ud800"}', "not valid Uni"),
         ("txt", "2.txt", None, r"2\.png' has no \.txt file"),
         pytest.param("txt", "2.txt", "long " * 20_000, r"2\.txt has a caption of over", id="long"),

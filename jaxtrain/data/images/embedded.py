@@ -1,0 +1,100 @@
+"""Pictures inside Parquet and Arrow files, as the hub and `datasets` store them."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.data.files.listing import Listing
+from jaxtrain.data.files.published import paperwork
+from jaxtrain.data.images.captions import (
+    PICTURE_SUFFIXES,
+    TEXT_FIELDS,
+    Notices,
+    captions_in,
+    checked,
+)
+from jaxtrain.data.images.pictures import Picture
+from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_batches
+from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.errors import DataError
+
+
+def tables_of_pictures(listing: Listing) -> list[str]:
+    """The Parquet and Arrow files, if it is they that hold the pictures."""
+    if listing.path != listing.root:
+        name = listing.path.relative_to(listing.root).as_posix()
+        tables = [name] if name.lower().endswith(COLUMNAR_SUFFIXES) else []
+    elif tables := listing.ending_in(COLUMNAR_SUFFIXES):
+        papers = paperwork(listing.root, listing.names)
+        tables = [name for name in tables if name not in papers]
+    if not tables or posixpath.basename(tables[0]).lower().startswith("metadata."):
+        return []
+    for batch in read_batches(listing.root / tables[0]):
+        return tables if _picture_columns(batch.schema) else []
+    return []
+
+
+def read_embedded(
+    listing: Listing, tables: list[str], pairs: list[tuple[str, str]], notices: Notices
+) -> Iterator[Picture]:
+    """Yields each row's picture, and adds the row's place with each of its captions to `pairs`."""
+    if listing.path == listing.root:
+        known = {*tables, *paperwork(listing.root, listing.names)}
+        notices.pass_over([name for name in listing.names if name not in known])
+    for table in tables:
+        path, number = listing.root / table, 0
+        for batch in read_batches(path):
+            picture, text, classes = _columns(batch.schema, path)
+            for name in batch.schema.names:
+                if name not in (picture, text):
+                    notices.unused[name] += len(batch) - batch[name].null_count
+            for row in batch.select([picture, text]).to_pylist():
+                number += 1
+                place, image, value = f"{path} row {number}", row[picture], row[text]
+                if not (content := image.get("bytes") if isinstance(image, dict) else image):
+                    raise DataError(
+                        f"{place} has no picture in {picture!r}. Store the bytes in the file, or "
+                        f"give a folder of pictures ({', '.join(PICTURE_SUFFIXES[:4])}, ...)."
+                    )
+                if classes and value is not None:
+                    if not 0 <= value < len(classes):
+                        raise DataError(f"{place} has the label {value}, which names no class.")
+                    value = classes[value]
+                try:
+                    captions = captions_in(value, text)
+                except BadRecord as problem:
+                    raise DataError(f"{place} {problem}") from None
+                pairs += [(place, checked(caption, place)) for caption in captions]
+                yield Picture(place, content)
+
+
+def _picture_columns(schema: Any) -> list[str]:
+    import pyarrow
+
+    def holds_bytes(kind: Any) -> bool:
+        if pyarrow.types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return pyarrow.types.is_binary(kind) or pyarrow.types.is_large_binary(kind)
+
+    return [column.name for column in schema if holds_bytes(column.type)]
+
+
+def _columns(schema: Any, path: Path) -> tuple[str, str, list[str]]:
+    """The picture's column, the caption's, and the names of classes if that one numbers them."""
+    pictures = _picture_columns(schema)
+    names = {name.lower(): name for name in schema.names}
+    text = next((names[name] for name in (*TEXT_FIELDS, "label") if name in names), None)
+    if "image" in pictures:
+        pictures = ["image"]
+    if len(pictures) != 1 or text is None:
+        raise DataError(
+            f"{path} needs a picture named image, and a text, caption or label (it has: "
+            f"{', '.join(schema.names):.200}). Rename its columns."
+        )
+    try:
+        classes = json.loads(schema.metadata[b"huggingface"])["info"]["features"][text]["names"]
+    except (KeyError, TypeError, ValueError):  # Only `datasets` names a label's classes.
+        classes = []
+    return pictures[0], text, classes

@@ -1,0 +1,115 @@
+"""Which files a language model's task trains, validates and is evaluated on."""
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxtrain.data.files.hub import local_path
+from jaxtrain.data.files.paths import find_files, format_suffix, name_files
+from jaxtrain.data.files.published import card_splits, paperwork
+from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning
+from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+# A file with any other suffix is text.
+_KINDS = {
+    **dict.fromkeys((".bin", ".npy", ".pt", ".pth"), "tokens"),
+    **dict.fromkeys(RECORD_SUFFIXES, "records"),
+}
+
+
+@dataclass
+class TaskFiles:
+    """A task's files, and what to tell the user about how they were chosen."""
+
+    train: list[Path] = field(default_factory=list)
+    val: list[Path] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def announce(self, task: str) -> None:
+        """Logs each notice once."""
+        for notice in dict.fromkeys(self.notices):
+            logger.warning("tasks.%s: %s", task, notice)
+
+
+def kind_of(file: Path) -> str:
+    """How a file is read: as "text", "tokens" or "records"."""
+    return _KINDS.get(format_suffix(file), "text")
+
+
+def training_files(path: str | Sequence[str], val_path: str | Sequence[str] | None) -> TaskFiles:
+    """The files to train and to validate on. A folder's splits are honoured."""
+    chosen = TaskFiles() if val_path is None else evaluation_files(val_path, "validating on")
+    # The validation file often lies in the training folder.
+    held_out = {file.resolve() for file in chosen.val}
+    for place in _places(path):
+        files, splits = _look(place, chosen.notices, without=held_out)
+        if splits:
+            train, val = splits.for_training(validate=val_path is None)
+            chosen.notices.append(splits.describe({"training on": train, "validating on": val}))
+            files = [splits.folder / name for name in train]
+            chosen.val += [splits.folder / name for name in val]
+        elif len(files) > 1:
+            common = os.path.commonpath([file.absolute() for file in files])
+            names = [file.absolute().relative_to(common).as_posix() for file in files]
+            if warning := held_out_warning(place, names):
+                chosen.notices.append(warning)
+        chosen.train += files
+    if not chosen.train:
+        chosen.notices.append("val_path holds the training data; nothing is held out")
+        chosen.train = evaluation_files(path).val
+    return TaskFiles(_once(chosen.train), _once(chosen.val), chosen.notices)
+
+
+def evaluation_files(path: str | Sequence[str], use: str = "evaluating on") -> TaskFiles:
+    """As `val`, all files; of a folder with splits, the validation split, or else the test."""
+    chosen = TaskFiles()
+    for place in _places(path):
+        files, splits = _look(place, chosen.notices)
+        if splits:
+            names = splits.for_evaluation()
+            chosen.notices.append(splits.describe({use: names}))
+            files = [splits.folder / name for name in names]
+        chosen.val = chosen.val + files
+    return TaskFiles([], _once(chosen.val), chosen.notices)
+
+
+def _places(path: str | Sequence[str]) -> list[str]:
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    return [os.path.expanduser(local_path(one)) for one in paths or [""]]
+
+
+def _once(files: Sequence[Path]) -> list[Path]:
+    first: dict[Path, Path] = {}
+    for file in files:
+        first.setdefault(file.resolve(), file)
+    return list(first.values())
+
+
+def _look(
+    place: str, notices: list[str], without: Collection[Path] = ()
+) -> tuple[list[Path], Splits | None]:
+    """The data files at one place, and their splits if it is a folder that has some."""
+    files = find_files(place, notices)
+    if without:
+        files = [file for file in files if file.resolve() not in without]
+    if not (files and (folder := Path(place)).is_dir()):
+        return files, None
+    named = {file.relative_to(folder).as_posix(): file for file in files}
+    papers = paperwork(folder, list(named))
+    data = {name: file for name, file in named.items() if name not in papers}
+    sizes = {name: file.stat().st_size for name, file in data.items()}
+    splits = card_splits(folder, list(data)) or find_splits(folder, {n: n for n in data}, sizes)
+    is_prose = all(kind_of(file) == "text" for file in files)
+    if is_prose and not splits:  # Among texts, a README is one more text.
+        return files, None
+    if not data:
+        raise DataError(f"{folder} holds no data files, only {name_files(files)}.")
+    if papers:
+        listed = name_files([Path(name) for name in sorted(papers)])
+        notices.append(f"Passing over {len(papers)} file(s) of {folder} that are no data: {listed}")
+    return list(data.values()), splits
