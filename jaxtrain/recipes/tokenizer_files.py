@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.tokenizer import RULE_KEY, Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import hub
 from jaxtrain.models.pretrained.model_folder import base_folder, generation_settings
@@ -31,7 +31,8 @@ def tokenizer_in(folder: str | Path) -> Tokenizer | None:
     has_own = (folder / "tokenizer.json").exists()
     if is_run(folder):
         settings = hub.read_json(folder / "tokenizer_config.json")
-        return Tokenizer.from_file(folder, settings) if has_own else None
+        piecewise = RULE_KEY not in settings
+        return Tokenizer.from_file(folder, settings, piecewise=piecewise) if has_own else None
     base = base_folder(folder, weights=False)
     home = folder if has_own else base
     if not (home / "tokenizer.json").exists():

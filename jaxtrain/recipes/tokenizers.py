@@ -34,4 +34,6 @@ def choose_tokenizer(config: Config, train: Callable[[], Tokenizer | None]) -> T
         )
     if not (theirs or named or is_run(folder)):
         raise ConfigError(f"model.pretrained ({source}) has no tokenizer.json. Set tokenizer.path.")
+    if theirs and theirs.piecewise:  # Only that run itself is held to the rule that it began under.
+        return Tokenizer(theirs.to_json(), theirs.settings)
     return theirs or named or train()

@@ -14,8 +14,9 @@ class RecordRows(MappedRows):
     """A task of records. A row is one or more stretches of tokens, and then padding.
 
     Attributes:
-        tokens: A folder with the ids (`tokens.bin`), whether each is scored (`scored.bin`), and
-            where each record starts (`records.bin`, with the end as a last entry).
+        tokens: A folder with the ids (`tokens.bin`), whether each is scored (`scored.bin`),
+            where each passage starts (`passages.bin`, with the end as a last entry), and where
+            each record starts among those (`records.bin`, likewise).
         layout: A folder with each stretch's first token and number of targets (`stretches.bin`),
             and where each row starts among those (`rows.bin`, likewise).
         segmented: Adds `segment_ids` and `positions`. Rows of several stretches need them.
@@ -54,13 +55,13 @@ class RecordRows(MappedRows):
     def questions(self, count: int) -> list[tuple[list[int], list[int]]]:
         """The prompt and the last answer of up to `count` evenly spaced records, as ids.
 
-        They are whole, whatever `seq_len` is. An answer lacks its end-of-text. Texts are left out.
+        They are whole, whatever `seq_len` is. An answer lacks its end token. Texts are left out.
         """
-        bounds, found = self._maps["records"], []
-        asked = np.flatnonzero(~self._maps["scored"][bounds[:-1]])
+        bounds, last_passages, found = self._maps["passages"], self._maps["records"][1:] - 1, []
+        asked = last_passages[~self._maps["scored"][bounds[last_passages]]]
         count = min(count, len(asked))
-        for record in asked[np.arange(count) * len(asked) // max(count, 1)]:
-            span = slice(bounds[record], bounds[record + 1])
+        for passage in asked[np.arange(count) * len(asked) // max(count, 1)]:
+            span = slice(bounds[passage], bounds[passage + 1])
             ids = self._maps["tokens"][span].tolist()
             cut = np.flatnonzero(~self._maps["scored"][span])[-1] + 1
             found.append((ids[:cut], ids[cut:-1]))
@@ -73,6 +74,7 @@ class RecordRows(MappedRows):
             for folder, name, dtype in (
                 (self.tokens, "tokens", self.dtype),
                 (self.tokens, "scored", "?"),
+                (self.tokens, "passages", "<i8"),
                 (self.tokens, "records", "<i8"),
                 (self.layout, "stretches", "<i8"),
                 (self.layout, "rows", "<i8"),

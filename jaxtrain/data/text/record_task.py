@@ -1,5 +1,6 @@
 """A task made of records: texts, prompts with their completions, or chats."""
 
+import collections
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -62,7 +63,15 @@ class RecordTask:
                 )
             return made
 
-        return part(self.train, "training"), part(self.val, "validation") if self.val else None
+        parts = part(self.train, "training"), part(self.val, "validation") if self.val else None
+        notes: collections.Counter[str] = collections.Counter()
+        for made in parts:
+            notes.update(made.records.template_notes if made and made.records else {})
+        for note, count in notes.items():
+            logger.warning(
+                "tasks.%s: in %d record(s), the chat template %s.", self.name, count, note
+            )
+        return parts
 
     def check_trainable(self, train: Part) -> None:
         """Raises a DataError if every record was dropped."""

@@ -1,64 +1,133 @@
-"""The text that a record is trained as, in scored and unscored pieces.
+"""The text that a record is trained as, and that a prompt is given as."""
 
-Each piece is tokenized alone, so no token straddles a prompt's end, and a prompt gives the same
-tokens in training and in generation.
-"""
-
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jaxtrain.data.records.record import Format, Record
-from jaxtrain.data.tokenizer.chat_template import render_turns
-from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.text.passages import END, Passage, Piece
+from jaxtrain.data.text.template_chats import Rendered, render_answers
+from jaxtrain.data.tokenizer.chat_template import Message, Tools
+from jaxtrain.data.tokenizer.tokenizer import A_LINE, Tokenizer
 
-Turn = Sequence[str]
-"""A role (system, user, assistant or tool) and what it says."""
-
-
-class Piece(NamedTuple):
-    """A stretch of text. With no text, it stands for the end-of-text token."""
-
-    text: str
-    scored: bool
-
-
-END = Piece("", scored=True)
+_DEFAULT_FIELDS = {"role", "content", "reasoning_content", "tool_calls"}
 
 
 def render(record: Record, tokenizer: Tokenizer | None = None) -> list[Piece]:
-    """The pieces of a record. The last is scored."""
+    """The pieces of all of a record's passages. The last is scored."""
+    return [piece for p in render_record(record, tokenizer).passages for piece in p.pieces]
+
+
+def render_record(record: Record, tokenizer: Tokenizer | None) -> Rendered:
+    """One passage, unless a model's own chat template needs more."""
     if record.format == "chat":
-        return render_chat(record.content, tokenizer)
+        return _render_chat(record, tokenizer)
     if record.format == "text":
-        return [Piece(_prefix(tokenizer) + record.content, True), END]
-    prompt, completion = record.content
-    return [*render_prompt(prompt, "completion", tokenizer), Piece(completion, True), END]
+        pieces = [*_opening(_without_end(record.content, tokenizer), True, tokenizer), END]
+    else:
+        prompt, completion = record.content
+        answer = _answer(completion, True, A_LINE if prompt else "", tokenizer)
+        pieces = [*render_prompt(prompt, "completion", tokenizer).pieces, *answer]
+    return Rendered([Passage(pieces)], [])
 
 
-def render_prompt(prompt: str, format: Format, tokenizer: Tokenizer | None) -> list[Piece]:
+def render_prompt(prompt: str, format: Format, tokenizer: Tokenizer | None) -> Passage:
     """What the model reads before it answers `prompt`."""
     if format == "chat" and prompt:
-        return render_chat([("user", prompt)], tokenizer)
+        return render_history([{"role": "user", "content": prompt}], tokenizer)
     needs_separator = format == "completion" and prompt and not prompt[-1].isspace()
-    return [Piece(_prefix(tokenizer) + prompt + ("\n" if needs_separator else ""), False)]
+    pieces = _opening(prompt + ("\n" if needs_separator else ""), False, tokenizer)
+    return Passage(pieces or [Piece("", False)])
 
 
-def render_chat(turns: Sequence[Turn], tokenizer: Tokenizer | None) -> list[Piece]:
-    """Scores the assistant's turns. After another's last turn comes the cue to answer.
+def render_history(messages: Sequence[Message], tokenizer: Tokenizer | None) -> Passage:
+    """A chat so far, and the cue to answer."""
+    messages = _without_markers(messages, tokenizer)
+    if tokenizer and tokenizer.template:
+        text = tokenizer.template.render(messages, cue=True)
+        return Passage([Piece(text, False)], whole=not tokenizer.piecewise)
+    chat = [*messages, {"role": "assistant", "content": ""}]
+    return Passage(_default_chat(chat, [False] * len(chat), None, tokenizer)[:-1])
 
-    A pretrained model's own template is used if it has one.
-    """
-    if tokenizer and "chat_template" in tokenizer.settings:
-        return [Piece(*piece) for piece in render_turns(tokenizer.settings, turns)]
-    pieces, context = [], _prefix(tokenizer)
-    for role, text in turns:
-        if role == "assistant":
-            pieces += [Piece(f"{context}Assistant:\n", False), Piece(text, True), END]
-            context = ""
+
+def _render_chat(record: Record, tokenizer: Tokenizer | None) -> Rendered:
+    messages = _without_markers(record.messages, tokenizer)
+    if tokenizer and tokenizer.template:
+        return render_answers(tokenizer, messages, record.scored, record.tools)
+    pieces = _default_chat(messages, record.scored, record.tools, tokenizer)
+    unused = set[str]().union(*messages) - _DEFAULT_FIELDS
+    return Rendered([Passage(pieces)], [f"leaves out `{key}`" for key in sorted(unused)])
+
+
+def _default_chat(
+    messages: Sequence[Message], scored: Sequence[bool], tools: Tools, tokenizer: Tokenizer | None
+) -> list[Piece]:
+    """Each turn under its role's name. The last must be the assistant's."""
+    pieces: list[Piece] = []
+    context = "Tools:\n" + "".join(f"{_json(tool)}\n" for tool in tools) if tools else ""
+    for message, is_scored in zip(messages, scored, strict=True):
+        context += f"{message['role'].capitalize()}:\n"
+        if message["role"] != "assistant":
+            context += f"{_default_turn(message)}\n"
+            continue
+        if pieces:
+            pieces.append(Piece(context, False, after=tokenizer.eot_text if tokenizer else ""))
         else:
-            context += f"{role.capitalize()}:\n{text}\n"
-    return [*pieces, Piece(f"{context}Assistant:\n", False)] if context else pieces
+            pieces += _opening(context, False, tokenizer)
+        pieces += _answer(_default_turn(message), is_scored, A_LINE, tokenizer)
+        context = ""
+    return pieces
 
 
-def _prefix(tokenizer: Tokenizer | None) -> str:
-    return tokenizer.prefix if tokenizer else ""
+def _default_turn(message: Message) -> str:
+    reasoning = message.get("reasoning_content")
+    parts = [f"<think>\n{reasoning}\n</think>" if reasoning else "", message.get("content")]
+    for call in message.get("tool_calls", ()):
+        parts.append(f"<tool_call>\n{_json(call.get('function', call))}\n</tool_call>")
+    return "\n".join(filter(None, parts))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _opening(text: str, scored: bool, tokenizer: Tokenizer | None) -> list[Piece]:
+    """A first piece, behind the tokenizer's start token, such as `<s>`."""
+    prefix = tokenizer.prefix if tokenizer else ""
+    if tokenizer and tokenizer.piecewise:
+        texts = [prefix + text]
+    else:
+        texts = [prefix, text.removeprefix(prefix)]
+    return [Piece(text, scored) for text in texts if text]
+
+
+def _answer(text: str, scored: bool, after: str, tokenizer: Tokenizer | None) -> list[Piece]:
+    """An answer and the token that ends it, which may be one that the text has."""
+    text = _without_end(text, tokenizer)
+    if tokenizer and not tokenizer.piecewise and text.rstrip().endswith(tokenizer.stop_texts):
+        return [Piece(text.rstrip(), scored, after)]
+    return [Piece(text, scored, after), Piece("", scored)] if text else [Piece("", scored)]
+
+
+def _without_end(text: str, tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None or tokenizer.piecewise:
+        return text
+    return _without_suffix(text, (tokenizer.eot_text,))
+
+
+def _without_markers(messages: Sequence[Message], tokenizer: Tokenizer | None) -> list[Message]:
+    """The turns without the start and end tokens that a template adds."""
+    if tokenizer is None or tokenizer.piecewise:
+        return list(messages)
+    cleaned = []
+    for message in messages:
+        text = message.get("content", "")
+        bare = text if cleaned else text.removeprefix(tokenizer.prefix)
+        if message["role"] == "assistant":
+            bare = _without_suffix(bare, tokenizer.stop_texts)
+        cleaned.append(message if bare == text else {**message, "content": bare})
+    return cleaned
+
+
+def _without_suffix(text: str, markers: Sequence[str]) -> str:
+    trimmed = text.rstrip()
+    return next((trimmed.removesuffix(m) for m in markers if m and trimmed.endswith(m)), text)

@@ -1,5 +1,6 @@
 """From records to rows: tokenized once into the cache, then cut to length and packed."""
 
+import array
 import collections
 import itertools
 import logging
@@ -12,9 +13,10 @@ import numpy as np
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.records.record import Record
 from jaxtrain.data.text.packing import WINDOW, pack
+from jaxtrain.data.text.passages import encode_passages
 from jaxtrain.data.text.record_rows import RecordRows, map_file
 from jaxtrain.data.text.record_sets import RecordSet
-from jaxtrain.data.text.record_text import Piece, render
+from jaxtrain.data.text.record_text import render_record
 from jaxtrain.data.text.spec import Part, RecordCounts
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -25,16 +27,9 @@ logger = logging.getLogger(__name__)
 _BATCH_CHARS = 1 << 18
 
 
-def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> list[list[int]]:
-    """The ids of each piece. If a piece is end-of-text, the tokenizer must have that token."""
-    encoded = tokenizer.encode_batch([piece.text for piece in pieces])
-    end = [] if tokenizer.eot_id is None else [tokenizer.eot_id]
-    return [ids if piece.text else end for piece, ids in zip(pieces, encoded, strict=True)]
-
-
 def record_part(records: RecordSet, tokenizer: Tokenizer, seq_len: int, packed: bool) -> Part:
     """At least one record, as rows. Unless `packed`, each has a row to itself."""
-    key = [records.sha256, tokenizer.fingerprint]
+    key = ["passages", records.sha256, tokenizer.fingerprint]
     tokens = cached("record-tokens", key, lambda folder: _tokenize(folder, records, tokenizer))
     layout = cached(
         "record-rows",
@@ -57,30 +52,36 @@ def record_part(records: RecordSet, tokenizer: Tokenizer, seq_len: int, packed: 
 def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[str, Any]:
     logger.info("Tokenizing %s records", f"{len(records):,}")
     formats: collections.Counter[str] = collections.Counter()
-    dtype, bounds, done = token_dtype(tokenizer.vocab_size), np.zeros(len(records) + 1, "<i8"), 0
-    stream = iter(records)
+    notes: collections.Counter[str] = collections.Counter()
+    passage_tokens, record_passages = array.array("q", [0]), array.array("q", [0])
+    dtype, stream = token_dtype(tokenizer.vocab_size), iter(records)
     batch_sizes = np.bincount(np.cumsum(records.index["chars"]) // _BATCH_CHARS)
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "scored.bin").open("wb") as scored:
         for size in batch_sizes[batch_sizes > 0].tolist():
             batch = list(itertools.islice(stream, size))
             formats.update(record.format for _, record in batch)
             try:
-                rendered = [render(record, tokenizer) for _, record in batch]
-                pieces = [piece for record in rendered for piece in record]
-                encoded = encode_pieces(tokenizer, pieces)
+                rendered = [render_record(record, tokenizer) for _, record in batch]
+                passages = [passage for record in rendered for passage in record.passages]
+                encoded = encode_passages(tokenizer, passages)
             except DataError as error:
                 raise _first_failure(batch, tokenizer) or error from None
+            notes.update(note for record in rendered for note in record.notes)
             sizes = np.array([len(ids) for ids in encoded])
+            flags = [piece.scored for passage in passages for piece in passage.pieces]
             tokens.write(np.fromiter(itertools.chain.from_iterable(encoded), dtype).tobytes())
-            scored.write(np.repeat([piece.scored for piece in pieces], sizes).tobytes())
-            last_pieces = np.cumsum([len(record) for record in rendered]) - 1
-            bounds[done + 1 : done + 1 + size] = bounds[done] + np.cumsum(sizes)[last_pieces]
-            done += size
-    bounds.tofile(folder / "records.bin")
-    lengths = np.diff(bounds)
+            scored.write(np.repeat(flags, sizes).tobytes())
+            first_pieces = np.cumsum([0] + [len(passage.pieces) for passage in passages[:-1]])
+            passage_tokens.extend(np.add.reduceat(sizes, first_pieces).tolist())
+            record_passages.extend(len(record.passages) for record in rendered)
+    firsts = np.cumsum(record_passages, dtype="<i8")
+    firsts.tofile(folder / "records.bin")
+    np.cumsum(passage_tokens, dtype="<i8").tofile(folder / "passages.bin")
+    lengths = np.maximum.reduceat(np.asarray(passage_tokens)[1:], firsts[:-1])
     spread = np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf").tolist()
     return {
         "formats": dict(formats),
+        "template_notes": dict(notes),
         "lengths": dict(zip(("min", "median", "p95", "max"), spread, strict=True)),
     }
 
@@ -88,7 +89,7 @@ def _tokenize(folder: Path, records: RecordSet, tokenizer: Tokenizer) -> dict[st
 def _first_failure(batch: Sequence[tuple[str, Record]], tokenizer: Tokenizer) -> DataError | None:
     for place, record in batch:
         try:
-            encode_pieces(tokenizer, render(record, tokenizer))
+            encode_passages(tokenizer, render_record(record, tokenizer).passages)
         except DataError as error:
             return DataError(f"cannot tokenize {place}. {error}")
     return None
@@ -113,17 +114,23 @@ def _stretches(
 ) -> Iterator[tuple[int, int]]:
     """The first token and the number of targets of each stretch that fits a row."""
     scored = map_file(tokens, "scored", "?")
-    for start, stop in itertools.pairwise(map(int, map_file(tokens, "records", "<i8"))):
-        if scored[start]:  # A text has no prompt to stay with, so a long one goes on in more rows.
-            counts["targets"] += stop - start - 1
-            for first in range(start, stop - 1, seq_len):
-                yield first, min(seq_len, stop - 1 - first)
-            continue
-        targets = np.flatnonzero(scored[start + 1 : min(stop, start + 1 + seq_len)])
-        if not len(targets):
+    bounds = itertools.pairwise(map(int, map_file(tokens, "passages", "<i8")))
+    for passages in map(int, np.diff(map_file(tokens, "records", "<i8"))):
+        is_kept = is_cut = False
+        for start, stop in itertools.islice(bounds, passages):
+            if scored[start]:  # A text has no prompt to stay with, so it goes on in more rows.
+                is_kept = True
+                counts["targets"] += stop - start - 1
+                for first in range(start, stop - 1, seq_len):
+                    yield first, min(seq_len, stop - 1 - first)
+                continue
+            is_cut |= stop - start - 1 > seq_len
+            targets = np.flatnonzero(scored[start + 1 : min(stop, start + 1 + seq_len)])
+            if len(targets):
+                is_kept = True
+                counts["targets"] += len(targets)
+                yield start, int(targets[-1]) + 1
+        if not is_kept:
             counts["dropped"] += 1
-            continue
-        counts["targets"] += len(targets)
-        if stop - start - 1 > seq_len:
+        elif is_cut:
             counts["truncated"] += 1
-        yield start, int(targets[-1]) + 1

@@ -53,6 +53,7 @@ class RecordCounts:
         fill: The share of the rows' positions that is not padding.
         formats: How many are a "text", a "completion" and a "chat".
         lengths: The "min", "median", "p95" and "max" of their tokens, before any is cut.
+        template_notes: In how many the chat template does something, such as leave out `tools`.
     """
 
     records: int
@@ -61,6 +62,7 @@ class RecordCounts:
     fill: float
     formats: dict[str, int]
     lengths: dict[str, int]
+    template_notes: dict[str, int]
 
 
 @dataclass(frozen=True)

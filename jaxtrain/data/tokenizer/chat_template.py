@@ -1,5 +1,6 @@
 """Renders a model's own Jinja chat template, in a sandbox, as `transformers` would."""
 
+import datetime
 import functools
 import json
 import re
@@ -8,61 +9,69 @@ from typing import Any
 
 from jaxtrain.errors import DataError
 
-# Finding the assistant's turns renders the chat up to each, so the cost is quadratic in them.
-MAX_TURNS = 1000
+Message = Mapping[str, Any]
+"""A turn: its `role` and `content`, and perhaps `tool_calls`, `reasoning_content` and more."""
+Tools = Sequence[Mapping[str, Any]] | None
+
+DATE_KEY = "jaxtrain_date"
+"""The tokenizer's setting that is today to a template. A run keeps it, so its data stays put."""
+PLACEHOLDER = "\ue000"
+"""A turn's content that is in no template's own text."""
+
 _MAX_CHARS = 64 << 20
-_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-def render_turns(
-    settings: Mapping[str, Any], turns: Sequence[Sequence[str]]
-) -> list[tuple[str, bool]]:
-    """A chat as `(text, scored)` pieces. Each answer is scored, with the token that ends it.
+class ChatTemplate:
+    """The `chat_template` of a tokenizer's settings, with its special tokens."""
 
-    Args:
-        settings: a tokenizer's `chat_template` and special tokens.
-        turns: `(role, text)` pairs. Unless the last is the assistant's, the cue to answer follows.
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._source = settings["chat_template"]
+        self._variables = {k: v for k, v in settings.items() if k.endswith("_token")}
+        if DATE_KEY in settings:
+            date = datetime.datetime.fromisoformat(settings[DATE_KEY])
+            self._variables["strftime_now"] = date.strftime
 
-    Raises:
-        DataError: the template refuses the chat, or its answers cannot be told apart.
-    """
-    if len(turns) > MAX_TURNS:
-        raise DataError(f"A chat has {len(turns)} turns; the limit is {MAX_TURNS}.")
-    messages = [{"role": role, "content": text} for role, text in turns]
-    pieces, done = [], ""
+    def render(self, messages: Sequence[Message], tools: Tools = None, cue: bool = False) -> str:
+        """A chat's text; with `cue`, up to where the next answer starts.
 
-    def add(text: str, scored: bool) -> None:
-        nonlocal done
-        if not text.startswith(done):
-            raise DataError(
-                "The chat template rewrites earlier text as a chat goes on, so the assistant's "
-                "turns cannot be found in it. Use prompt and completion records instead."
-            )
-        if new := text[len(done) :]:
-            pieces.append((new, scored))
-        done = text
+        Raises:
+            DataError: The template refuses the chat.
+        """
+        chat = {"messages": [_aliased(message) for message in messages], "tools": tools or None}
+        parts, size = [], 0
+        try:
+            for part in _compile(self._source).generate(
+                **chat, documents=None, add_generation_prompt=cue, **self._variables
+            ):
+                parts.append(part)
+                if (size := size + len(part)) > _MAX_CHARS:
+                    raise ValueError("it writes over 64 million characters")
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise DataError(f"The model's chat template failed: {str(error)[:300]}") from None
+        return "".join(parts)
 
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant":
-            add(_render(settings, messages[:index], cue=True), scored=False)
-            add(_render(settings, messages[: index + 1], cue=False).rstrip(), scored=True)
-    if messages[-1]["role"] != "assistant":
-        add(_render(settings, messages, cue=True), scored=False)
-    return pieces
+    def endings(self) -> list[str]:
+        """What follows the text of an answer, and the arguments of a call if it writes calls."""
+        call = {"name": "f", "arguments": {"x": PLACEHOLDER}}
+        calls = [{"id": "abcdefghi", "type": "function", "function": call}]
+        endings = []
+        for answer in ({"content": PLACEHOLDER}, {"content": "", "tool_calls": calls}):
+            chat = [{"role": "user", "content": "a"}, {"role": "assistant", **answer}]
+            try:
+                _, found, ending = self.render(chat).rpartition(PLACEHOLDER)
+            except DataError:  # A template may refuse calls; any other fault shows when it is used.
+                continue
+            if found:
+                endings.append(ending)
+        return endings
 
 
-def _render(settings: Mapping[str, Any], messages: list[dict[str, str]], cue: bool) -> str:
-    tokens = {name: value for name, value in settings.items() if name.endswith("_token")}
-    parts, size = [], 0
-    try:
-        template = _compile(settings["chat_template"])
-        for part in template.generate(messages=messages, add_generation_prompt=cue, **tokens):
-            parts.append(part)
-            if (size := size + len(part)) > _MAX_CHARS:
-                raise ValueError("it writes over 64 million characters")
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise DataError(f"The model's chat template failed: {str(error)[:300]}") from None
-    return "".join(parts)
+def _aliased(message: Message) -> Message:
+    """Some templates read the reasoning as `thinking`."""
+    if "reasoning_content" in message:
+        return {"thinking": message["reasoning_content"], **message}
+    return message
 
 
 @functools.lru_cache(maxsize=8)
@@ -75,7 +84,6 @@ def _compile(source: str) -> Any:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    # `strftime_now` is left out on purpose: today's date would change the data from day to day.
     environment.globals["raise_exception"] = refuse
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     # `{% generation %}` only marks text for `transformers`; here it is a plain block.

@@ -1,6 +1,7 @@
 """Text to token ids and back, for any standard `tokenizer.json`."""
 
 import codecs
+import datetime
 import hashlib
 import json
 import os
@@ -14,9 +15,14 @@ from typing import Any
 import tokenizers
 
 from jaxtrain.data.files.text import read_text
+from jaxtrain.data.tokenizer.chat_template import DATE_KEY, ChatTemplate
 from jaxtrain.errors import DataError
 
 END_OF_TEXT = "<|endoftext|>"
+RULE_KEY = "jaxtrain_id_rule"
+"""The stored setting that says by which rule a run's records became ids. Rule 1 stored none."""
+A_LINE = "a\n"
+"""Stands for any text that ends a line."""
 _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "[SEP]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _MAX_FILE_BYTES = 256 << 20
@@ -52,10 +58,16 @@ class Tokenizer:
         definition: The content of a standard `tokenizer.json`.
         settings: What a pretrained model adds: special tokens such as `eos_token`, a
             `chat_template`, and `stop_ids` if more tokens than end-of-text end an answer.
+        piecewise: For runs that began under rule 1, which tokenizes each piece of a record as a
+            text of its own, and adds start and end tokens even to a text that has them.
     """
 
-    def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
-        self.settings = dict(settings or {})
+    def __init__(
+        self, definition: str, settings: Mapping[str, Any] | None = None, *, piecewise: bool = False
+    ) -> None:
+        self.settings, self.piecewise = dict(settings or {}), piecewise
+        if not piecewise and "strftime_now" in str(self.settings.get("chat_template")):
+            self.settings.setdefault(DATE_KEY, datetime.date.today().isoformat())
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_padding()
         self._backend.no_truncation()
@@ -68,7 +80,11 @@ class Tokenizer:
 
     @classmethod
     def from_file(
-        cls, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+        cls,
+        path: str | os.PathLike[str],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        piecewise: bool = False,
     ) -> "Tokenizer":
         """Opens a `tokenizer.json`, or the one in a folder. Raises `DataError` if it cannot."""
         file = Path(path).expanduser()
@@ -79,7 +95,7 @@ class Tokenizer:
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise DataError(f"{file} is over 256 MB, too large to be a tokenizer.json.")
         try:
-            return cls("".join(read_text(file)), settings)
+            return cls("".join(read_text(file)), settings, piecewise=piecewise)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # The library may panic, and that is no `Exception`.
@@ -95,8 +111,8 @@ class Tokenizer:
     def files(self) -> dict[str, str]:
         """The texts that store this tokenizer in a folder, by file name."""
         files = {"tokenizer.json": self._json}
-        if self.settings:
-            files["tokenizer_config.json"] = json.dumps(self.settings, indent=2)
+        if settings := self.settings if self.piecewise else {**self.settings, RULE_KEY: 2}:
+            files["tokenizer_config.json"] = json.dumps(settings, indent=2)
         return files
 
     @cached_property
@@ -111,11 +127,76 @@ class Tokenizer:
         ids = map(self._backend.token_to_id, names)
         return next((id_ for id_ in ids if id_ is not None), None)
 
+    @cached_property
+    def eot_text(self) -> str:
+        """The name of the end-of-text token, or ""."""
+        return "" if self.eot_id is None else self._name(self.eot_id)
+
     @property
     def stop_ids(self) -> list[int]:
-        """The ids that end generation."""
+        """The ids that end generation: those declared, and those that end the template's turns."""
+        return sorted({*self._declared_stops, *self._template_stops})
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The names of the `stop_ids` that a text can spell, the template's first."""
+        added = self._backend.get_added_tokens_decoder()
+        ids = dict.fromkeys([*self._template_stops, *self._declared_stops])
+        return tuple(added[id_].content for id_ in ids if id_ in added)
+
+    @cached_property
+    def spaced_stops(self) -> tuple[str, ...]:
+        """The `stop_texts` that are one token only behind a space, which they swallow.
+
+        Such are tokens with `normalized: true`, where the normalizer marks the start of a text.
+        """
+        if not self.marks_start:
+            return ()
+        word = self.encode("a")
+        return tuple(
+            stop
+            for stop in self.stop_texts
+            if self.encode(f"a {stop}") == [*word, self._backend.token_to_id(stop)]
+            and self.encode(f"a {stop}") != self.encode(f"a{stop}")
+        )
+
+    @cached_property
+    def marks_start(self) -> bool:
+        """Whether a word has other ids at the start of a text than at the start of a line."""
+        try:
+            line, word, both = self.encode_batch([A_LINE, "a", f"{A_LINE}a"])
+        except DataError:  # A character tokenizer may have no "a", and marks nothing either.
+            return False
+        return line + word != both
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        """The model's own chat template, if it has one."""
+        return ChatTemplate(self.settings) if "chat_template" in self.settings else None
+
+    @property
+    def _declared_stops(self) -> list[int]:
         end = [] if self.eot_id is None else [self.eot_id]
-        return sorted({*end, *self.settings.get("stop_ids", ())})
+        return [*end, *self.settings.get("stop_ids", ())]
+
+    @cached_property
+    def _template_stops(self) -> list[int]:
+        """A base model's template may end a turn with a token that the model does not declare."""
+        added = self._backend.get_added_tokens_decoder()
+        names = {id_: token.content for id_, token in added.items() if token.content.strip()}
+        stops: list[int] = []
+        for ending in self.template.endings() if self.template else []:
+            places = sorted((ending.find(name), id_) for id_, name in names.items())
+            found = [id_ for place, id_ in places if place >= 0]
+            known = [id_ for id_ in found if id_ in [*stops, *self._declared_stops]]
+            # Closing tags may stand between a call's arguments and its end.
+            stops += known[:1] or (found[-1:] if stops else found[:1])
+        return stops
+
+    def _name(self, id_: int) -> str:
+        # `id_to_token` gives a normalized token as "▁</s>".
+        added = self._backend.get_added_tokens_decoder()
+        return str(added[id_].content if id_ in added else self._backend.id_to_token(id_))
 
     @cached_property
     def prefix(self) -> str:
@@ -145,6 +226,13 @@ class Tokenizer:
         except Exception as error:
             raise DataError(self._explain(texts, error)) from error
         return [encoding.ids for encoding in encodings]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+        """As `encode_batch`, but slower: each result knows where in its text a token stands."""
+        try:
+            return list(self._backend.encode_batch(list(texts), add_special_tokens=False))
+        except Exception as error:
+            raise DataError(self._explain(texts, error)) from error
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included. For generated ids use `stream`."""

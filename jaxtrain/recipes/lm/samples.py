@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxtrain.config.schema import Config, Samples
+from jaxtrain.data.text.passages import Passage, encode_passages
 from jaxtrain.data.text.record_rows import RecordRows
-from jaxtrain.data.text.record_text import Format, render_chat, render_prompt
-from jaxtrain.data.text.record_tokens import encode_pieces
+from jaxtrain.data.text.record_text import Format, render_history, render_prompt
 from jaxtrain.data.text.tasks import PreparedTasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
@@ -36,8 +36,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, format: Format | None = Non
     # Python turns the undecodable bytes of an argument into lone surrogates.
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise ConfigError(f"The prompt {prompt!r:.60} is not UTF-8. Set the terminal to UTF-8.")
-    pieces = render_prompt(prompt.replace("\r\n", "\n"), format or "text", tokenizer)
-    ids = list(itertools.chain.from_iterable(encode_pieces(tokenizer, pieces)))
+    ids = _ids(tokenizer, render_prompt(prompt.replace("\r\n", "\n"), format or "text", tokenizer))
     if not ids and tokenizer.eot_id is None:
         raise ConfigError(
             "The prompt is empty, and the tokenizer has no end-of-text to start from."
@@ -47,8 +46,11 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, format: Format | None = Non
 
 def encode_chat_prompt(tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]]) -> list[int]:
     """The ids of a chat so far, which ends on a user's turn, and of the cue to answer it."""
-    pieces = render_chat([(turn["role"], turn["content"]) for turn in messages], tokenizer)
-    return list(itertools.chain.from_iterable(encode_pieces(tokenizer, pieces)))
+    return _ids(tokenizer, render_history(messages, tokenizer))
+
+
+def _ids(tokenizer: Tokenizer, passage: Passage) -> list[int]:
+    return list(itertools.chain.from_iterable(encode_passages(tokenizer, [passage])))
 
 
 def continue_ids(
@@ -58,7 +60,7 @@ def continue_ids(
     key: jax.Array,
     options: Samples,
 ) -> Iterator[np.ndarray]:
-    """`generate` with the config's options, ending at the tokenizer's end-of-text."""
+    """`generate` with the config's options, ending at the tokenizer's `stop_ids`."""
     return generate(
         model,
         prompts,

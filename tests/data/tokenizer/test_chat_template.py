@@ -1,6 +1,11 @@
+import datetime
+
 import pytest
 
-from jaxtrain.data.tokenizer.chat_template import render_turns
+from jaxtrain.data.records.record import Record
+from jaxtrain.data.text.record_text import render, render_prompt
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
 
 TEMPLATE = """\
@@ -9,26 +14,42 @@ TEMPLATE = """\
 
 {% endfor %}
 {% if add_generation_prompt %}<assistant>{% endif %}"""
-SETTINGS = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "</s>"}
+END = "<|endoftext|>"
 CHAT = [
     ("system", "Be brief."),
     ("user", "Hi {{ 7*7 }}"),
     ("assistant", " Hello "),
     ("user", "Bye"),
+    ("assistant", "再见"),
 ]
 
 
-def test_only_the_assistants_turns_are_scored_with_the_token_that_ends_them():
-    assert render_turns(SETTINGS, [*CHAT, ("assistant", "再见")]) == [
-        ("<s><system>Be brief.</s>\n<user>Hi {{ 7*7 }}</s>\n<assistant>", False),
-        ("Hello</s>", True),
-        ("\n<user>Bye</s>\n<assistant>", False),
-        ("再见</s>", True),
+def under(template, piecewise=False, **settings):
+    settings |= {"chat_template": template, "bos_token": "<s>", "eos_token": END}
+    return Tokenizer(byte_tokenizer().to_json(), settings, piecewise=piecewise)
+
+
+@pytest.mark.parametrize("piecewise", [False, True])
+def test_only_the_assistants_turns_are_scored_with_the_token_that_ends_them(piecewise):
+    assert [piece[:2] for piece in render(Record("chat", CHAT), under(TEMPLATE, piecewise))] == [
+        (f"<s><system>Be brief.{END}\n<user>Hi {{{{ 7*7 }}}}{END}\n<assistant>", False),
+        (f"Hello{END}", True),
+        (f"\n<user>Bye{END}\n<assistant>", False),
+        (f"再见{END}", True),
     ]
 
 
 def test_a_prompt_ends_with_the_cue_to_answer():
-    assert render_turns(SETTINGS, [("user", "Hi")]) == [("<s><user>Hi</s>\n<assistant>", False)]
+    (piece,) = render_prompt("Hi", "chat", under(TEMPLATE)).pieces
+    assert piece[:2] == (f"<s><user>Hi{END}\n<assistant>", False)
+
+
+def test_a_template_gets_the_date_that_is_stored_with_the_tokenizer():
+    template = "{{ strftime_now('%d %b %Y') if strftime_now is defined else 'no date' }}"
+    before = datetime.date.today().isoformat()
+    assert under(template).settings["jaxtrain_date"] >= before
+    assert under(template, jaxtrain_date="2021-03-04").template.render([]) == "04 Mar 2021"
+    assert under(template, piecewise=True).template.render([]) == "no date"
 
 
 @pytest.mark.parametrize(
@@ -39,13 +60,14 @@ def test_a_prompt_ends_with_the_cue_to_answer():
         ("{{ raise_exception('no system turns') }}", "no system turns"),
         ("{% for %}", "template failed"),
         ("{{ messages[-1].content }}", "rewrites earlier text"),
+        ("{{ messages[0].content }}", "writes nothing of turn 3"),
     ],
 )
 def test_a_template_that_misbehaves_is_refused(template, message):
     with pytest.raises(DataError, match=message):
-        render_turns({"chat_template": template}, CHAT)
+        render(Record("chat", CHAT), under(template))
 
 
 def test_a_chat_of_too_many_turns_is_refused():
     with pytest.raises(DataError, match="1001 turns"):
-        render_turns({"chat_template": ""}, [("user", "a")] * 1001)
+        render(Record("chat", [("assistant", "a")] * 1001), under(TEMPLATE))
