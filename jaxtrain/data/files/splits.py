@@ -16,6 +16,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_ANY_SPLIT = re.compile("|".join(_SPLIT_OF_WORD), re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}.*")
 
@@ -80,18 +81,15 @@ def split_part(name: str) -> str | None:
     return _marker(name)[2]
 
 
-def find_splits(
-    folder: Path, paths: Mapping[str, str], sizes: Mapping[str, int] | None = None
-) -> Splits | None:
+def find_splits(folder: Path, paths: Mapping[str, str]) -> Splits | None:
     """The folder's splits, or None if it is one collection.
 
     A story called `night_train.txt` or a class called `train` makes no split. It takes two splits
     that either cover all files, or are named alike and cover half of them, by count or by size.
 
     Args:
-        folder: For messages.
+        folder: Where the files are.
         paths: For each file's name, the part of it to judge by: all of it, or its folder.
-        sizes: The files' bytes, by name.
     """
     markers = {name: _marker(path) for name, path in paths.items()}
     splits_named_like = collections.defaultdict(set)
@@ -102,10 +100,8 @@ def find_splits(
     if len(marked) == len(paths):
         has_splits = len({marker[0] for marker in markers.values()}) > 1
     else:
-        is_most = 2 * len(marked) >= len(paths)
-        if sizes:
-            is_most = is_most or 2 * sum(sizes[name] for name in marked) >= sum(sizes.values())
-        has_splits = is_most and any(len(splits) > 1 for splits in splits_named_like.values())
+        are_alike = any(len(splits) > 1 for splits in splits_named_like.values())
+        has_splits = are_alike and _are_most(folder, marked, list(paths))
     if not has_splits:
         return None
     return Splits.create(folder, {name: marker[0] for name, marker in markers.items()})
@@ -127,6 +123,13 @@ def held_out_warning(place: object, paths: Sequence[str]) -> str | None:
     )
 
 
+def _are_most(folder: Path, some: Sequence[str], names: Sequence[str]) -> bool:
+    def size(names: Sequence[str]) -> int:
+        return sum((folder / name).stat().st_size for name in names)
+
+    return 2 * len(some) >= len(names) or 2 * size(some) >= size(names)
+
+
 @functools.lru_cache(maxsize=4096)
 def _marker(path: str) -> tuple[str | None, tuple[str, ...], str | None]:
     """The split, the other words beside its name, and the part of the path that has them.
@@ -134,7 +137,7 @@ def _marker(path: str) -> tuple[str | None, tuple[str, ...], str | None]:
     The topmost part that is only a split's name wins, and then the topmost that contains one.
     """
     found = []
-    for part in path.split("/"):
+    for part in filter(_ANY_SPLIT.search, path.split("/")):
         stem = _SHARD_NUMBER.sub("", posixpath.splitext(part.removesuffix(".gz"))[0])
         words = [word.lower() for word in _WORD.findall(stem)]
         if part.lower().endswith(tuple(f".{word}" for word in _SPLIT_OF_WORD)):  # corpus.train

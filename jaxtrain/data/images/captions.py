@@ -11,7 +11,7 @@ from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.listing import Listing, composed
 from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.files.published import paperwork
-from jaxtrain.data.files.splits import split_part
+from jaxtrain.data.files.splits import split_of, split_part
 from jaxtrain.data.files.text import read_text
 from jaxtrain.data.images.coco import coco_files, is_coco, read_coco
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
@@ -126,12 +126,39 @@ def find_captions(listing: Listing, encoding: str, notices: Notices) -> list[tup
     return pairs
 
 
+def split_tables(listing: Listing) -> list[str]:
+    """The tables of captions that are named after a split, such as train.csv, if they are read."""
+    tables = [name for name in listing.ending_in(RECORD_SUFFIXES) if _names_split(name)]
+    if not tables or _metadata_files(listing):
+        return []
+    pictures = listing.ending_in(PICTURE_SUFFIXES)
+    if any(_text_files(listing, pictures)):
+        return []
+    if coco := [name for name in coco_files(listing) if split_of(name)]:
+        lie_apart = any(split_of(name.rpartition("/")[0]) for name in pictures)
+        return [] if lie_apart else coco
+    return [name for name in tables if _has_captions(listing.root / name)]
+
+
 def captions_in(value: object, field: str) -> list[str]:
     """The captions of a cell that holds one, or a list of them."""
     if value is None:
         raise BadRecord(f"has no {field!r}. Add it.")
     values = (value or [""]) if isinstance(value, list) else [value]
     return [text_of({field: one}, [field]).strip() for one in values]
+
+
+def _names_split(name: str) -> bool:
+    return split_of(name.rpartition("/")[2]) is not None
+
+
+def _has_captions(path: Path) -> bool:
+    """Whether a table's first row has a file name and a caption. Only their names matter here."""
+    try:
+        _cells(next(read_rows(path, "auto", _LAYOUT)).value)
+    except (BadRecord, DataError, StopIteration):
+        return False
+    return True
 
 
 def _metadata_files(listing: Listing) -> list[str]:

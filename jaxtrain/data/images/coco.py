@@ -15,13 +15,16 @@ from jaxtrain.errors import DataError
 
 _MAX_BYTES = 1 << 30
 _FIRST_LIST = re.compile(rb'"(images|annotations|licenses|categories)"\s*:\s*\[\s*\{')
+_ROW = re.compile(rb'^[^{]*\[|"(file_?name|image)"\s*:')
 
 
 def is_coco(path: Path) -> bool:
     """Whether a .json file starts as COCO's do."""
     with open_bytes(path) as file:
         head = file.read(1 << 16).replace(b"\0", b"")
-    return b"[" not in head.partition(b"{")[0] and bool(_FIRST_LIST.search(head))
+    first_list = _FIRST_LIST.search(head)
+    # A row of metadata may have such a list too, but is in a list or has named its picture.
+    return first_list is not None and not _ROW.search(head[: first_list.start()])
 
 
 def coco_files(listing: Listing) -> list[str]:

@@ -13,7 +13,7 @@ from jaxtrain.data.files.hub import local_path
 from jaxtrain.data.files.listing import Listing, existing, list_files
 from jaxtrain.data.files.published import card_splits, paperwork
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning, split_of
-from jaxtrain.data.images.captions import PICTURE_SUFFIXES
+from jaxtrain.data.images.captions import PICTURE_SUFFIXES, split_tables
 from jaxtrain.data.images.embedded import tables_of_pictures
 from jaxtrain.data.images.latent_files import names_a_role, whole_arrays
 from jaxtrain.data.images.spec import ImageSpec
@@ -100,6 +100,9 @@ def _examples(listing: Listing) -> dict[str, str]:
         return {name: name for name in listing.ending_in(ARRAY_SUFFIXES)}
     if tables := tables_of_pictures(listing):
         return {name: name for name in tables}
+    tables = {name: name for name in split_tables(listing)}
+    if find_splits(listing.root, tables):
+        return tables
     # A picture's own name is too often its subject: train.jpg.
     return {name: name.rpartition("/")[0] for name in listing.ending_in(PICTURE_SUFFIXES)}
 
@@ -119,6 +122,10 @@ def _part(whole: Listing, examples: dict[str, str], chosen: list[str]) -> Listin
         return Listing(whole.root / folder, whole.root / folder, names, stamp)
     if tables_of_pictures(whole):
         return replace(whole, names=chosen, stamp=stamp)
+    if chosen[0].lower().endswith(RECORD_SUFFIXES):  # It is read as if it were named outright.
+        if len(chosen) > 1:
+            raise DataError(f"{whole.root} has both {chosen[0]} and {chosen[1]}. Set path to one.")
+        return replace(whole, path=whole.root / chosen[0], stamp=stamp)
     kept, split = set(chosen), split_of(examples[chosen[0]])
     papers = paperwork(whole.root, [name for name in whole.names if name not in examples])
 

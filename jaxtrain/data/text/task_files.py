@@ -46,7 +46,8 @@ def training_files(path: str | Sequence[str], val_path: str | Sequence[str] | No
     chosen = TaskFiles() if val_path is None else evaluation_files(val_path, "validating on")
     # The validation file often lies in the training folder.
     held_out = {file.resolve() for file in chosen.val}
-    for place in _places(path):
+    places = _places(path)
+    for place in places:
         files, splits = _look(place, chosen.notices, without=held_out)
         if splits:
             train, val = splits.for_training(validate=val_path is None)
@@ -54,15 +55,17 @@ def training_files(path: str | Sequence[str], val_path: str | Sequence[str] | No
             files = [splits.folder / name for name in train]
             chosen.val += [splits.folder / name for name in val]
         elif len(files) > 1:
-            common = os.path.commonpath([file.absolute() for file in files])
-            names = [file.absolute().relative_to(common).as_posix() for file in files]
+            common = os.path.commonpath(files)
+            names = [_name_from(common, file) for file in files]
             if warning := held_out_warning(place, names):
                 chosen.notices.append(warning)
         chosen.train += files
     if not chosen.train:
         chosen.notices.append("val_path holds the training data; nothing is held out")
         chosen.train = evaluation_files(path).val
-    return TaskFiles(_once(chosen.train), _once(chosen.val), chosen.notices)
+    if len(places) > 1:  # A file that is named twice counts once.
+        chosen.train, chosen.val = _once(chosen.train), _once(chosen.val)
+    return chosen
 
 
 def evaluation_files(path: str | Sequence[str], use: str = "evaluating on") -> TaskFiles:
@@ -74,13 +77,18 @@ def evaluation_files(path: str | Sequence[str], use: str = "evaluating on") -> T
             names = splits.for_evaluation()
             chosen.notices.append(splits.describe({use: names}))
             files = [splits.folder / name for name in names]
-        chosen.val = chosen.val + files
+        chosen.val += files
     return TaskFiles([], _once(chosen.val), chosen.notices)
 
 
 def _places(path: str | Sequence[str]) -> list[str]:
     paths = [path] if isinstance(path, str | os.PathLike) else path
     return [os.path.expanduser(local_path(one)) for one in paths or [""]]
+
+
+def _name_from(folder: str, file: Path) -> str:
+    """As `Path.relative_to`, which is slow for a folder of very many files."""
+    return str(file).removeprefix(os.path.join(folder, "")).replace(os.sep, "/")
 
 
 def _once(files: Sequence[Path]) -> list[Path]:
@@ -99,12 +107,11 @@ def _look(
         files = [file for file in files if file.resolve() not in without]
     if not (files and (folder := Path(place)).is_dir()):
         return files, None
-    named = {file.relative_to(folder).as_posix(): file for file in files}
+    named = {_name_from(str(folder), file): file for file in files}
     papers = paperwork(folder, list(named))
     data = {name: file for name, file in named.items() if name not in papers}
-    sizes = {name: file.stat().st_size for name, file in data.items()}
-    splits = card_splits(folder, list(data)) or find_splits(folder, {n: n for n in data}, sizes)
-    is_prose = all(kind_of(file) == "text" for file in files)
+    splits = card_splits(folder, list(data)) or find_splits(folder, {n: n for n in data})
+    is_prose = not any(name.lower().removesuffix(".gz").endswith(tuple(_KINDS)) for name in named)
     if is_prose and not splits:  # Among texts, a README is one more text.
         return files, None
     if not data:

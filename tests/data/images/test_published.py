@@ -66,6 +66,14 @@ def write_split(folder, form, split, shade):
                 f"{split}/9.png": shade,
                 f"{split}/metadata.csv": f"file_name,text\n9.png,{text}",
             },
+            "split tables": {
+                f"images/{shade}.png": shade,
+                f"{split}.csv": f"image,caption\nimages/{shade}.png,{text}",
+            },
+            "coco in one folder": {
+                f"images/{shade}.png": shade,
+                f"{split}.json": coco(text) | {"images": [{"id": 9, "file_name": f"{shade}.png"}]},
+            },
             "coco": {f"{split}2014/9.png": shade, f"annotations/captions_{split}.json": coco(text)},
         }
         put(folder, forms[form])
@@ -73,7 +81,10 @@ def write_split(folder, form, split, shade):
 
 @pytest.mark.parametrize(
     "form",
-    ["classes", "splits in classes", "caption files", "tables", "one table", "coco", "parquet"],
+    [
+        *("classes", "splits in classes", "caption files", "parquet"),
+        *("tables", "one table", "split tables", "coco", "coco in one folder"),
+    ],
 )
 def test_splits_of_pictures_are_honoured_and_reported(tmp_path, caplog, form):
     for split, shade in SHADES.items():
