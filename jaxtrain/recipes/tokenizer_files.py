@@ -65,7 +65,9 @@ def _published(folder: Path, model: Mapping[str, Any], generation: Mapping[str, 
         split_as_qwen(backend)
     _add_listed_tokens(backend, stored, model.get("vocab_size"), folder)
 
-    settings = {name: _text(stored[name]) for name in _SPECIAL_TOKENS if stored.get(name)}
+    settings: dict[str, Any] = {
+        name: _text(stored[name]) for name in _SPECIAL_TOKENS if stored.get(name)
+    }
     if template := _chat_template(folder, stored):
         settings["chat_template"] = template
     settings |= {key: stored[key] for key in stored.get(OWN_KEYS, ()) if key not in settings}

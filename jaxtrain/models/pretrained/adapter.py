@@ -65,7 +65,7 @@ def unused_options(folder: Path) -> dict[str, Any]:
     Raises:
         ConfigError: for any other option that is not implemented.
     """
-    unused = {}
+    unused: dict[str, Any] = {}
     for key, value in hub.read_json(folder / hub.ADAPTER_CONFIG).items():
         if key in _READ or value in _IMPLEMENTED.get(key, (None, {}, [])):
             continue
