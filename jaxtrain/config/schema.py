@@ -80,7 +80,10 @@ class Fields(Section):
     text: Column | list[Column] | None = None
     prompt: Column | list[Column] | None = None
     completion: Column | list[Column] | None = None
-    messages: Column | None = None
+    messages: Column | list[Column] | None = None
+    system: Column | list[Column] | None = None
+    history: Column | None = None
+    tools: Column | None = None
 
 
 def _none_if_unset(fields: Fields | None) -> Fields | None:

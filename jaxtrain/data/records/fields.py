@@ -1,10 +1,11 @@
 """A row's fields, by names that ignore case and spaces, and their values as text."""
 
 import datetime
+import functools
 import json
 import numbers
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from typing import Any
 
 from jaxtrain.data.records.lines import BadRecord
@@ -17,6 +18,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def plain_name(name: Any) -> Column:
     """A field's name without its case and stray spaces."""
     return name if isinstance(name, int) else " ".join(name.strip("\ufeff").split()).casefold()
+
+
+# The same few names come in every record.
+_plain_key = functools.lru_cache(maxsize=256)(plain_name)
 
 
 def shown(column: Column) -> str:
@@ -44,21 +49,44 @@ def fields_of(value: Any, unique: Container[Column], subject: str = "is") -> dic
     fields = {}
     for name, cell in as_object(value, subject).items():
         if cell is not None and cell == cell:  # Tables write a missing number as NaN.
-            if (plain := plain_name(name)) in fields and plain in unique:
+            if (plain := _plain_key(name)) in fields and plain in unique:
                 raise BadRecord(f"has two fields named {plain!r}. Rename one.")
             fields[plain] = cell
     return fields
 
 
-def text_of(row: Mapping[Column, Any], columns: Sequence[Column]) -> str:
-    """The columns that are not empty, with a blank line between them."""
+def other_names(
+    value: Mapping[Any, Any], fields: Mapping[Column, Any], read: Set[Column]
+) -> list[str]:
+    """The names of those `fields` that are not in `read`, spelled as `value` has them."""
+    if not (others := fields.keys() - read):
+        return []
+    spelled = {_plain_key(name): name for name in value}
+    return [shown(name) if isinstance(name, int) else spelled.get(name, name) for name in others]
+
+
+def text_of(
+    row: Mapping[Column, Any], columns: Sequence[Column], may_be_lists: bool = False
+) -> str:
+    """The columns that are not empty, with a blank line between them.
+
+    With `may_be_lists`, a list of texts, such as a question's passages, is joined likewise.
+    """
     texts = []
     for column in columns:
         value = row.get(column, "")
-        if isinstance(value, bool):
+        if isinstance(value, str):
+            pass
+        elif isinstance(value, bool):
             value = json.dumps(value)
-        elif not isinstance(value, str | numbers.Number | datetime.date):
-            raise BadRecord(f"has a {type(value).__name__} as its {shown(column)}. Give text.")
+        elif may_be_lists and type(value) is list and all(isinstance(v, str) for v in value):
+            value = "\n\n".join(value)
+        elif not isinstance(value, numbers.Number | datetime.date):
+            inner = next(iter(value), "NAME") if isinstance(value, dict) else 0
+            raise BadRecord(
+                f"has a {type(value).__name__} as its {shown(column)}. Give text, or set `fields` "
+                f"with a path to the text, such as {f'{column}.{inner}'!r:.80}."
+            )
         if _SURROGATE.search(text := str(value)):
             raise BadRecord(
                 f"has half of a surrogate pair in its {shown(column)}, which is not valid "

@@ -20,6 +20,7 @@ _TOO_DEEP = f"is nested over {MAX_NESTING} levels deep. Flatten it."
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 # A list of objects, or an object that is spread over lines.
 _NOT_BY_LINE = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
+_LIST_IN_LINE = re.compile(r"\s*\[[ \t]*\{[ \t]*\"")
 
 
 class Number(str):
@@ -55,6 +56,12 @@ _JSON = json.JSONDecoder(
 def read_json(path: Path, encoding: str) -> Iterator[Row]:
     """Yields each record, whichever way the file lays them out and whatever its suffix."""
     head = next(read_text(path, encoding), "")
+    if format_suffix(path) != ".json" and _LIST_IN_LINE.match(head):
+        cursor = _Cursor(path, encoding)
+        if (
+            cursor.take("[") and cursor.peek() and _is_turn(cursor.value())
+        ):  # Then each line is a chat.
+            return _read_by_line(path, encoding)
     if _NOT_BY_LINE.match(head) or (format_suffix(path) == ".json" and not _is_whole_line(head)):
         return _read_values(path, encoding)
     return _read_by_line(path, encoding)
@@ -68,6 +75,29 @@ def parse(text: str) -> Any:
         return BadRecord(_invalid(error))
     except RecursionError:
         return BadRecord(_TOO_DEEP)
+
+
+def decoded(value: Any) -> Any:
+    """The list or object that `value` spells, if it is such text, and otherwise `value`."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = parse(value)
+        if isinstance(value, BadRecord):
+            raise BadRecord(f"has a value that {value}")
+    return value
+
+
+def with_numbers(value: Any) -> Any:
+    """`value` with each `Number` in it as an int or a float."""
+    if isinstance(value, dict):
+        return {name: with_numbers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(inner) for inner in value]
+    if not isinstance(value, Number):
+        return value
+    try:
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    except ValueError:
+        raise BadRecord(f"has a number of {len(value):,} digits. Make it a string.") from None
 
 
 def _checked(value: Any) -> Any:
@@ -96,6 +126,11 @@ def _is_whole_line(head: str) -> bool:
     with contextlib.suppress(ValueError, RecursionError):
         return isinstance(_JSON.decode(head.lstrip().partition("\n")[0]), dict)
     return False
+
+
+def _is_turn(value: Any) -> bool:
+    keys = value.keys() if isinstance(value, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def _read_by_line(path: Path, encoding: str) -> Iterator[Row]:

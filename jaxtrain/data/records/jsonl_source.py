@@ -18,7 +18,7 @@ from jaxtrain.data.loader.sources import (
     split_by_indices,
 )
 from jaxtrain.data.records.fields import as_object, it_has, plain_name
-from jaxtrain.data.records.json_files import Number, read_json
+from jaxtrain.data.records.json_files import read_json, with_numbers
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.errors import ConfigError, DataError, did_you_mean
@@ -136,7 +136,7 @@ def _record(value: Any) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for name, cell in as_object(value).items():
         if (field := str(plain_name(name))) not in _FIELDS:
-            record[name] = _with_numbers(cell)
+            record[name] = with_numbers(cell)
         elif field in record:
             raise BadRecord(f"has two fields named {field!r}. Rename one.")
         elif isinstance(cell, str):  # A number too, such as the answer to "how many?".
@@ -144,16 +144,3 @@ def _record(value: Any) -> dict[str, Any]:
         else:
             raise BadRecord(f"has {cell!r:.60} as its {field!r}. Make it a string.")
     return record
-
-
-def _with_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _with_numbers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(inner) for inner in value]
-    if not isinstance(value, Number):
-        return value
-    try:
-        return int(value) if value.lstrip("-").isdigit() else float(value)
-    except ValueError:
-        raise BadRecord(f"has a number of {len(value):,} digits. Make it a string.") from None

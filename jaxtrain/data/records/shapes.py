@@ -1,49 +1,101 @@
 """Recognises a row's fields as a text, a prompt and its completion, or a chat."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxtrain.data.records.fields import Column, fields_of, it_has, plain_name, shown, text_of
-from jaxtrain.data.records.json_files import parse
+from jaxtrain.data.records.assembly import Assembly, Shape, Side
+from jaxtrain.data.records.fields import (
+    Column,
+    fields_of,
+    it_has,
+    other_names,
+    plain_name,
+    shown,
+    text_of,
+)
+from jaxtrain.data.records.flags import RECORD_FLAGS, record_flag
 from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.media import MEDIA_FIELDS, refuse_media_fields
+from jaxtrain.data.records.nested import outer_names, reach
 from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.turns import TurnReader, is_turns
 from jaxtrain.errors import ConfigError
 
-Shape = Mapping[str, Sequence[Column]]
-"""The columns that make up each part of a record."""
+FIELDS_ADVICE = (
+    "Set `fields` to its own names, such as {prompt: query, completion: replies.0} or {text: body}."
+)
 
-FIELDS_ADVICE = "Set `fields`, such as {prompt: question, completion: answer} or {text: body}."
+_SETTING: Shape = {
+    "system": ["system", "system_prompt"],
+    "history": ["history"],
+    "tools": ["tools", "functions"],
+}
+_PAIR: Shape = {"chosen": ["chosen"], "rejected": ["rejected"]}
+_INSTRUCTION: Shape = {"prompt": ["instruction"], "input": ["input", "context"], **_SETTING}
+
+
+def _asks(column: str) -> Shape:
+    return {"context": ["context"], "prompt": [column], **_SETTING}
+
 
 # The first that fits wins: Alpaca files often have a `text` as well.
-_SHAPES: list[Shape] = [
-    {"messages": ["messages"], "system": ["system"]},
-    {"messages": ["conversations"], "system": ["system"]},
-    {"prompt": ["prompt"], "completion": ["completion"]},
-    {"prompt": ["instruction"], "input": ["input"], "completion": ["output"]},
+_MAIN_SHAPES: list[Shape] = [
+    {"messages": ["messages"], **_SETTING, **_PAIR},
+    {"messages": ["conversations"], **_SETTING, **_PAIR},
+    {**_asks("prompt"), "completion": ["completion"]},
+    {**_INSTRUCTION, "completion": ["output"]},
     {"prompt": ["prefix"], "completion": ["suffix"]},
-    {"prompt": ["question"], "completion": ["answer"]},
+    {**_asks("question"), "completion": ["answer"]},
     {"text": ["text"]},
 ]
-_OPTIONAL = ("input", "system")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-}
-_USUAL_NAMES = {name for shape in _SHAPES for names in shape.values() for name in names}
+_PROMPTS = [_asks("prompt"), _INSTRUCTION, _asks("question"), _asks("query"), _asks("input")]
+_SHAPES: list[Shape] = [
+    *_MAIN_SHAPES,
+    {"messages": ["conversation"], **_SETTING, **_PAIR},
+    *({**prompt, **_PAIR} for prompt in _PROMPTS),
+    {**_SETTING, **_PAIR},
+    *({**prompt, "completion": ["response"]} for prompt in _PROMPTS),
+    {**_asks("input"), "completion": ["output"]},
+    {**_asks("question"), "completion": ["answers.text.0"]},
+    {
+        "prompt": ["input.messages"],
+        "tools": ["input.tools"],
+        "chosen": ["preferred_output"],
+        "rejected": ["non_preferred_output"],
+    },
+]
+_OPTIONAL = ("context", "input", *_SETTING)
+_USUAL_NAMES = {name for shape in _MAIN_SHAPES for names in shape.values() for name in names}
 _USUAL_NAMES |= {"id", "task", "label", "category", "source", "target", "response"}
+_KNOWN_HEADERS = 256
 
 
-class HasImage(BadRecord):
-    """A record that means nothing without its picture. It is never just skipped."""
+class Reading(NamedTuple):
+    """What became of a row.
 
-    def __init__(self) -> None:
-        super().__init__(
-            "has an image, which a language model cannot see. Set `ignore_image: true` to train "
-            "on the text alone, or use a recipe of your own."
-        )
+    Attributes:
+        task: "" without `task_field`.
+        record: None if the row is marked as not to be trained on.
+        read: The columns that it was made of.
+        unused: The names of the fields that were passed over.
+        left_out: Why there is no record.
+    """
+
+    task: str
+    record: Record | None
+    read: frozenset[Column]
+    unused: set[str]
+    left_out: str = ""
+
+
+class _Plan(NamedTuple):
+    """How to read rows with certain fields: those that `shape` takes, and flags among the rest."""
+
+    shape: Shape
+    read: frozenset[Column]
+    flags: list[str]
 
 
 def is_usual_name(cell: str) -> bool:
@@ -53,12 +105,16 @@ def is_usual_name(cell: str) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
-    """How to read rows: by one of `shapes`, and with the task's name in `task_field`."""
+    """How to read rows: by one of `shapes`, and with the task's name in `task_field`.
+
+    `named` has the columns that the user chose.
+    """
 
     shapes: Sequence[Shape]
     task_field: Column | None
     ignore_image: bool
     by_number: bool
+    named: tuple[Column, ...] = ()
 
     @classmethod
     def create(
@@ -68,119 +124,153 @@ class Layout:
         ignore_image: bool = False,
     ) -> "Layout":
         """`fields` gives each part's column or list of columns. Without it, shapes are detected."""
-        shape = {
-            part: [plain_name(name) for name in (given if isinstance(given, list) else [given])]
-            for part, given in (fields or {}).items()
-            if given not in (None, [])
+        given = {
+            part: [plain_name(name) for name in (names if isinstance(names, list) else [names])]
+            for part, names in (fields or {}).items()
+            if names not in (None, [])
         }
-        if shape and set(shape) not in ({"text"}, {"messages"}, {"prompt", "completion"}):
+        main = given.keys() - _SETTING.keys()
+        if set(given) != {"text"} and main not in (set(), {"messages"}, {"prompt", "completion"}):
             raise ConfigError(
-                f"fields has {' and '.join(shape)}. Give text, messages, or prompt and completion."
+                f"fields has {' and '.join(given)}. Give text alone, messages, or prompt and "
+                "completion, such as {prompt: question, completion: answer}."
             )
         task = None if task_field is None else plain_name(task_field)
-        columns = _needed(shape) or ["a name"]
-        numbered = [isinstance(column, int) for column in [*columns, task] if column is not None]
+        named = [column for columns in given.values() for column in columns]
+        named += [] if task is None else [task]
+        numbered = [isinstance(column, int) for column in (named if main else [*named, "a name"])]
         if any(numbered) and not all(numbered):
             raise ConfigError("fields and task_field mix names and column numbers. Use one kind.")
-        return cls([shape] if shape else _SHAPES, task, ignore_image, by_number=all(numbered))
+        shapes: list[Shape] = [given]
+        if not main:
+            shapes = [shape if "text" in shape else {**shape, **given} for shape in _SHAPES]
+        elif "messages" in main:
+            usual = {**_SETTING, **({} if {"chosen", "rejected"} & set(named) else _PAIR)}
+            free = {part: [c for c in usual[part] if c not in named] for part in usual}
+            shapes = [free | given]
+        return cls(shapes, task, ignore_image, all(numbered), tuple(named))
 
     def fits(self, names: Iterable[Column]) -> bool:
         """Whether rows with these fields can be read."""
-        return self._match(set(map(plain_name, names))) is not None
+        return self._match(self._within(names)) is not None
 
     def used(self, names: Sequence[str]) -> list[str]:
         """Those of a row's fields that are read."""
-        shape = self._match(set(map(plain_name, names))) or {}
+        shape = self._match(self._within(names)) or {}
         read = {self.task_field, *(column for columns in shape.values() for column in columns)}
         return [name for name in names if plain_name(name) in read]
 
     def describe(self) -> str:
         """The fields that a row needs, for a message."""
-        return " or ".join("+".join(map(str, _needed(shape))) for shape in self.shapes)
+        shapes = _MAIN_SHAPES if len(self.shapes) == len(_SHAPES) else self.shapes
+        return " or ".join("+".join(map(str, _needed(shape))) for shape in shapes)
 
-    def read(self, value: Any) -> tuple[str, Record] | None:
-        """A row's task ("" without `task_field`) and record; None if all its fields are empty.
+    def read(self, value: Any, side: Side = "chosen") -> Reading | None:
+        """A row's record, with the answer `side` of a preference. None if its fields are empty.
 
         Raises:
             BadRecord: The row has no known shape, or a part of it is no text.
         """
-        if self.by_number and type(value) is list:
-            value = dict(enumerate(value))
-        row = fields_of(value, _USUAL_NAMES)
-        if value and all(isinstance(cell, str) and not cell.strip() for cell in row.values()):
+        if type(value) is list:
+            if self.by_number:
+                value = dict(enumerate(value))
+            elif is_turns(value):
+                value = {"messages": value}
+        row = fields_of(value, self._unique)
+        if value and self._is_blank(row):
             return None
-        if not self.ignore_image and (row.get("image") or row.get("images")):
-            raise HasImage
-        shape = self._match(set(row))
-        if shape is None:
-            raise BadRecord(self._missing(row))
+        if not self._media.isdisjoint(row):
+            refuse_media_fields(row, self.ignore_image, self._media)
+        if self._nested:
+            reach(row, self._nested, keep=self.named)
+        shape, read, flags = self._plan(row)
         task = "" if self.task_field is None else text_of(row, [self.task_field]).strip()
         if self.task_field is not None and not task:
             raise BadRecord(f"has no {shown(self.task_field)} to name its task {it_has(row)}.")
-        if "messages" in shape:
-            return task, Record("chat", self._turns(row, shape))
-        columns = shape.get("text") or shape["completion"]
-        if not (scored := text_of(row, columns)).strip():
-            name = shown(columns[0])
-            raise BadRecord(f"has an empty {name}, so nothing to learn. Fill or remove it.")
-        if "text" in shape:
-            return task, Record("text", scored)
-        prompt = text_of(row, [*shape["prompt"], *shape.get("input", ())])
-        return task, Record("completion", (prompt, scored))
+        for flag in flags:
+            is_kept = record_flag(row, flag, is_text="text" in shape)
+            if is_kept is False:
+                mark = f"{flag} is {str(row[flag]).strip().lower()}"
+                return Reading(task, None, read, set(), mark)
+            if is_kept:
+                read |= {flag}
+        unused = set(other_names(value, row, read))
+        record = Assembly(row, shape, TurnReader(self.ignore_image, unused)).record(side)
+        return Reading(
+            task, record, read, unused, "" if record else "no answer is marked as scored"
+        )
+
+    @functools.cached_property
+    def _unique(self) -> set[Column]:
+        return {*_USUAL_NAMES, *RECORD_FLAGS, *self.named}
+
+    @functools.cached_property
+    def _media(self) -> frozenset[str]:
+        return MEDIA_FIELDS.difference(self.named)
+
+    @functools.cached_property
+    def _nested(self) -> list[str]:
+        return _paths(self.named)
+
+    @functools.cached_property
+    def _plans(self) -> dict[tuple[Column, ...], _Plan]:
+        return {}
+
+    def _is_blank(self, row: Mapping[Column, Any]) -> bool:
+        for name, cell in row.items():
+            is_nameless = isinstance(name, int) and not self.by_number  # Such as a row's number.
+            if not is_nameless and (not isinstance(cell, str) or cell.strip()):
+                return False
+        return True
+
+    def _within(self, names: Iterable[Column]) -> set[Column]:
+        """The columns that a table with these names may have, nested ones included."""
+        plain = set(map(plain_name, names))
+        return plain.union(path for path in self._nested if plain.intersection(outer_names(path)))
+
+    def _plan(self, row: dict[Column, Any]) -> _Plan:
+        if plan := self._plans.get(tuple(row)):
+            return plan
+        if (shape := self._match(set(row))) is None:
+            problem = self._missing(row)
+            reach(row, _paths(c for shape in self.shapes for c in _needed(shape)), keep=())
+            if (shape := self._match(set(row))) is None:
+                raise BadRecord(problem)
+        present = {part: [c for c in columns if c in row] for part, columns in shape.items()}
+        read = {column for columns in present.values() for column in columns}
+        read.update([] if self.task_field is None else [self.task_field])
+        flags = sorted(RECORD_FLAGS.intersection(row.keys() - read))
+        plan = _Plan({part: cs for part, cs in present.items() if cs}, frozenset(read), flags)
+        if len(self._plans) < _KNOWN_HEADERS:
+            self._plans[tuple(row)] = plan
+        return plan
 
     def _match(self, names: set[Column]) -> Shape | None:
         # Half of a pair beside a `text` is a mistake, not a text.
-        has_half = any(names.intersection(_needed(shape)) for shape in self.shapes[:-1])
+        has_half = len(self.shapes) > 1 and _begun(_MAIN_SHAPES[:-1], names)
         for shape in self.shapes:
             if names.issuperset(_needed(shape)) and not (has_half and "text" in shape):
                 return shape
         return None
 
     def _missing(self, row: Mapping[Column, Any]) -> str:
-        for shape in self.shapes:
-            if len(self.shapes) == 1 or row.keys() & _needed(shape):
-                for part, columns in shape.items():
-                    absent = [column for column in columns if column not in row]
-                    if absent and part not in _OPTIONAL:
-                        name = shown(absent[0])
-                        return f"has no {name} {it_has(row)}. Repair it, or set fields.{part}."
-        return f"has none of {self.describe()} {it_has(row)}. {FIELDS_ADVICE}"
-
-    def _turns(self, row: Mapping[Column, Any], shape: Shape) -> list[tuple[str, str]]:
-        system = text_of(row, shape.get("system", ()))
-        turns = [("system", system)] if system else []
-        for column in shape["messages"]:
-            turns += map(self._turn, _as_list(row[column], column))
-        while turns and turns[-1][0] != "assistant":
-            turns.pop()
-        if not turns:
-            raise BadRecord("has no turn of the assistant's, so nothing to learn. Remove it.")
-        return turns
-
-    def _turn(self, value: Any) -> tuple[str, str]:
-        turn = fields_of(value, _USUAL_NAMES, "has a turn that is")
-        if not (name := text_of(turn, ["role" if "role" in turn else "from"])):
-            raise BadRecord(f"has a turn with no role {it_has(turn)}. Add one.")
-        if (role := _ROLES.get(name.strip().casefold())) is None:
-            raise BadRecord(f"has the role {name!r:.40}. Use system, user, assistant or tool.")
-        key = "content" if "content" in turn else "value"
-        if isinstance(turn.get(key), list):
-            parts = [fields_of(part, (), "has a part of a turn that is") for part in turn[key]]
-            if not self.ignore_image and any("image" in str(part.get("type")) for part in parts):
-                raise HasImage
-            turn[key] = "".join(text_of(part, ["text"]) for part in parts)
-        text = text_of(turn, [key])
-        if key not in turn or (role == "assistant" and not text.strip()):
-            raise BadRecord(f"has a turn of the {role}'s with no content. Fill or remove it.")
-        return role, text
+        shape = self.shapes[0] if len(self.shapes) == 1 else _begun(_MAIN_SHAPES, row)
+        if shape is None:
+            return f"has none of {self.describe()} {it_has(row)}. {FIELDS_ADVICE}"
+        absent = next(column for column in _needed(shape) if column not in row)
+        advice = "Repair it, or correct `fields`." if len(self.shapes) == 1 else FIELDS_ADVICE
+        return f"has no {shown(absent)} {it_has(row)}. {advice}"
 
 
 def _needed(shape: Shape) -> list[Column]:
-    return [name for part, names in shape.items() if part not in _OPTIONAL for name in names]
+    optional = (*_OPTIONAL, *_PAIR) if "messages" in shape else _OPTIONAL
+    return [name for part, names in shape.items() if part not in optional for name in names]
 
 
-def _as_list(value: Any, column: Column) -> list[Any]:
-    turns = parse(value) if isinstance(value, str) else value  # A table's cell.
-    if not isinstance(turns, list):
-        raise BadRecord(f"has no list of turns in {shown(column)}. Write them as a JSON list.")
-    return turns
+def _begun(shapes: Sequence[Shape], names: Container[Column]) -> Shape | None:
+    """The first shape that needs one of `names`."""
+    return next((s for s in shapes if any(column in names for column in _needed(s))), None)
+
+
+def _paths(columns: Iterable[Column]) -> list[str]:
+    return [column for column in columns if isinstance(column, str) and "." in column]

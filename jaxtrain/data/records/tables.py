@@ -64,7 +64,11 @@ def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> I
         elif header:
             if index == 0 or list(map(plain_name, cells)) == plain_header:
                 continue  # The header comes again in files that were joined.
-            value = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+            value = {
+                name if name.strip() else number: cell
+                for number, (name, cell) in enumerate(zip(header, cells, strict=False))
+                if name.strip() or cell.strip()
+            }
         elif index == 0 and all(map(is_usual_name, cells[:width])):
             logger.warning("Taking %s line %d for a header, not a record", path, line)
             continue

@@ -2,9 +2,8 @@
 
 import array
 import hashlib
-import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,23 @@ import numpy as np
 
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
-from jaxtrain.data.files.encoding import announce_guess, choose_encoding
+from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.paths import format_suffix, name_files
 from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.media import HasMedia
+from jaxtrain.data.records.notices import Notices, with_counts
 from jaxtrain.data.records.readers import read_rows
 from jaxtrain.data.records.record import Record
-from jaxtrain.data.records.shapes import HasImage, Layout
+from jaxtrain.data.records.shapes import Layout
 from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.data.text.record_text import render
 from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.errors import DataError
 
-logger = logging.getLogger(__name__)
-
+# Part of the cache's key. Raise it when a row would now be read differently.
+_READING = 2
 _MAX_TASKS = 1000
 _SHOWN_BAD = 3
 # A record's number in the store, and the size of its text.
@@ -78,25 +79,6 @@ class RecordSet:
         )
 
 
-@dataclass
-class Notices:
-    """What was guessed or left out in reading some files. Files go by their numbers.
-
-    Attributes:
-        guessed: For each guessed codec, the first file that has it.
-        unused: The fields that are not trained on, where the text alone was taken.
-        no_prompt: The number of records with an empty prompt.
-        skipped: The number of bad records.
-        reasons: The file and the problem of the first few of those.
-    """
-
-    guessed: dict[str, int] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)
-    no_prompt: int = 0
-    skipped: int = 0
-    reasons: list[tuple[int, str]] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class RecordFiles:
     """The records of some files, by the value of `task_field`; without one, under ""."""
@@ -107,20 +89,7 @@ class RecordFiles:
 
     def announce(self) -> None:
         """Tells the user of guesses, and of all that was left out."""
-        notices, names = self.notices, name_files(self.files)
-        for codec, file in notices.guessed.items():
-            announce_guess(self.files[file], codec)
-        if notices.unused:
-            logger.warning(
-                "Training on the text of %s alone, without: %.200s. Set `fields` to choose.",
-                names,
-                ", ".join(notices.unused),
-            )
-        if notices.no_prompt:
-            logger.warning("%d record(s) of %s have an empty prompt", notices.no_prompt, names)
-        if notices.skipped:
-            shown = "".join(f"\n  {self.files[file]} {why}" for file, why in notices.reasons)
-            logger.warning("Skipped %d bad record(s):%s", notices.skipped, shown)
+        self.notices.announce(self.files)
 
 
 def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordFiles:
@@ -131,7 +100,7 @@ def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordFiles:
     """
     layout = Layout.create(spec.fields, spec.task_field, spec.ignore_image)
     contents = [[format_suffix(file), file_digest(file)] for file in files]
-    key = [contents, spec.encoding, repr(layout), spec.skip_bad]
+    key = [_READING, contents, spec.encoding, repr(layout), spec.skip_bad]
     entry = cached("records", key, lambda folder: _build(folder, files, spec, layout))
     store = RecordStore(entry.folder, files)
     tasks = {
@@ -162,6 +131,8 @@ def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) 
             hashes[task].update(content)
     if not indexes:
         reasons = "".join(f" {files[file]} {why}" for file, why in notices.reasons[:1])
+        if notices.left_out:
+            reasons += f" Marked as not to be trained on: {with_counts(notices.left_out)}."
         raise DataError(f"{name_files(files)} holds no usable record.{reasons}")
     for number, index in enumerate(indexes.values()):
         np.save(folder / f"{number}.npy", np.frombuffer(index, _INDEX))
@@ -175,8 +146,9 @@ def _records(
     files: Sequence[Path], spec: TaskSpec, layout: Layout, notices: Notices
 ) -> Iterator[tuple[int, str, str, Record]]:
     """Each good record's file number, place and task. What is left out is noted in `notices`."""
+    absent = list(layout.named)
     for file, path in enumerate(files):
-        codec, is_first = spec.encoding, True
+        codec = spec.encoding
         if format_suffix(path) not in COLUMNAR_SUFFIXES:
             codec, guessed = choose_encoding(path, codec)
             if guessed:
@@ -185,7 +157,7 @@ def _records(
             try:
                 found = layout.read(value)
             except BadRecord as problem:
-                if isinstance(problem, HasImage):
+                if isinstance(problem, HasMedia):
                     raise DataError(f"{path} {place} {problem}") from None
                 if not spec.skip_bad:
                     advice = "To skip bad records, set `skip_bad: true`."
@@ -196,10 +168,12 @@ def _records(
                 continue
             if found is None:
                 continue
-            task, record = found
-            if is_first and record.format == "text" and len(layout.shapes) > 1:
-                # A table of `text` and `label` reads well as text, but is seldom meant so.
-                used = layout.used(list(value))
-                notices.unused = [name for name in value if name not in used]
-            is_first = False
-            yield file, place, task, record
+            if absent:
+                absent = [column for column in absent if column not in found.read]
+            if found.record is None:
+                notices.left_out[found.left_out] = notices.left_out.get(found.left_out, 0) + 1
+                continue
+            if found.unused:
+                notices.count_unused(found.unused)
+            yield file, place, found.task, found.record
+    notices.absent = list(map(str, absent))

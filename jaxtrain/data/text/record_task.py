@@ -71,7 +71,18 @@ class RecordTask:
             logger.warning(
                 "tasks.%s: in %d record(s), the chat template %s.", self.name, count, note
             )
-        return parts
+        train, val = parts
+        return self._with_notices(train), val
+
+    def _with_notices(self, part: Part) -> Part:
+        unused, left_out = collections.Counter[str](), collections.Counter[str]()
+        for source in self.sources:
+            unused.update(source.notices.unused)
+            left_out.update(source.notices.left_out)
+        counts = part.records and dataclasses.replace(
+            part.records, unused=dict(unused), left_out=dict(left_out)
+        )
+        return dataclasses.replace(part, records=counts)
 
     def check_trainable(self, train: Part) -> None:
         """Raises a DataError if every record was dropped."""

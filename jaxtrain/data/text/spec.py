@@ -1,7 +1,7 @@
 """What describes a language model's task, before and after it is prepared."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ class TaskSpec:
         encoding: Of text files: "auto", or a codec's name.
         pad_id: The id that is not scored in a matrix of tokens. None scores every id.
         dtype: Of the ids in a .bin file. "auto" is uint16, unless the file looks otherwise.
-        fields: The columns of records' `text`, `messages`, or `prompt` and `completion`.
+        fields: The columns of records' `text`, `messages`, or `prompt` and `completion`, and
+            of their `system`, `history` and `tools`.
         task_field: Splits records into one task for each of this field's values.
         skip_bad: Counts a bad record and goes on, where otherwise it is an error.
         ignore_image: Takes the text of records that have an `image`.
@@ -54,6 +55,9 @@ class RecordCounts:
         formats: How many are a "text", a "completion" and a "chat".
         lengths: The "min", "median", "p95" and "max" of their tokens, before any is cut.
         template_notes: In how many the chat template does something, such as leave out `tools`.
+        unused: For each field that is not read, the number of records that have it.
+        left_out: The number of records that are marked as not to be trained on, by the mark.
+            Both are of all the task's files, and are given with its training part.
     """
 
     records: int
@@ -63,6 +67,8 @@ class RecordCounts:
     formats: dict[str, int]
     lengths: dict[str, int]
     template_notes: dict[str, int]
+    unused: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from jaxtrain.data.records.notices import with_counts
 from jaxtrain.data.text.spec import Rows
 from jaxtrain.data.text.tasks import TaskInfo
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -48,6 +49,10 @@ def _lines(task: Figures) -> dict[str, str]:
             "{val_records:,} validation ({val_truncated:,} truncated, {val_dropped:,} "
             "dropped), {skipped:,} bad ones skipped".format_map(task)
         )
+        if task["left_out"]:
+            lines["left out"] = with_counts(task["left_out"])
+        if task["unused"]:
+            lines["unused"] = with_counts(task["unused"])
         lengths = ", ".join(f"{key} {count:,}" for key, count in task["lengths"].items())
         lines["lengths"] = f"{lengths} tokens"
     lines["packing"] = f"rows are {task['packing_efficiency']:.1%} full"

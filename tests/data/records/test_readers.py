@@ -156,7 +156,7 @@ def test_each_known_shape_is_recognised(read):
 
 
 BAD_LINES = {
-    '{"question": "q", "answers": []}': r"no 'answer' \(it has: question, answers\).*fields.comp",
+    '{"question": "q", "answers": []}': r"no 'answer' \(it has: question, answers\).*Set `fields`",
     '{"question": "q", "text": "t"}': "no 'answer'",
     '{"question": "q", "answer": " "}': "empty 'answer'",
     '{"question": "q", "answer": NaN}': "no 'answer'",
@@ -237,7 +237,7 @@ def test_an_image_is_refused_unless_ignored_and_never_just_skipped(read):
 
 def test_labels_beside_a_text_are_not_dropped_in_silence(store, caplog):
     store("a.csv", "text,category\nhello,greeting\n").announce()
-    assert "without: category" in caplog.text
+    assert "'category' (1)" in caplog.text
 
 
 def test_empty_prompts_are_counted_aloud(store, caplog):

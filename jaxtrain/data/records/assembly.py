@@ -1,0 +1,186 @@
+"""Puts a row's fields together as a `Record`, once it is known which field is which part."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxtrain.data.records.fields import Column, shown, text_of
+from jaxtrain.data.records.json_files import parse
+from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.tools import read_tools
+from jaxtrain.data.records.turns import Turn, TurnReader, as_context, is_scored, is_turns
+
+Shape = Mapping[str, Sequence[Column]]
+"""The columns that make up each part of a record."""
+
+Side = Literal["chosen", "rejected"]
+"""Which answer of a preference record is read."""
+
+Said = str | list[Turn]
+"""A prompt or an answer: plain text, or turns."""
+
+_CUE = "\n\nAssistant: "
+
+
+@dataclass
+class Assembly:
+    """One row on its way to a record. `shape` has just the parts and columns that the row has."""
+
+    row: Mapping[Column, Any]
+    shape: Shape
+    reader: TurnReader
+
+    def record(self, side: Side) -> Record | None:
+        """The record; None if it is a chat whose answers are all marked as not scored."""
+        if "text" in self.shape:
+            return Record("text", self._filled(text_of(self.row, self.shape["text"]), "text"))
+        if "messages" in self.shape:
+            return self._from_messages(side)
+        if "chosen" in self.shape:
+            return self._from_preference(self._prompt(), side)
+        prompt = self._prompt()
+        return self._from_pair(prompt, self._said("completion", prompt), "completion")
+
+    def _from_messages(self, side: Side) -> Record | None:
+        turns = self._turns("messages")
+        if "chosen" in self.shape:
+            is_open = not turns or turns[-1][0] != "assistant"
+            if is_open or self._has_other_answer(turns, side):
+                return self._from_preference(turns, side)
+        self._pass_over("chosen", "rejected")
+        return self._chat(self._opening(turns) + turns)
+
+    def _has_other_answer(self, turns: list[Turn], side: Side) -> bool:
+        """Whether a whole chat has, beside it, a preferred answer that is not its own."""
+        if side not in self.shape or not is_turns(self.row[self.shape[side][0]]):
+            return False
+        return self._turns(side)[-1][:2] != turns[-1][:2]
+
+    def _from_preference(self, prompt: Said, side: Side) -> Record | None:
+        other: Side = "rejected" if side == "chosen" else "chosen"
+        if side not in self.shape:
+            raise BadRecord(f"has no {side!r} answer. Add one, or remove the record.")
+        self._pass_over(other)
+        answer = self._said(side, prompt)
+        if isinstance(answer, str):
+            if not prompt and other in self.shape:
+                prompt, answer = _split_text(answer, text_of(self.row, self.shape[other]))
+        elif any(turn[0] == "user" for turn in answer):  # It repeats the prompt.
+            start = 1 + max(n for n, turn in enumerate(answer) if turn[0] == "user")
+            given = _as_turns(prompt, "user")
+            told = {turn[1] for turn in answer}
+            system = [turn for turn in given if turn[0] == "system" and turn[1] not in told]
+            if any(turn[1] not in told for turn in given if turn[0] != "system"):
+                self._pass_over("messages", "context", "prompt", "input")
+            prompt, answer = system + answer[:start], answer[start:]
+        return self._from_pair(prompt, answer, side)
+
+    def _from_pair(self, prompt: Said, answer: Said, part: str) -> Record | None:
+        if isinstance(answer, str):
+            self._filled(answer, part)
+        turns = _as_turns(prompt, "user")
+        opening = self._opening(turns)
+        if isinstance(prompt, str) and isinstance(answer, str) and not opening:
+            if not self._tools(turns):
+                return Record("completion", (prompt, answer))
+        answers = _as_turns(answer, "assistant")
+        if not any(turn[0] == "assistant" for turn in answers):
+            name = shown(self.shape[part][0])
+            raise BadRecord(f"has no turn of the assistant's in {name}. Add one, or remove it.")
+        return self._chat(opening + as_context(turns) + answers)
+
+    def _chat(self, turns: list[Turn]) -> Record | None:
+        end = len(turns)
+        while end and not is_scored(turns[end - 1]):
+            end -= 1
+        if not end:
+            if any(turn[0] == "assistant" for turn in turns):
+                return None
+            raise BadRecord("has no turn of the assistant's, so nothing to learn. Remove it.")
+        if end < len(turns):
+            self.reader.unused.add("turns after the last scored answer")
+        return Record("chat", turns[:end], self._tools(turns) or None)
+
+    def _prompt(self) -> Said:
+        columns = [
+            column for part in ("context", "prompt", "input") for column in self.shape.get(part, ())
+        ]
+        if "prompt" in self.shape and _holds_turns(self.row[self.shape["prompt"][0]]):
+            self._pass_over("context", "input")
+            return self._turns("prompt")
+        return text_of(self.row, columns, may_be_lists=True)
+
+    def _said(self, part: str, prompt: Said) -> Said:
+        """An answer. After a prompt of plain text, JSON text is an answer like any other."""
+        value = self.row[self.shape[part][0]]
+        may_be_json = not (prompt and isinstance(prompt, str))
+        if _holds_turns(value) if may_be_json else is_turns(value):
+            return self._turns(part)
+        return text_of(self.row, self.shape[part])
+
+    def _turns(self, part: str) -> list[Turn]:
+        turns = []
+        for column in self.shape[part]:
+            turns += self.reader.turns(self.row[column], column)
+        return turns
+
+    def _opening(self, turns: list[Turn]) -> list[Turn]:
+        """The system prompt and the history, which come before `turns`."""
+        opening: list[Turn] = []
+        if "system" in self.shape:
+            system = text_of(self.row, self.shape["system"])
+            if system and turns[:1] != [("system", system)]:
+                opening.append(("system", system))
+        for column in self.shape.get("history", ()):
+            opening += self.reader.history(self.row[column], column)
+        return opening
+
+    def _tools(self, turns: list[Turn]) -> list[dict[str, Any]]:
+        tools = []
+        for column in self.shape.get("tools", ()):
+            found = read_tools(self.row[column])
+            if found is None or (found and _lists_tools(turns)):
+                self.reader.unused.add(str(column))
+            else:
+                tools += found
+        return tools
+
+    def _filled(self, text: str, part: str) -> str:
+        if not text.strip():
+            name = shown(self.shape[part][0])
+            raise BadRecord(f"has an empty {name}, so nothing to learn. Fill or remove it.")
+        return text
+
+    def _pass_over(self, *parts: str) -> None:
+        for part in parts:
+            self.reader.unused.update(map(str, self.shape.get(part, ())))
+
+
+def _holds_turns(value: Any) -> bool:
+    """Whether `value` is turns, or a table's cell that spells them in JSON."""
+    if isinstance(value, str):
+        if not (value.startswith(("[{", "{")) and ('"content"' in value or '"value"' in value)):
+            return False
+        value = parse(value)
+    return is_turns(value)
+
+
+def _as_turns(said: Said, role: str) -> list[Turn]:
+    if isinstance(said, str):
+        return [(role, said)] if said else []
+    return said
+
+
+def _lists_tools(turns: list[Turn]) -> bool:
+    """Whether the system prompt already spells out the tools, as in Hermes's files."""
+    return bool(turns) and turns[0][0] == "system" and "</tools>" in turns[0][1]
+
+
+def _split_text(text: str, other: str) -> tuple[str, str]:
+    """The prompt that two whole texts share, and the rest of the first."""
+    shared = os.path.commonprefix([text, other])
+    mark = _CUE if _CUE in shared else " "
+    start = shared.rfind(mark) + len(mark) if mark in shared else 0
+    return text[:start], text[start:]
