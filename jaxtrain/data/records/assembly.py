@@ -1,6 +1,5 @@
 """Puts a row's fields together as a `Record`, once it is known which field is which part."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -82,9 +81,9 @@ class Assembly:
             self._filled(answer, part)
         turns = _as_turns(prompt, "user")
         opening = self._opening(turns)
-        if isinstance(prompt, str) and isinstance(answer, str) and not opening:
-            if not self._tools(turns):
-                return Record("completion", (prompt, answer))
+        is_plain = isinstance(prompt, str) and isinstance(answer, str)
+        if is_plain and not opening and not self._tools(turns):
+            return Record("completion", (prompt, answer))
         answers = _as_turns(answer, "assistant")
         if not any(turn[0] == "assistant" for turn in answers):
             name = shown(self.shape[part][0])
@@ -107,7 +106,7 @@ class Assembly:
         columns = [
             column for part in ("context", "prompt", "input") for column in self.shape.get(part, ())
         ]
-        if "prompt" in self.shape and _holds_turns(self.row[self.shape["prompt"][0]]):
+        if "prompt" in self.shape and _holds_turns(self.row[self.shape["prompt"][0]], "["):
             self._pass_over("context", "input")
             return self._turns("prompt")
         return text_of(self.row, columns, may_be_lists=True)
@@ -116,7 +115,7 @@ class Assembly:
         """An answer. After a prompt of plain text, JSON text is an answer like any other."""
         value = self.row[self.shape[part][0]]
         may_be_json = not (prompt and isinstance(prompt, str))
-        if _holds_turns(value) if may_be_json else is_turns(value):
+        if _holds_turns(value, "[{") if may_be_json else is_turns(value):
             return self._turns(part)
         return text_of(self.row, self.shape[part])
 
@@ -158,10 +157,10 @@ class Assembly:
             self.reader.unused.update(map(str, self.shape.get(part, ())))
 
 
-def _holds_turns(value: Any) -> bool:
-    """Whether `value` is turns, or a table's cell that spells them in JSON."""
+def _holds_turns(value: Any, brackets: str) -> bool:
+    """Whether `value` is turns, or their JSON in a table's cell, opened by one of `brackets`."""
     if isinstance(value, str):
-        if not (value.startswith(("[{", "{")) and ('"content"' in value or '"value"' in value)):
+        if not (value[:1] in brackets and ('"content"' in value or '"value"' in value)):
             return False
         value = parse(value)
     return is_turns(value)
@@ -180,7 +179,8 @@ def _lists_tools(turns: list[Turn]) -> bool:
 
 def _split_text(text: str, other: str) -> tuple[str, str]:
     """The prompt that two whole texts share, and the rest of the first."""
-    shared = os.path.commonprefix([text, other])
+    differences = (n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b)
+    shared = text[: next(differences, min(len(text), len(other)))]
     mark = _CUE if _CUE in shared else " "
     start = shared.rfind(mark) + len(mark) if mark in shared else 0
     return text[:start], text[start:]

@@ -79,7 +79,7 @@ def text_of(
             pass
         elif isinstance(value, bool):
             value = json.dumps(value)
-        elif may_be_lists and type(value) is list and all(isinstance(v, str) for v in value):
+        elif may_be_lists and type(value) is list and all(type(v) is str for v in value):
             value = "\n\n".join(value)
         elif not isinstance(value, numbers.Number | datetime.date):
             inner = next(iter(value), "NAME") if isinstance(value, dict) else 0

@@ -22,14 +22,15 @@ def _spelling(value: Any) -> str:
     return str(value).strip().lower()
 
 
-def turn_flag(turn: Mapping[Column, Any], name: str) -> bool:
-    """Whether the flag `name` lets a turn be scored."""
-    if (is_on := _SWITCHES.get(_spelling(turn[name]))) is None:
+def turn_flag(turn: Mapping[Column, Any], name: str) -> bool | None:
+    """Whether the flag `name` lets a turn be scored. None if it is no such flag here."""
+    is_on = (_BOOLEANS if name in _VERDICTS else _SWITCHES).get(_spelling(turn[name]))
+    if is_on is None and name in _WEIGHTS:
         raise BadRecord(
             f"has a turn whose {name!r} is {turn[name]!r:.40}. A turn is scored or not: make it "
-            "1 or 0, or true or false."
+            "1 or 0."
         )
-    return not is_on if name == "masked" else is_on
+    return not is_on if name == "masked" and is_on is not None else is_on
 
 
 def record_flag(row: Mapping[Column, Any], name: str, is_text: bool) -> bool | None:

@@ -126,12 +126,12 @@ class TurnReader:
         read = [key for key in _PASSED_ON if key in turn]
         more |= {key: text for key in read if (text := text_of(turn, [key]))}
         for flag in sorted(TURN_FLAGS.intersection(turn)):
-            if not turn_flag(turn, flag):
+            is_on = turn_flag(turn, flag)
+            # No other role is scored, so a flag that asks for that is named as unused.
+            if is_on is False or (is_on and role == "assistant"):
                 read.append(flag)
-                if role == "assistant":
-                    more[UNSCORED] = True
-            elif role == "assistant":  # No other role is scored, whatever its flag says.
-                read.append(flag)
+            if is_on is False and role == "assistant":
+                more[UNSCORED] = True
         if role != "assistant":
             return read
         if isinstance(turn.get(key := _first(_REASONING, turn)), str):
@@ -178,7 +178,8 @@ class TurnReader:
                 f"has a part of a turn with no text: {value!r:.80}. Remove it, or write it as "
                 '{"type": "text", "text": "..."}.'
             )
-        flags = TURN_FLAGS.intersection(part) if role == "assistant" else frozenset()
+        marks = TURN_FLAGS.intersection(part) if role == "assistant" else frozenset()
+        flags = [flag for flag in marks if turn_flag(part, flag) is not None]
         if not all(turn_flag(part, flag) for flag in flags):
             raise BadRecord(
                 "has a part of an answer that is marked as not scored. A turn is scored whole or "
