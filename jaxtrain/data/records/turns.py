@@ -83,7 +83,7 @@ class TurnReader:
         if is_turns(value):
             return as_context(self.turns(value, column))
         if not (isinstance(value, list) and all(type(p) is list and len(p) == 2 for p in value)):
-            if value:
+            if value != "":
                 self.unused.add(str(column))
             return []
         turns = [

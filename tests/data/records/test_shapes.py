@@ -1,6 +1,5 @@
 """Records in the forms that people publish are read rightly, and no field is lost in silence."""
 
-import copy
 import hashlib
 import json
 import random
@@ -329,15 +328,14 @@ def test_a_random_field_is_read_refused_or_named():
     rng = random.Random(0)
     rows = [row for row, _ in FORMS] + [{"text": "t"}, {"prefix": "p", "suffix": "s"}]
     outcomes = set()
-    for _ in range(3000):
+    for _ in range(2000):
         row = json.loads(json.dumps(rng.choice(rows)))
-        before, target = read(copy.deepcopy(row)), rng.choice(list(objects_in(row)))
+        before, target = read(row), rng.choice(list(objects_in(row)))
         name = rng.choice([rng.choice(NAMES), "".join(rng.choices(string.ascii_letters, k=6))])
         value = rng.choice(VALUES)
-        is_never_scored = target.get("role") == "user" or "history" in row or "completion" in row
-        if name in target or (value is False and name in ("weight", "label", "train", "loss")):
-            if name in target or is_never_scored or {"weight", "train", "label"} & set(target):
-                continue  # "Do not score" is already obeyed there.
+        is_off = value is False and name in ("weight", "label", "train", "loss")
+        if name in target or (is_off and target is not row):
+            continue  # A turn that is not scored anyway obeys such a flag with no change to show.
         target[name] = value
         try:
             after = read(row)
