@@ -103,19 +103,18 @@ class Assembly:
         return Record("chat", turns[:end], self._tools(turns) or None)
 
     def _prompt(self) -> Said:
-        columns = [
-            column for part in ("context", "prompt", "input") for column in self.shape.get(part, ())
-        ]
-        if "prompt" in self.shape and _holds_turns(self.row[self.shape["prompt"][0]], "["):
+        prompt = self.shape.get("prompt", ())
+        if prompt and _holds_turns(self.row[prompt[0]], "["):
             self._pass_over("context", "input")
             return self._turns("prompt")
+        columns = [*self.shape.get("context", ()), *prompt, *self.shape.get("input", ())]
         return text_of(self.row, columns, may_be_lists=True)
 
     def _said(self, part: str, prompt: Said) -> Said:
         """An answer. After a prompt of plain text, JSON text is an answer like any other."""
         value = self.row[self.shape[part][0]]
-        may_be_json = not (prompt and isinstance(prompt, str))
-        if _holds_turns(value, "[{") if may_be_json else is_turns(value):
+        is_text = isinstance(value, str) and isinstance(prompt, str) and prompt
+        if not is_text and _holds_turns(value, "[{"):
             return self._turns(part)
         return text_of(self.row, self.shape[part])
 

@@ -87,7 +87,8 @@ def text_of(
                 f"has a {type(value).__name__} as its {shown(column)}. Give text, or set `fields` "
                 f"with a path to the text, such as {f'{column}.{inner}'!r:.80}."
             )
-        if _SURROGATE.search(text := str(value)):
+        text = str(value)
+        if not text.isascii() and _SURROGATE.search(text):
             raise BadRecord(
                 f"has half of a surrogate pair in its {shown(column)}, which is not valid "
                 "Unicode. Repair the escape."

@@ -12,6 +12,7 @@ from jaxtrain.data.files.content import open_bytes
 
 _LINES = "records.jsonl"
 _OFFSETS = "offsets.npy"
+_JSON = json.JSONEncoder(ensure_ascii=False)
 
 
 class RecordWriter:
@@ -27,7 +28,7 @@ class RecordWriter:
 
     def add(self, file: int, place: str, record: Any) -> bytes:
         """Stores the record at `place` ("line 3") of file number `file`, and returns its JSON."""
-        content = json.dumps(record, ensure_ascii=False).encode(errors="surrogatepass")
+        content = _JSON.encode(record).encode(errors="surrogatepass")
         self._offsets.append(self._lines.tell())
         self._lines.write(b'[%d,"%s",%s]\n' % (file, place.encode(), content))
         return content

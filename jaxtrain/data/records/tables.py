@@ -62,7 +62,8 @@ def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> I
                 f"{delimiter!r} in quotation marks."
             )
         elif header:
-            if index == 0 or list(map(plain_name, cells)) == plain_header:
+            may_be_header = plain_name(cells[-1]) == plain_header[-1]
+            if index == 0 or (may_be_header and list(map(plain_name, cells)) == plain_header):
                 continue  # The header comes again in files that were joined.
             value = {
                 name if name.strip() else number: cell
