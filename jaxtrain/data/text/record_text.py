@@ -9,7 +9,7 @@ from jaxtrain.data.text.template_chats import Rendered, render_answers
 from jaxtrain.data.tokenizer.chat_template import Message, Tools
 from jaxtrain.data.tokenizer.tokenizer import A_LINE, Tokenizer
 
-_DEFAULT_FIELDS = {"role", "content", "reasoning_content", "tool_calls"}
+_DEFAULT_FIELDS = {"role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls"}
 
 
 def render(record: Record, tokenizer: Tokenizer | None = None) -> list[Piece]:
