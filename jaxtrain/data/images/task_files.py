@@ -100,9 +100,9 @@ def _examples(listing: Listing) -> dict[str, str]:
         return {name: name for name in listing.ending_in(ARRAY_SUFFIXES)}
     if tables := tables_of_pictures(listing):
         return {name: name for name in tables}
-    tables = {name: name for name in split_tables(listing)}
-    if find_splits(listing.root, tables):
-        return tables
+    captions = {name: name for name in split_tables(listing)}
+    if find_splits(listing.root, captions):
+        return captions
     # A picture's own name is too often its subject: train.jpg.
     return {name: name.rpartition("/")[0] for name in listing.ending_in(PICTURE_SUFFIXES)}
 
