@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxtrain.config.schema import Config
 from jaxtrain.core.model_def import named_leaves
+from jaxtrain.data.tokenizer.qwen2 import splits_as_qwen
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.transformer import Transformer
@@ -20,7 +21,6 @@ from jaxtrain.models.pretrained.adapter import Adapter, Factors, write_adapter
 from jaxtrain.models.pretrained.hub_config import OWN_FAMILY, family_of
 from jaxtrain.models.pretrained.hub_weights import write_folder
 from jaxtrain.models.pretrained.model_folder import TOKEN_IDS
-from jaxtrain.models.pretrained.qwen2_tokenizer import splits_as_qwen
 from jaxtrain.models.weights import Weights, parameter_shapes, stored_weights, weights_of
 from jaxtrain.recipes.lm.adapter_base import verified_base
 from jaxtrain.recipes.lm.pretrained import source_record
