@@ -272,6 +272,12 @@ def _from_folder_names(listing: Listing, pictures: list[str]) -> list[tuple[str,
             )
         name = parts[-1].partition("_")[2] if parts[-1] in repeated else parts[-1]
         captions[folder] = checked(composed(name), f"the name of {folder!r} in {listing.root}")
+    tables = [name for name in listing.ending_in(RECORD_SUFFIXES) if "caption" in name.lower()]
+    if tables and len(set(captions.values())) == 1:
+        raise DataError(
+            f"{listing.root / tables[0]} is not read as captions, so every picture would have its "
+            "folder's name for one. Set path to that file, or remove it."
+        )
     return [(picture, captions[picture.rpartition("/")[0]]) for picture in pictures]
 
 

@@ -120,6 +120,9 @@ def test_coco_gives_every_caption_and_names_what_it_leaves(tmp_path, caplog):
     put(tmp_path, {file: coco("a hill") | {"images": []}})
     with pytest.raises(DataError, match="not in COCO's form"):
         prepare(tmp_path)
+    put(tmp_path, {file: ""})
+    with pytest.raises(DataError, match="every picture would have its folder's name"):
+        prepare(tmp_path)
 
 
 def test_a_repeat_count_is_no_part_of_a_caption_but_a_class_number_is(tmp_path, caplog):
