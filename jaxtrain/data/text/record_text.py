@@ -13,30 +13,38 @@ _DEFAULT_FIELDS = {"role", "content", "reasoning_content", "reasoning", "thinkin
 
 
 def render(record: Record, tokenizer: Tokenizer | None = None) -> list[Piece]:
-    """The pieces of all of a record's passages. The last is scored."""
-    return [piece for p in render_record(record, tokenizer).passages for piece in p.pieces]
-
-
-def render_record(record: Record, tokenizer: Tokenizer | None) -> Rendered:
-    """One passage, unless a model's own chat template needs more."""
+    """The pieces of a record, and of a chat under the default template. The last is scored."""
     if record.format == "chat":
-        return _render_chat(record, tokenizer)
+        messages = _without_markers(record.messages, tokenizer)
+        return _default_chat(messages, record.scored, record.tools, tokenizer)
     if record.format == "text":
-        pieces = [*_opening(_without_end(record.content, tokenizer), True, tokenizer), END]
-    else:
-        prompt, completion = record.content
-        answer = _answer(completion, True, A_LINE if prompt else "", tokenizer)
-        pieces = [*render_prompt(prompt, "completion", tokenizer).pieces, *answer]
-    return Rendered([Passage(pieces)], [])
+        text = record.content
+        if tokenizer and not tokenizer.piecewise:
+            text = _without_suffix(text, (tokenizer.eot_text,))
+        return [*_opening(text, True, tokenizer), END]
+    prompt, completion = record.content
+    answer = _answer(completion, True, A_LINE if prompt else "", tokenizer)
+    return _opening(_separated(prompt), False, tokenizer) + answer
+
+
+def render_record(record: Record, tokenizer: Tokenizer) -> Rendered:
+    """One passage, unless a model's own chat template needs more."""
+    notes = []
+    if record.format == "chat":
+        if tokenizer.template:
+            messages = _without_markers(record.messages, tokenizer)
+            return render_answers(tokenizer, messages, record.scored, record.tools)
+        unused = set[str]().union(*record.messages) - _DEFAULT_FIELDS
+        notes = [f"leaves out `{key}`" for key in sorted(unused)]
+    return Rendered([Passage(render(record, tokenizer))], notes)
 
 
 def render_prompt(prompt: str, format: Format, tokenizer: Tokenizer | None) -> Passage:
     """What the model reads before it answers `prompt`."""
     if format == "chat" and prompt:
         return render_history([{"role": "user", "content": prompt}], tokenizer)
-    needs_separator = format == "completion" and prompt and not prompt[-1].isspace()
-    pieces = _opening(prompt + ("\n" if needs_separator else ""), False, tokenizer)
-    return Passage(pieces or [Piece("", False)])
+    text = _separated(prompt) if format == "completion" else prompt
+    return Passage(_opening(text, False, tokenizer))
 
 
 def render_history(messages: Sequence[Message], tokenizer: Tokenizer | None) -> Passage:
@@ -47,15 +55,6 @@ def render_history(messages: Sequence[Message], tokenizer: Tokenizer | None) -> 
         return Passage([Piece(text, False)], whole=not tokenizer.piecewise)
     chat = [*messages, {"role": "assistant", "content": ""}]
     return Passage(_default_chat(chat, [False] * len(chat), None, tokenizer)[:-1])
-
-
-def _render_chat(record: Record, tokenizer: Tokenizer | None) -> Rendered:
-    messages = _without_markers(record.messages, tokenizer)
-    if tokenizer and tokenizer.template:
-        return render_answers(tokenizer, messages, record.scored, record.tools)
-    pieces = _default_chat(messages, record.scored, record.tools, tokenizer)
-    unused = set[str]().union(*messages) - _DEFAULT_FIELDS
-    return Rendered([Passage(pieces)], [f"leaves out `{key}`" for key in sorted(unused)])
 
 
 def _default_chat(
@@ -79,8 +78,9 @@ def _default_chat(
 
 
 def _default_turn(message: Message) -> str:
-    reasoning = message.get("reasoning_content")
-    parts = [f"<think>\n{reasoning}\n</think>" if reasoning else "", message.get("content")]
+    parts = [message.get("content")]
+    if reasoning := message.get("reasoning_content"):
+        parts.insert(0, f"<think>\n{reasoning}\n</think>")
     for call in message.get("tool_calls", ()):
         parts.append(f"<tool_call>\n{_json(call.get('function', call))}\n</tool_call>")
     return "\n".join(filter(None, parts))
@@ -90,28 +90,26 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _separated(prompt: str) -> str:
+    return f"{prompt}\n" if prompt and not prompt[-1].isspace() else prompt
+
+
 def _opening(text: str, scored: bool, tokenizer: Tokenizer | None) -> list[Piece]:
     """A first piece, behind the tokenizer's start token, such as `<s>`."""
-    prefix = tokenizer.prefix if tokenizer else ""
-    if tokenizer and tokenizer.piecewise:
-        texts = [prefix + text]
-    else:
-        texts = [prefix, text.removeprefix(prefix)]
+    if tokenizer is None or not tokenizer.prefix:
+        return [Piece(text, scored)]
+    if tokenizer.piecewise:
+        return [Piece(tokenizer.prefix + text, scored)]
+    texts = [tokenizer.prefix, text.removeprefix(tokenizer.prefix)]
     return [Piece(text, scored) for text in texts if text]
 
 
 def _answer(text: str, scored: bool, after: str, tokenizer: Tokenizer | None) -> list[Piece]:
     """An answer and the token that ends it, which may be one that the text has."""
-    text = _without_end(text, tokenizer)
     if tokenizer and not tokenizer.piecewise and text.rstrip().endswith(tokenizer.stop_texts):
         return [Piece(text.rstrip(), scored, after)]
-    return [Piece(text, scored, after), Piece("", scored)] if text else [Piece("", scored)]
-
-
-def _without_end(text: str, tokenizer: Tokenizer | None) -> str:
-    if tokenizer is None or tokenizer.piecewise:
-        return text
-    return _without_suffix(text, (tokenizer.eot_text,))
+    end = END if scored else Piece("", scored=False)
+    return [Piece(text, scored, after), end] if text else [end]
 
 
 def _without_markers(messages: Sequence[Message], tokenizer: Tokenizer | None) -> list[Message]:
@@ -130,4 +128,7 @@ def _without_markers(messages: Sequence[Message], tokenizer: Tokenizer | None) -
 
 def _without_suffix(text: str, markers: Sequence[str]) -> str:
     trimmed = text.rstrip()
-    return next((trimmed.removesuffix(m) for m in markers if m and trimmed.endswith(m)), text)
+    for marker in markers:
+        if trimmed.endswith(marker):
+            return trimmed.removesuffix(marker)
+    return text

@@ -125,7 +125,7 @@ def _stretches(
                     yield first, min(seq_len, stop - 1 - first)
                 continue
             is_cut |= stop - start - 1 > seq_len
-            targets = np.flatnonzero(scored[start + 1 : min(stop, start + 1 + seq_len)])
+            targets = scored[start + 1 : min(stop, start + 1 + seq_len)].nonzero()[0]
             if len(targets):
                 is_kept = True
                 counts["targets"] += len(targets)

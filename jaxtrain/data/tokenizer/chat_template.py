@@ -88,4 +88,6 @@ def _compile(source: str) -> Any:
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     # `{% generation %}` only marks text for `transformers`; here it is a plain block.
     source = _GENERATION_TAG.sub(lambda m: f"{m[1]}{'endif' if m[2] else 'if true'}{m[3]}", source)
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them; a ChainMap is slow.
+    return template

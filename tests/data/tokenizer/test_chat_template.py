@@ -3,7 +3,7 @@ import datetime
 import pytest
 
 from jaxtrain.data.records.record import Record
-from jaxtrain.data.text.record_text import render, render_prompt
+from jaxtrain.data.text.record_text import render_prompt, render_record
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
@@ -31,7 +31,8 @@ def under(template, piecewise=False, **settings):
 
 @pytest.mark.parametrize("piecewise", [False, True])
 def test_only_the_assistants_turns_are_scored_with_the_token_that_ends_them(piecewise):
-    assert [piece[:2] for piece in render(Record("chat", CHAT), under(TEMPLATE, piecewise))] == [
+    (passage,) = render_record(Record("chat", CHAT), under(TEMPLATE, piecewise)).passages
+    assert [piece[:2] for piece in passage.pieces] == [
         (f"<s><system>Be brief.{END}\n<user>Hi {{{{ 7*7 }}}}{END}\n<assistant>", False),
         (f"Hello{END}", True),
         (f"\n<user>Bye{END}\n<assistant>", False),
@@ -65,9 +66,9 @@ def test_a_template_gets_the_date_that_is_stored_with_the_tokenizer():
 )
 def test_a_template_that_misbehaves_is_refused(template, message):
     with pytest.raises(DataError, match=message):
-        render(Record("chat", CHAT), under(template))
+        render_record(Record("chat", CHAT), under(template))
 
 
 def test_a_chat_of_too_many_turns_is_refused():
     with pytest.raises(DataError, match="1001 turns"):
-        render(Record("chat", [("assistant", "a")] * 1001), under(TEMPLATE))
+        render_record(Record("chat", [("assistant", "a")] * 1001), under(TEMPLATE))
