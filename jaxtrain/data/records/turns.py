@@ -95,6 +95,8 @@ class TurnReader:
 
     def _turn(self, value: Any, where: str) -> tuple[Turn, bool]:
         """The turn, and whether its role says that it is a call."""
+        if plain := _plain_turn(value):
+            return plain, False
         turn = fields_of(value, _KNOWN, "has a turn that is")
         role_key = "role" if "role" in turn else "from"
         if not (name := text_of(turn, [role_key])):
@@ -107,9 +109,8 @@ class TurnReader:
             text, more["tool_calls"] = "", read_calls(turn.get(key, ""), where, self.unused)
         else:
             text = self._content(turn, key, role, f"{where}.{key}", more)
-        if len(turn) > 2 or key not in turn:
-            read = {role_key, key, *self._other_fields(turn, role, where, more)}
-            self._name_others(value, turn, read, where)
+        read = {role_key, key, *self._other_fields(turn, role, where, more)}
+        self._name_others(value, turn, read, where)
         if role == "assistant":
             is_empty = not (text.strip() or more.get("tool_calls") or UNSCORED in more)
         else:
@@ -196,6 +197,17 @@ class TurnReader:
         self, value: Any, fields: Mapping[Column, Any], read: Set[Column], where: str
     ) -> None:
         self.unused.update(f"{where}.{name}" for name in other_names(value, fields, read))
+
+
+def _plain_turn(value: Any) -> Turn | None:
+    """A turn that is just a usual role and some text. Most are, and this way is quick."""
+    if not (isinstance(value, dict) and len(value) == 2):
+        return None
+    role_key, key = ("role", "content") if "role" in value else ("from", "value")
+    name, text = value.get(role_key), value.get(key)
+    if isinstance(name, str) and name in _ROLES and name not in _CALLS and isinstance(text, str):
+        return (_ROLES[name], text_of(value, [key])) if text.strip() else None
+    return None
 
 
 def _first(keys: tuple[str, ...], fields: Mapping[Column, Any]) -> str:
