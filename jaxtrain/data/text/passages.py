@@ -79,7 +79,7 @@ def _cut(encoding: tokenizers.Encoding, character: int, starts_answer: bool) -> 
     """The number of tokens before a character. One that spans the cut goes to the answer."""
 
     def is_past(token: int) -> bool:
-        start, stop = encoding.token_to_chars(token)
+        start, stop = encoding.token_to_chars(token) or (0, 0)
         return bool(stop > character if starts_answer else start >= character)
 
     return bisect.bisect_left(range(len(encoding)), True, key=is_past)

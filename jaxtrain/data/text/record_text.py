@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from jaxtrain.data.records.record import Format, Record
 from jaxtrain.data.text.passages import END, Passage, Piece
-from jaxtrain.data.text.template_chats import Rendered, render_answers
+from jaxtrain.data.text.template_chats import REASONING_ALIASES, Rendered, render_answers
 from jaxtrain.data.tokenizer.chat_template import Message, Tools
 from jaxtrain.data.tokenizer.tokenizer import A_LINE, Tokenizer
 
-_DEFAULT_FIELDS = {"role", "content", "reasoning_content", "reasoning", "thinking", "tool_calls"}
+_DEFAULT_FIELDS = {"role", "content", "reasoning_content", "tool_calls", *REASONING_ALIASES}
 
 
 def render(record: Record, tokenizer: Tokenizer | None = None) -> list[Piece]:
@@ -116,7 +116,7 @@ def _without_markers(messages: Sequence[Message], tokenizer: Tokenizer | None) -
     """The turns without the start and end tokens that a template adds."""
     if tokenizer is None or tokenizer.piecewise:
         return list(messages)
-    cleaned = []
+    cleaned: list[Message] = []
     for message in messages:
         text = message.get("content", "")
         bare = text if cleaned else text.removeprefix(tokenizer.prefix)

@@ -11,6 +11,8 @@ from jaxtrain.errors import DataError
 
 # The chat is rendered up to each answer, so the cost is quadratic in them.
 MAX_TURNS = 1000
+REASONING_ALIASES = ("reasoning", "thinking")
+"""Names under which a turn may have its `reasoning_content` a second time."""
 _ANSWER_FIELDS = ("content", "tool_calls", "reasoning_content")
 
 
@@ -103,11 +105,14 @@ def _unused_fields(
     """The turn and name of each field, from turn `first` on, that has no bearing on `text`."""
     for turn, message in enumerate(chat[first:], first):
         for key, value in message.items():
-            if key == "role" or not value or (key == "content" and value.strip() in text):
+            if key in ("role", *REASONING_ALIASES) or not value:
                 continue
-            changed = {name: message[name] for name in message if name != key}
+            if key == "content" and value.strip() in text:
+                continue
+            names = (key, *REASONING_ALIASES) if key == "reasoning_content" else (key,)
+            changed = {name: message[name] for name in message if name not in names}
             if isinstance(value, str):
-                changed[key] = PLACEHOLDER * len(value)
+                changed |= {name: PLACEHOLDER * len(value) for name in names if name in message}
             if _renders_as(template, [*chat[:turn], changed, *chat[turn + 1 :]], tools, text):
                 yield turn, key
 
@@ -130,4 +135,4 @@ def _require_answer(chat: Sequence[Message], answer: str, unused: Sequence[str])
 
 
 def _note(message: Message, key: str) -> str:
-    return f"leaves out a {message['role']} turn" if key == "content" else f"leaves out `{key}`"
+    return f"leaves out {message['role']} turns" if key == "content" else f"leaves out `{key}`"

@@ -56,8 +56,12 @@ class ChatTemplate:
         call = {"name": "f", "arguments": {"x": PLACEHOLDER}}
         calls = [{"id": "abcdefghi", "type": "function", "function": call}]
         endings = []
-        for answer in ({"content": PLACEHOLDER}, {"content": "", "tool_calls": calls}):
-            chat = [{"role": "user", "content": "a"}, {"role": "assistant", **answer}]
+        answers: list[dict[str, Any]] = [
+            {"content": PLACEHOLDER},
+            {"content": "", "tool_calls": calls},
+        ]
+        for answer in answers:
+            chat: list[Message] = [{"role": "user", "content": "a"}, {"role": "assistant"} | answer]
             try:
                 _, found, ending = self.render(chat).rpartition(PLACEHOLDER)
             except DataError:  # A template may refuse calls; any other fault shows when it is used.

@@ -213,11 +213,22 @@ def test_what_a_template_leaves_out_is_noted():
     turns = [*TURNS[:2], ("assistant", "Wait.", TURNS[2][2])]
     assert render_record(Record("chat", turns, TOOLS), merging(no_system)).notes == [
         f"leaves out {what}"
-        for what in ("`reasoning_content`", "`tool_calls`", "`tools`", "a system turn")
+        for what in ("`reasoning_content`", "`tool_calls`", "`tools`", "system turns")
     ]
     assert not render_record(Record("chat", TURNS, TOOLS), merging(LIKE_QWEN_3)).notes
     named = [("user", "Hi", {"name": "Ann"}), ("assistant", "Hi")]
     assert render_record(Record("chat", named), BYTES).notes == ["leaves out `name`"]
+
+
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_is_scored_under_each_of_its_names(name, tmp_path, caplog):
+    tokenizer = merging(LIKE_QWEN_3.replace("reasoning_content", name))
+    answer = {"role": "assistant", "content": "No", name: "The sun is out."}
+    rows = [{"messages": [{"role": "user", "content": "Wet?"}, answer]}]
+    for each in (tokenizer, merging(LIKE_QWEN_3), BYTES):
+        ((_, ids),) = prepared(tmp_path, rows, each).train["a"].questions(1)
+        assert "<think>\nThe sun is out.\n</think>" in each.decode(ids)
+    assert "leaves out" not in caplog.text
 
 
 def test_a_note_is_given_once_with_its_count_also_from_the_cache(tmp_path, caplog):
@@ -227,7 +238,7 @@ def test_a_note_is_given_once_with_its_count_also_from_the_cache(tmp_path, caplo
         caplog.clear()
         prepared(tmp_path, rows, tokenizer, val_fraction=0.3)
         assert caplog.text.count("the chat template") == 1
-        assert "in 9 record(s), the chat template leaves out a system turn" in caplog.text
+        assert "in 9 record(s), the chat template leaves out system turns" in caplog.text
 
 
 def test_an_answer_that_the_template_cannot_write_is_refused():
