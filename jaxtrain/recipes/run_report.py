@@ -17,7 +17,7 @@ def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
     steps, info = saved_steps(run_dir), {}
     if steps:
         info = read_info(store.find(run_dir))
-    report = {
+    report: dict[str, Any] = {
         "run_dir": str(run_dir),
         "step": info.get("step", 0),
         "checkpoints": steps,

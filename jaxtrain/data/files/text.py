@@ -25,6 +25,11 @@ def read_text(path: Path, encoding: str = "auto") -> Iterator[str]:
     codec, guessed = choose_encoding(path, encoding)
     if guessed:
         announce_guess(path, codec)
+    yield from decode_text(path, codec)
+
+
+def decode_text(path: Path, codec: str) -> Iterator[str]:
+    """As `read_text`, for a codec that `choose_encoding` has given."""
     try:
         with open_bytes(path) as file, io.TextIOWrapper(file, codec, newline=None) as reader:
             chunk = reader.read(1).removeprefix("\ufeff")

@@ -12,7 +12,7 @@ from jaxtrain.data.files.listing import Listing, composed
 from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.files.published import paperwork
 from jaxtrain.data.files.splits import split_of, split_part
-from jaxtrain.data.files.text import read_text
+from jaxtrain.data.files.text import decode_text
 from jaxtrain.data.images.coco import coco_files, is_coco, read_coco
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.fields import fields_of, it_has, text_of
@@ -243,7 +243,7 @@ def _from_text_file(
             "have. Write its caption in one, or remove it."
         )
     caption = ""
-    for chunk in read_text(root / text, codec_of(text)):
+    for chunk in decode_text(root / text, codec_of(text)):
         caption = checked(caption + chunk, str(root / text))
     return caption.strip()
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
-from jaxtrain.data.files.text import read_text
+from jaxtrain.data.files.text import decode_text
 from jaxtrain.errors import DataError
 
 
@@ -46,7 +46,7 @@ class Document:
     def chunks(self) -> Iterator[str]:
         """Yields the text."""
         position = 0
-        for chunk in read_text(self.path, self.codec):
+        for chunk in decode_text(self.path, self.codec):
             if part := chunk[max(self.start - position, 0) : self.stop - position]:
                 yield part
             position += len(chunk)
@@ -97,7 +97,7 @@ def corpus_fingerprint(corpus: Sequence[Text]) -> str:
 def _scan(path: Path, encoding: str) -> dict[str, Any]:
     codec, guessed = choose_encoding(path, encoding)
     sha256, chars, size, blank = hashlib.sha256(), 0, 0, True
-    for chunk in read_text(path, codec):
+    for chunk in decode_text(path, codec):
         data = chunk.encode()
         sha256.update(data)
         chars, size, blank = chars + len(chunk), size + len(data), blank and chunk.isspace()
