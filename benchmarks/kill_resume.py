@@ -26,7 +26,7 @@ import orbax.checkpoint as ocp
 from tensorboard.compat.proto.event_pb2 import Event
 
 from jaxtrain.main import main as jaxtrain_main
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 
 SETTINGS = [
     "tokenizer.kind=char",

@@ -19,7 +19,7 @@ from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.registry import target_of
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_layout
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub
-from jaxtrain.training.run_folder import is_run, saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.training.run_folder import is_run
 
 
 def is_resume(run_dir: str) -> bool:

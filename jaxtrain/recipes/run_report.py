@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 
 _SHOWN_STEPS = 20
 

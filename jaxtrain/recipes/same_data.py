@@ -14,7 +14,7 @@ from jaxtrain.errors import CheckpointError, ConfigError, DataError
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 
 logger = logging.getLogger(__name__)
 

@@ -1,19 +1,16 @@
-"""The run folder: its format version, its lock, and safe writes into it. Imports no JAX."""
+"""The run folder: its lock, and safe writes into it. Imports no JAX."""
 
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
-from jaxtrain import __version__
 from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.training.checkpoints.layout import check_format, stamp
 
-FORMAT = 1
 MARKER = "run.json"
 _OUR_NAMES = (
     MARKER,
@@ -26,26 +23,6 @@ _OUR_NAMES = (
 )
 
 
-def stamp() -> dict[str, Any]:
-    """The keys that say who wrote a folder or a checkpoint."""
-    return {"format": FORMAT, "jaxtrain": __version__}
-
-
-def check_format(file: Path) -> None:
-    """Refuses a JSON file stamped with a later format. Damage is for the caller to find."""
-    try:
-        stored = json.loads(file.read_bytes())
-        newer = stored["format"] > FORMAT
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return
-    if newer:
-        raise CheckpointError(
-            f"{file.parent} has format {stored['format']}, written by jaxtrain "
-            f"{stored.get('jaxtrain', '(version unknown)')}. This is jaxtrain {__version__}, "
-            f"which reads formats up to {FORMAT}. Upgrade jaxtrain to open it."
-        )
-
-
 def is_run(folder: Path) -> bool:
     """Whether `folder` is a run folder. Raises CheckpointError for one of a later format."""
     check_format(folder / MARKER)
@@ -54,13 +31,7 @@ def is_run(folder: Path) -> bool:
         is_marked = b'"jaxtrain":' in (folder / MARKER).read_bytes()
     except OSError:
         return False
-    return is_marked or any(folder.glob("checkpoints/*/SHA256SUMS"))
-
-
-def saved_steps(folder: Path) -> list[int]:
-    """The steps that a run has checkpoints for, whole or not, oldest first."""
-    names = {path.name.removesuffix(".replaced") for path in folder.glob("checkpoints/*")}
-    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+    return is_marked or any(folder.glob("checkpoints/*/checkpoint.json"))
 
 
 def claim(folder: Path) -> contextlib.ExitStack:

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.cli import peers
 
 ROOT = Path(__file__).parents[2]

@@ -17,7 +17,7 @@ import pytest
 import jaxtrain
 from jaxtrain.main import main
 from jaxtrain.training.checkpoints import store
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.training import resumable
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1"

@@ -12,7 +12,7 @@ import jaxtrain
 from jaxtrain.testing import RecordEvents
 from jaxtrain.training import run_folder
 from jaxtrain.training.checkpoints import checksums, store
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.training import toy
 from tests.training.resumable import At, arrays, trainer
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 import jaxtrain
-from jaxtrain.training.run_folder import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.training import toy
 from tests.training.resumable import (
     At,

@@ -20,7 +20,8 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.errors import CheckpointError, ConfigError, NonFiniteError
 from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import checksums
-from jaxtrain.training.run_folder import check_format, stamp, sync
+from jaxtrain.training.checkpoints.layout import check_format, stamp
+from jaxtrain.training.run_folder import sync
 
 INFO = "checkpoint.json"
 WEIGHTS = ("params", "frozen", "model_state", "ema")

@@ -10,8 +10,8 @@ import jax
 
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import CheckpointError
-from jaxtrain.training import processes, run_folder
-from jaxtrain.training.checkpoints import checkpoint, store
+from jaxtrain.training import processes
+from jaxtrain.training.checkpoints import checkpoint, layout, store
 from jaxtrain.training.checkpoints.fingerprint import fingerprint
 
 
@@ -89,7 +89,7 @@ class Saver:
     def saved_steps(self) -> list[int]:
         """The steps that the run folder has checkpoints for."""
         run_dir = self.run_dir
-        return processes.on_main(lambda: run_folder.saved_steps(run_dir)) if run_dir else []
+        return processes.on_main(lambda: layout.saved_steps(run_dir)) if run_dir else []
 
     def has_later_than(self, step: int) -> bool:
         """Whether the run in the folder has got past `step`."""

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from jaxtrain.errors import CheckpointError, ConfigError
 from jaxtrain.training.checkpoints import checkpoint
-from jaxtrain.training.run_folder import is_run, saved_steps, unused_name
+from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.training.run_folder import is_run, unused_name
 
 logger = logging.getLogger(__name__)
 
