@@ -21,6 +21,10 @@ class CheckpointError(JaxtrainError):
     """A checkpoint or run folder that cannot be written or read."""
 
 
+class StorageError(JaxtrainError):
+    """A bucket that refuses or stays down. It is no OSError, so nothing takes it for damage."""
+
+
 class NonFiniteError(JaxtrainError, FloatingPointError):
     """Training keeps producing NaN or infinity."""
 

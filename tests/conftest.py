@@ -13,10 +13,13 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.emulator import Emulator, point_clients_at
+
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Compiling is most of the suite's time. This asks less of LLVM, and skips no pass of XLA.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
+point_clients_at()  # Nor reach a real bucket.
 
 settings.register_profile(
     "seeded",
@@ -33,6 +36,21 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keeps tokens and compiled programs out of the developer's own cache."""
     os.environ["JAXTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """The server behind `bucket`. `emulator.fail()` and `with emulator.down():` break it."""
+    with contextlib.closing(Emulator()) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(emulator, monkeypatch):
+    """`gs://NAME`, an empty bucket on loopback. An outage of two seconds counts as lasting."""
+    monkeypatch.setenv("JAXTRAIN_BUCKET_PATIENCE", "2")
+    yield emulator.new_bucket()
+    emulator.recover()
 
 
 Result = collections.namedtuple("Result", "status out err")

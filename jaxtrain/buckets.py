@@ -1,0 +1,168 @@
+"""A path in a bucket that waits out a failure, and never takes one for a missing file."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+import aiohttp
+import requests
+from etils.epath import backend, gpath
+from gcsfs.retry import ChecksumError, HttpError
+from google.auth.exceptions import GoogleAuthError
+
+from jaxtrain.errors import ConfigError, StorageError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_NETWORK_ERRORS = (aiohttp.ClientError, requests.RequestException, TimeoutError, ChecksumError)
+
+
+def bucket_path(url: str) -> "BucketPath":
+    """The path for `gs://...`, with the client that Orbax shares set up for a changing bucket."""
+    client = _client()
+    # It would keep each listing for ever, and miss what other processes and Orbax's arrays write.
+    client.dircache.use_listings_cache = False
+    client.dircache.clear()
+    # It logs a traceback for each error that it also raises.
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+    return BucketPath(url)
+
+
+def _client() -> Any:
+    return backend.fsspec_backend.fs("gs://")
+
+
+def patience() -> float:
+    """The seconds for which a failing bucket is tried again."""
+    text = os.environ.get("JAXTRAIN_BUCKET_PATIENCE", "600")
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ConfigError(f"JAXTRAIN_BUCKET_PATIENCE is {text!r:.40}. Give a number of seconds.")
+    return seconds
+
+
+def patiently(path: os.PathLike[str] | str, action: Callable[[], T]) -> T:
+    """Runs `action`, which uses the bucket at `path`, again and again while the bucket fails.
+
+    Raises:
+        FileNotFoundError, FileExistsError: where that is the bucket's answer.
+        StorageError: if it refuses, or still fails after `patience()` seconds.
+    """
+    limit, began, pause = patience(), time.monotonic(), 0.0
+    while True:
+        try:
+            return action()
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except (OSError, HttpError, GoogleAuthError, *_NETWORK_ERRORS) as error:
+            reason = " ".join(str(error).split())[:300] or type(error).__name__
+            if _is_refusal(error):
+                raise StorageError(
+                    f"The bucket refuses {path}: {reason}. Check this machine's Google Cloud "
+                    "credentials, and their rights on the bucket."
+                ) from error
+            if (waited := time.monotonic() - began) >= limit:
+                raise StorageError(
+                    f"{path} cannot be reached, after trying for {waited:.0f} s: {reason}. Repeat "
+                    "the command when the bucket is back; JAXTRAIN_BUCKET_PATIENCE sets the wait."
+                ) from error
+            if not pause:
+                logger.warning("%s fails: %s. Trying again for up to %g s.", path, reason, limit)
+            pause = min(2 * pause + 0.1, 30, limit - waited)
+            time.sleep(pause)
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, HttpError):
+        return error.code in (400, 401, 403)
+    return str(error).startswith("Forbidden")  # How gcsfs reports a 403.
+
+
+class BucketPath(gpath.PosixGPath):
+    """An `epath.Path` whose methods run `patiently`. The stream that `open` gives does not.
+
+    A folder exists only while a file is in it. A write replaces the whole file in one move.
+    """
+
+    def resolve(self, strict: bool = False) -> Self:
+        return self  # epath puts the working folder in front, for `absolute` too.
+
+    def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
+        """Does nothing, as a bucket has no empty folders."""
+
+    def _kind(self) -> str | None:
+        # epath's `is_dir` answers False to any error.
+        try:
+            return self._call("info")["type"]
+        except FileNotFoundError:
+            return None
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def iterdir(self) -> Iterator[Self]:
+        # A folder made in the cloud console lists itself.
+        paths = (type(self)(f"gs://{name}") for name in self._call("ls"))
+        return (path for path in paths if path != self)
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        """Lists one level at a time: gcsfs would list every file of every checkpoint."""
+        first, _, rest = pattern.partition("/")
+        if first == "**":
+            raise NotImplementedError("A bucket is searched with *, not with **.")
+        if not set(first) & set("*?["):
+            found = [self / first] if rest or (self / first).exists() else []
+        else:
+            try:
+                found = [path for path in self.iterdir() if path.match(first)]
+            except FileNotFoundError:
+                found = []
+        for path in found:
+            yield from path.glob(rest) if rest else [path]
+
+    def stat(self) -> Any:
+        return patiently(self, super().stat)
+
+    def read_bytes(self) -> bytes:
+        return self._call("cat_file")
+
+    def read_text(self, encoding: str | None = None, errors: str | None = None) -> str:
+        return self.read_bytes().decode(encoding or "utf-8", errors or "strict")
+
+    def write_bytes(self, data: bytes) -> int:
+        self._call("pipe_file", data)
+        return len(data)
+
+    def write_text(self, data: str, encoding: str | None = None, errors: str | None = None) -> int:
+        self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
+        return len(data)
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        try:
+            self._call("rm_file")
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+
+    def rmtree(self, missing_ok: bool = False) -> None:
+        remove = super().rmtree
+        patiently(self, lambda: remove(missing_ok))
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return patiently(self, lambda: getattr(_client(), method)(str(self), *arguments))
+        except FileNotFoundError:
+            raise FileNotFoundError(2, "No such file or bucket", str(self)) from None

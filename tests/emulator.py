@@ -1,0 +1,114 @@
+"""A Google Cloud Storage emulator on loopback, which can be made to fail."""
+
+import contextlib
+import functools
+import http.server
+import itertools
+import os
+import re
+import tempfile
+import threading
+import time
+import urllib.parse
+
+_CLOSED = "127.0.0.1:1"
+_EMPTY = tempfile.TemporaryDirectory(prefix="no-credentials-")
+
+
+def point_clients_at(url=f"http://{_CLOSED}"):
+    """Keeps every client on loopback and from looking for credentials, in child processes too.
+
+    fsspec reads its settings when it is imported, so call this before.
+    """
+    os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
+    os.environ.update(
+        STORAGE_EMULATOR_HOST=url,
+        TENSORSTORE_GCS_HTTP_URL=url,
+        GCSFS_DEFAULT_TOKEN="anon",
+        FSSPEC_GS_TOKEN="anon",
+        FSSPEC_GCS_TOKEN="anon",
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+        NO_GCE_CHECK="true",
+        GCE_METADATA_ROOT=_CLOSED,
+        GCE_METADATA_HOST=_CLOSED,
+        GCE_METADATA_IP=_CLOSED,
+        CLOUDSDK_CONFIG=_EMPTY.name,
+    )
+
+
+class Emulator:
+    """Serves from a thread of this process. `requests` lists each as "METHOD /path?query"."""
+
+    def __init__(self):
+        from gcp_storage_emulator import server, storage
+
+        self.requests = []
+        self._storage = storage.Storage(use_memory_fs=True)
+        self._numbers = itertools.count()
+        self._fault = None
+        one_at_a_time, emulator = threading.Lock(), self
+
+        class Handler(server.RequestHandler):
+            def answer(self):
+                request = f"{self.command} {urllib.parse.unquote(self.path)}"
+                emulator.requests.append(request)
+                if (fault := emulator._fault) and (status := fault(request)):
+                    server._read_raw_data(self)
+                    self.send_error(status, explain="The emulator was told to fail")
+                    return
+                with one_at_a_time:
+                    server.Router(self).handle(self.command)
+
+            do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
+            error_message_format = "%(explain)s"
+
+        class Server(http.server.ThreadingHTTPServer):
+            request_queue_size = 256
+
+            def handle_error(self, request, address):
+                """Clients are killed in the middle of requests."""
+
+        self._server = Server(("127.0.0.1", 0), functools.partial(Handler, self._storage))
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
+        point_clients_at(self.url)
+
+    def new_bucket(self):
+        """Makes an empty bucket, and returns `gs://NAME`."""
+        from gcp_storage_emulator.handlers.buckets import create_bucket
+
+        create_bucket(name := f"bucket-{next(self._numbers)}", self._storage)
+        return f"gs://{name}"
+
+    def fail(self, status=507, *, matching="", times=None, seconds=None):
+        """Answers the requests that match a regex with `status`: so often, so long, or for good.
+
+        The clients pass 507 and 403 straight up. They retry 503 themselves: gcsfs for half a
+        minute, and TensorStore for much longer.
+        """
+        count, began = itertools.count(), time.monotonic()
+
+        def fault(request):
+            if not re.search(matching, request):
+                return None
+            is_over = seconds is not None and time.monotonic() - began > seconds
+            return None if is_over or (times is not None and next(count) >= times) else status
+
+        self._fault = fault
+
+    def recover(self):
+        self._fault = None
+
+    @contextlib.contextmanager
+    def down(self, status=507, *, matching=""):
+        """Fails for the length of a `with` block."""
+        self.fail(status, matching=matching)
+        try:
+            yield
+        finally:
+            self.recover()
+
+    def close(self):
+        point_clients_at()
+        self._server.shutdown()
+        self._server.server_close()
