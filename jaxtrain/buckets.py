@@ -5,7 +5,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
 
 import aiohttp
 import requests
@@ -14,6 +15,7 @@ from gcsfs.retry import ChecksumError, HttpError
 from google.auth.exceptions import GoogleAuthError
 
 from jaxtrain.errors import ConfigError, StorageError
+from jaxtrain.locks import check_held
 
 logger = logging.getLogger(__name__)
 
@@ -150,6 +152,14 @@ class BucketPath(gpath.PosixGPath):
         self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
         return len(data)
 
+    def touch(self, mode: int = 0o666, exist_ok: bool = True) -> None:
+        """Of several jobs that ask at once, just one creates the file."""
+        try:
+            self._call("pipe_file", b"", mode="create")
+        except FileExistsError:
+            if not exist_ok:
+                raise
+
     def unlink(self, missing_ok: bool = False) -> None:
         try:
             self._call("rm_file")
@@ -158,11 +168,19 @@ class BucketPath(gpath.PosixGPath):
                 raise
 
     def rmtree(self, missing_ok: bool = False) -> None:
-        remove = super().rmtree
-        patiently(self, lambda: remove(missing_ok))
-
-    def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return patiently(self, lambda: getattr(_client(), method)(str(self), *arguments))
+            self._call("rm", recursive=True)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        def attempt() -> Any:
+            if method in ("pipe_file", "rm_file", "rm"):
+                check_held(cast(Path, self))  # Each time: an outage can outlast the lease.
+            return getattr(_client(), method)(str(self), *arguments, **options)
+
+        try:
+            return patiently(self, attempt)
         except FileNotFoundError:
             raise FileNotFoundError(2, "No such file or bucket", str(self)) from None

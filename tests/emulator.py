@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import http.server
+import io
 import itertools
+import json
 import os
 import re
 import tempfile
@@ -57,7 +59,10 @@ class Emulator:
                     self.send_error(status, explain="The emulator was told to fail")
                     return
                 with one_at_a_time:
-                    server.Router(self).handle(self.command)
+                    if "ifGenerationMatch=0" in request and emulator._holds_upload(self):
+                        self.send_error(412)
+                    else:
+                        server.Router(self).handle(self.command)
 
             do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
             error_message_format = "%(explain)s"
@@ -72,6 +77,17 @@ class Emulator:
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
         point_clients_at(self.url)
+
+    def _holds_upload(self, handler):
+        """Whether the file to be created exists. The emulator itself ignores preconditions."""
+        url = urllib.parse.urlparse(handler.path)
+        if not (target := re.fullmatch("/upload/storage/v1/b/(.*)/o", url.path)):
+            return False
+        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+        handler.rfile = io.BytesIO(body)
+        names = urllib.parse.parse_qs(url.query).get("name")
+        name = names[0] if names else json.loads(re.search(rb'"name": *(".*?")', body)[1])
+        return name in self._storage.objects.get(target[1], {})
 
     def new_bucket(self):
         """Makes an empty bucket, and returns `gs://NAME`."""

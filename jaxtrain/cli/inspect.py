@@ -3,11 +3,11 @@
 import argparse
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from jaxtrain.cli import settings
 from jaxtrain.errors import ConfigError, DataError, printable
+from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.devices is not None and arguments.devices < 1:
         raise ConfigError("--devices must be 1 or more.")
     first = arguments.overrides[0] if arguments.overrides else None
-    names_a_run = first is not None and ("=" not in first or is_run(Path(first).expanduser()))
+    names_a_run = first is not None and ("=" not in first or is_run(as_path(first).expanduser()))
     report, lines = _stored_run(arguments) if names_a_run else _training(arguments)
     print(json.dumps(report) if arguments.json else printable("\n".join(lines)))
 
@@ -42,7 +42,7 @@ def _training(arguments: argparse.Namespace) -> Report:
 def _stored_run(arguments: argparse.Namespace) -> Report:
     """Where the run stands and, if its data is still there, what a resume would train on."""
     name, *overrides = arguments.overrides
-    if not is_run(folder := Path(name).expanduser().absolute()):
+    if not is_run(folder := as_path(name).expanduser().absolute()):
         raise ConfigError(
             f"{name} is no run folder. To inspect a file, pass --data PATH or --config FILE; "
             "to set a key, write key.path=value."

@@ -5,7 +5,6 @@ JAX takes seconds to import, so mistyped keys and paths are reported before anyt
 
 import argparse
 import logging
-from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import changes, sources
@@ -14,6 +13,7 @@ from jaxtrain.config.targets import check_module
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.registry import configure, source_config
+from jaxtrain.storage import as_path
 from jaxtrain.training import run_folder
 
 logger = logging.getLogger(__name__)
@@ -44,13 +44,13 @@ def sampling_config(arguments: argparse.Namespace) -> Config:
 def _from_sources(arguments: argparse.Namespace) -> Config:
     settings = sources.read_settings(arguments.config, arguments.data, arguments.overrides)
     is_placed = any(override.startswith("run_dir=") for override in arguments.overrides)
-    if arguments.config and not is_placed and Path(arguments.config).name == "config.yaml":
+    if arguments.config and not is_placed and as_path(arguments.config).name == "config.yaml":
         # A run's own config means that run, even if its folder has been moved or copied.
-        folder = Path(arguments.config).absolute().parent
+        folder = as_path(arguments.config).absolute().parent
         settings |= {"run_dir": str(folder)} if run_folder.is_run(folder) else {}
     place = sources.resolve({key: settings[key] for key in settings.keys() & {"run_dir"}})
     if is_resume(place.run_dir):
-        stored = sources.read_stored(Path(place.run_dir))
+        stored = sources.read_stored(as_path(place.run_dir))
         config = sources.resolve(settings, under=stored)
         for change in changes.compare(stored, config):
             logger.info("Changed: %s", change)

@@ -8,6 +8,7 @@ from jaxtrain.config.keys import walk
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config, Section
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage import as_path, is_remote
 
 BUILTIN = "builtin:"
 HUB = "hf://"
@@ -32,6 +33,12 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
             return path
         if isinstance(path, list):
             return [absolute(key, item) for item in path]
+        try:
+            place = as_path(path)
+        except ConfigError as error:
+            raise ConfigError(f"{key}: {error}") from None
+        if is_remote(place):
+            return str(place)
         return os.path.abspath(os.path.expanduser(_native(key, path)))
 
     def settle(section: Any, prefix: str) -> Any:
@@ -46,7 +53,7 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
                 updates[name] = absolute(key, value)
             elif Mark.PATH_OR_HUB_NAME in marks and value:
                 path = absolute(key, value)
-                updates[name] = path if os.path.exists(path) else value
+                updates[name] = path if is_remote(path) or os.path.exists(path) else value
         return section.model_copy(update=updates)
 
     return settle(config, "")

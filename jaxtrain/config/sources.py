@@ -12,6 +12,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.typos import advice
 from jaxtrain.config.validation import validate
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage import as_path
 
 Keys = dict[str, Any]
 
@@ -22,7 +23,7 @@ _TEXT_NAMES = _PATH_NAMES | names_with(Mark.AS_SPELLED)
 
 def read_settings(file: str | None, data: str | None = None, overrides: Sequence[str] = ()) -> Keys:
     """The keys that the user has set, not yet validated. A later source wins."""
-    settings = _read(Path(file)) if file is not None else {}
+    settings = _read(as_path(file)) if file is not None else {}
     if data is not None:
         settings = _merge(settings, {"data": {"tasks": {task_name(data): {"path": data}}}})
         settings["data"]["tasks"] = {task_name(data): {"path": data}}

@@ -17,6 +17,7 @@ from jaxtrain.errors import CheckpointError, ConfigError
 from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.registry import target_of
+from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_layout
 from jaxtrain.training.checkpoints.layout import saved_steps
@@ -50,7 +51,7 @@ def with_adapters(config: Config, recipe: Recipe) -> Recipe:
     lora = config.model.lora
     if lora is None or _has_adapters(recipe):
         return recipe
-    if _was_trained_without_adapters(Path(config.run_dir)):
+    if _was_trained_without_adapters(as_path(config.run_dir)):
         # Format 1 recorded the key for a user's recipe, and trained every weight all the same.
         logger.warning("%s was trained without adapters, so model.lora is unused.", config.run_dir)
         return recipe

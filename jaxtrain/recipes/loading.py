@@ -18,6 +18,7 @@ from jaxtrain.models.weights import fill_state, merged_weights
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config
+from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import INFO, read_info, read_layout, restore_weights
 from jaxtrain.training.run_folder import is_run
@@ -46,7 +47,7 @@ def load(
     if model is None:
         config = source_config(os.fspath(run_dir)).with_purpose("load")
         return open_model(*make_recipe(config), checkpoint, ema=ema)
-    folder = store.find(Path(run_dir).expanduser(), checkpoint)
+    folder = store.find(as_path(run_dir).expanduser(), checkpoint)
     return _off_mesh(_restored(folder, lambda key: _with_arrays(model), _one_device()), ema)
 
 
@@ -79,11 +80,11 @@ def _with_arrays(model: Any) -> Any:
 
 def find_weights(source: str, checkpoint: int | str) -> Path:
     """A run's whole checkpoint, or a model's folder itself."""
-    if is_run(Path(source)):
-        return store.find(Path(source), checkpoint)
+    if is_run(as_path(source)):
+        return store.find(as_path(source), checkpoint)
     if checkpoint != "latest":
         raise ConfigError(f"{source} is no run, so it has no checkpoint {checkpoint!r} to choose.")
-    return Path(source)
+    return as_path(source)
 
 
 def open_state(config: Config, recipe: Recipe, folder: Path, mesh: Mesh) -> TrainState:
@@ -105,12 +106,12 @@ def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
     source = str(config.model.pretrained)
     if recipe.pretrained_fn:
         trainer.state = recipe.pretrained_fn(trainer.state, source)
-    elif not is_run(Path(source)):
+    elif not is_run(as_path(source)):
         raise ConfigError(
             f"model.pretrained is {source}, but the recipe {config.recipe} needs a run folder."
         )
-    elif config.model.lora or read_stored(Path(source)).model.lora:
-        theirs = run_state(Path(source), trainer.mesh)
+    elif config.model.lora or read_stored(as_path(source)).model.lora:
+        theirs = run_state(as_path(source), trainer.mesh)
         state = fill_state(trainer.state, merged_weights(theirs.model))
         trainer.state = state.replace(model_state=theirs.model_state)
     else:

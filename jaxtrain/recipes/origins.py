@@ -12,13 +12,14 @@ from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub
+from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.run_folder import is_run
 
 
 def is_resume(run_dir: str) -> bool:
     """Whether the folder holds a run with a checkpoint."""
-    return is_run(Path(run_dir)) and bool(saved_steps(Path(run_dir)))
+    return is_run(as_path(run_dir)) and bool(saved_steps(as_path(run_dir)))
 
 
 def has_own_weights(config: Config) -> bool:
@@ -28,7 +29,7 @@ def has_own_weights(config: Config) -> bool:
 
 def folder_of(name: str, *, weights: bool) -> Path:
     """The run folder or model folder that `name` stands for, downloaded if need be."""
-    folder = Path(name).expanduser()
+    folder = as_path(name).expanduser()
     return folder if is_run(folder) else hub.locate(name, weights=weights)
 
 

@@ -1,6 +1,5 @@
 """Keeps a run's config and files in its folder, and its data's hashes in its checkpoints."""
 
-from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import yaml_text
@@ -9,6 +8,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import as_plain, read_stored
 from jaxtrain.recipes import same_data
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.run_folder import write_file
 from jaxtrain.training.trainer import Trainer
@@ -28,13 +28,13 @@ class RunRecord(Callback):
         if trainer.is_main_process:
             self._keep_earlier_config(trainer.step)
             for name, text in {**self._recipe.files, "config.yaml": self._text}.items():
-                write_file(Path(self._config.run_dir) / name, text)
+                write_file(as_path(self._config.run_dir) / name, text)
         if trainer.step == 0:
             trainer.log_text("config", self._text)
 
     def _keep_earlier_config(self, step: int) -> None:
         """The steps so far were trained under it, whatever the run is told from now on."""
-        folder = Path(self._config.run_dir)
+        folder = as_path(self._config.run_dir)
         kept = folder / f"config-until-{step}.yaml"
         if step and (folder / "config.yaml").exists() and not kept.exists():
             earlier = read_stored(folder)

@@ -12,6 +12,7 @@ from jaxtrain.config.changes import refusal
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import CheckpointError, ConfigError, DataError
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.checkpoints.layout import saved_steps
@@ -48,7 +49,7 @@ def check_old_run(config: Config, recipe: Recipe) -> None:
     """Names misreading as a cause, before the trainer can refuse the run for its rows' count."""
     if _is_old_run(config) and _changed(recipe, _stored_in(_newest(config))):
         # Unless the checkpoint is damaged, and the run will go on from an earlier one.
-        check_resume(config, recipe, _stored_in(store.find(Path(config.run_dir))))
+        check_resume(config, recipe, _stored_in(store.find(as_path(config.run_dir))))
 
 
 @contextlib.contextmanager
@@ -92,7 +93,7 @@ def _stored_in(checkpoint: Path) -> Fingerprints:
 
 
 def _newest(config: Config) -> Path:
-    return store.path_of(Path(config.run_dir), saved_steps(Path(config.run_dir))[-1])
+    return store.path_of(as_path(config.run_dir), saved_steps(as_path(config.run_dir))[-1])
 
 
 def _is_old_run(config: Config) -> bool:

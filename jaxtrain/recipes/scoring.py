@@ -13,6 +13,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import assembly, same_data
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import find_weights, open_state
+from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
 
@@ -26,7 +27,7 @@ def evaluate(
     folder = find_weights(config.run_dir, checkpoint)
     if data is not None:
         config = _with_only(config, data, task).with_purpose("eval")
-    elif not is_run(Path(config.run_dir)):
+    elif not is_run(as_path(config.run_dir)):
         raise ConfigError(
             f"{config.run_dir} is no run, so it has no validation data. Pass --data PATH."
         )

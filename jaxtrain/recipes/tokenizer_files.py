@@ -12,6 +12,7 @@ from jaxtrain.data.tokenizer.tokenizer import RULE_KEY, Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import hub
 from jaxtrain.models.pretrained.model_folder import base_folder, generation_settings
+from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def tokenizer_in(folder: str | Path) -> Tokenizer | None:
     """The tokenizer of a run, a model or an adapter, with its special tokens and chat template."""
-    folder = Path(folder)
+    folder = as_path(folder)
     has_own = (folder / "tokenizer.json").exists()
     if is_run(folder):
         settings = hub.read_json(folder / "tokenizer_config.json")

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.locks import check_held, locked
+from jaxtrain.storage import is_remote
 from jaxtrain.training.checkpoints.layout import check_format, stamp
 
 MARKER = "run.json"
@@ -37,9 +37,9 @@ def is_run(folder: Path) -> bool:
 def claim(folder: Path) -> contextlib.ExitStack:
     """Creates or opens a run folder, and locks it until the result is closed.
 
-    The lock is the operating system's, so it ends with the process however that dies.
+    The lock ends with the process, however that dies; see `locked`.
     """
-    taken = [name for name in _OUR_NAMES if os.path.exists(folder / name)]
+    taken = [name for name in _OUR_NAMES if _exists(folder / name)]
     if taken and not is_run(folder):
         raise ConfigError(
             f"run_dir {folder} is no jaxtrain run, yet it holds "
@@ -48,10 +48,10 @@ def claim(folder: Path) -> contextlib.ExitStack:
     held = contextlib.ExitStack()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        held.enter_context(locked(folder / ".lock", guards=folder))
         if not is_run(folder):
             write_file(folder / MARKER, json.dumps(stamp()) + "\n")
-    except filelock.Timeout:
+    except BlockingIOError:
         raise CheckpointError(
             f"{folder} is locked: another run is writing to it. Wait for that one to end, or "
             "choose another run_dir."
@@ -62,8 +62,16 @@ def claim(folder: Path) -> contextlib.ExitStack:
     return held
 
 
+def _exists(path: Path) -> bool:
+    return path.exists() if is_remote(path) else os.path.exists(path)
+
+
 def write_file(path: Path, text: str) -> None:
     """Replaces a file in one move, so that a kill leaves either the old or the new."""
+    if is_remote(path):
+        path.write_text(text, encoding="utf-8")
+        return
+    check_held(path)
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     sync(partial)

@@ -20,6 +20,7 @@ from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
+from jaxtrain.storage import as_path
 from jaxtrain.training import processes, run_folder
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
@@ -132,7 +133,7 @@ class Trainer:
                     "wrap the dataset as jaxtrain.TaskLoader(dataset, batch_size=...)."
                 )
         self.loader = loader
-        self.run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        self.run_dir = None if run_dir is None else as_path(run_dir).expanduser().absolute()
         self.log_every = Interval.parse(log_every, "log_every")
         self.eval_every = Interval.parse(eval_every, "eval_every")
         self.sanity_batches, self.max_skipped = sanity_batches, max_skipped
@@ -290,19 +291,19 @@ class Trainer:
 
     def save_model(self, path: PathLike) -> None:
         """Writes the weights alone to the folder `path`."""
-        folder = self.saver.destination(Path(path))
+        folder = self.saver.destination(as_path(path))
         self.callbacks.fire("on_save_model")
         self.saver.save_to(folder, self.state, {"step": self.step}, weights_only=True)
 
     def load_model(self, path: PathLike, checkpoint: int | str = "latest") -> None:
         """Takes the weights alone from a saved model, a checkpoint or a run folder."""
-        folder = self.saver.find(Path(path), checkpoint)
+        folder = self.saver.find(as_path(path), checkpoint)
         self.state = self.saver.read_weights(folder, into=self.state)
         self.callbacks.fire("on_load_model")
 
     def save_checkpoint(self, path: PathLike) -> None:
         """Writes the state, the loop's place and the callbacks' states to the folder `path`."""
-        folder = self.saver.destination(Path(path))
+        folder = self.saver.destination(as_path(path))
         if self._meter is not None:
             self._meter.read()
         info = describe_run(self._run, self.loader)
@@ -312,7 +313,7 @@ class Trainer:
         """Takes everything from a checkpoint or a run folder; `fit` then goes on from there."""
         if self._meter is not None:
             raise ConfigError("load_checkpoint cannot be called during fit; load_model can.")
-        folder = self.saver.find(Path(path), checkpoint)
+        folder = self.saver.find(as_path(path), checkpoint)
         step = self.saver.read_info(folder)["step"]
         if self.saver.has_later_than(step):
             raise ConfigError(

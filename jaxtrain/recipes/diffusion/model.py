@@ -15,6 +15,7 @@ from jaxtrain.errors import CheckpointError
 from jaxtrain.models.diffusion.schedules import SCHEDULES
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.storage import as_path
 
 SIZES_FILE = "diffusion.json"
 _TEXT_ONLY = {"vocab_size", "max_len", "positions", "tie_embeddings", "rope_theta", "rope_scaling"}
@@ -60,7 +61,7 @@ class DataSizes:
 
 def read_sizes(run_dir: str | Path) -> DataSizes:
     """What a run has stored."""
-    file = Path(run_dir, SIZES_FILE)
+    file = as_path(run_dir) / SIZES_FILE
     try:
         stored = json.loads(file.read_bytes())
         return DataSizes(**stored | {key: tuple(stored[key]) for key in ("shape", "prompts")})

@@ -34,6 +34,7 @@ from jaxtrain.recipes.origins import has_own_weights, pretrained_folder
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.sizes import mlp_width
 from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.storage import as_path
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ def _specs(config: Config) -> list[ImageSpec]:
 def _earlier_run(config: Config) -> Path | None:
     """The run whose weights this one goes on from: itself, or `model.pretrained`."""
     if has_own_weights(config):
-        return Path(config.run_dir)
+        return as_path(config.run_dir)
     if (folder := pretrained_folder(config)) is None:
         return None
     if not (folder / SIZES_FILE).exists():
@@ -161,7 +162,7 @@ def _earlier_run(config: Config) -> Path | None:
     for key in ("prediction", "schedule"):
         if (value := getattr(stored.diffusion, key)) != getattr(config.diffusion, key):
             raise ConfigError(f"model.pretrained needs diffusion.{key}={value or 'null'}. Set it.")
-    return Path(stored.run_dir)
+    return as_path(stored.run_dir)
 
 
 def _pixel_sizes(config: Config, prepared: ImageTasks, tokenizer: Tokenizer) -> DataSizes:

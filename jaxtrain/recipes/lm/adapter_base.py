@@ -1,6 +1,5 @@
 """Finds the model that a run's adapters go on, and proves that the run holds just its weights."""
 
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.pretrained import hub, hub_config, hub_weights
 from jaxtrain.models.weights import Weights, parameter_shapes, stored_weights
 from jaxtrain.recipes.lm.pretrained import source_record
+from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
 
@@ -19,13 +19,13 @@ def verified_base(config: Config, model: Transformer) -> hub.Source:
     if config.model.pretrained is None:
         _refuse("the run has no model.pretrained for it to go on")
     name, revision = source_record(config).get("base") or hub.Source(config.model.pretrained)
-    if is_run(Path(name)):
+    if is_run(as_path(name)):
         _refuse(f"its base, {name}, is a jaxtrain run, which PEFT cannot open")
     try:
         folder = hub.locate(name, weights=True, revision=revision)
     except ConfigError as error:
         _refuse(f"its base cannot be checked: {str(error).rstrip('.')}")
-    is_local = Path(name).expanduser().exists()
+    is_local = as_path(name).expanduser().exists()
     if not is_local and name.count("/") > 1:
         _refuse(f"its base, {name}, is a subfolder on the hub, which an adapter cannot name")
     base = hub_weights.read_folder(folder)

@@ -18,6 +18,7 @@ from jaxtrain.models.pretrained.adapter import Adapter, read_adapter
 from jaxtrain.models.weights import fill_state, merged_weights, parameter_shapes
 from jaxtrain.recipes.loading import run_state
 from jaxtrain.recipes.origins import folder_of, pretrained_folder
+from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ def source_files(config: Config) -> dict[str, str]:
 
 def source_record(config: Config) -> dict[str, Any]:
     """The `generation` settings of what a stored model began as, and its `base` if known."""
-    folder, source = Path(config.run_dir), config.model.pretrained
+    folder, source = as_path(config.run_dir), config.model.pretrained
     if not is_run(folder):
         return _describe(folder, config.run_dir)
     if source is None:

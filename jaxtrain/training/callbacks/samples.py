@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
+from jaxtrain.storage import as_path
 from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid
@@ -49,7 +50,7 @@ class SampleGenerator(Callback):
     ) -> None:
         self.sample_fn, self.every = sample_fn, Interval.parse(every, "every")
         self.prompts, self.count, self.seed = prompts, count, seed
-        self.sample_dir = None if sample_dir is None else Path(sample_dir).absolute()
+        self.sample_dir = None if sample_dir is None else as_path(sample_dir).absolute()
 
     def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         is_on = self.every.steps or self.every.epochs

@@ -10,6 +10,7 @@ import jax
 
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import CheckpointError
+from jaxtrain.storage import as_path
 from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import checkpoint, layout, store
 from jaxtrain.training.checkpoints.fingerprint import fingerprint
@@ -99,7 +100,7 @@ class Saver:
         """The whole checkpoint that is `source`, or is its `latest`, `best` or STEP."""
         self.wait()
         source = source.expanduser()
-        return Path(processes.on_main(lambda: str(store.find(source, which))))
+        return as_path(processes.on_main(lambda: str(store.find(source, which))))
 
     def prepare_resume(self) -> Path | None:
         """The run's newest whole checkpoint, if any. Only for the holder of the run's lock."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.loggers.rewinding import RewindingLogger
 from jaxtrain.training.run_folder import sync, unused_name
@@ -24,7 +25,7 @@ class JSONLLogger(RewindingLogger[str]):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        self.path = None if path is None else Path(path).absolute()
+        self.path = None if path is None else as_path(path).absolute()
         self._file: Path | None = None
 
     def _path(self, trainer: TrainerView) -> Path:

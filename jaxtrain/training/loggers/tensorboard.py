@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.loggers.rewinding import RewindingLogger
 from jaxtrain.training.run_folder import sync
@@ -35,7 +36,7 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        self.log_dir = None if log_dir is None else Path(log_dir).absolute()
+        self.log_dir = None if log_dir is None else as_path(log_dir).absolute()
         self._sizes: dict[str, int] = {}
         self._file: Path | None = None
 
