@@ -10,6 +10,7 @@ from pathlib import Path
 from jaxtrain.cli import cpu
 from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import cache_root
+from jaxtrain.training.launchers import read_launch
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +53,7 @@ def tune_cpu(config: Config) -> Config:
     cpu.keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")
     # Processes may share a machine's cores, so each keeps its one device.
-    is_alone = {os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")} == {
-        "1"
-    }
+    is_alone = read_launch(os.environ) is None
     if not is_alone or "JAX_NUM_CPU_DEVICES" in os.environ or "host_platform_device_count" in flags:
         return config
     sizes = list(config.mesh.model_dump().values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,19 +20,33 @@ from jaxtrain.intervals import Every, Interval
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.view import TrainerView
 
-# The makers' dense bfloat16 figures for one chip. The first name found in `device_kind` counts.
-_PEAK_TFLOPS = {
+# The makers' dense bfloat16 figures for one chip. Of the GPUs, the first that is named counts.
+_GPU_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H100": 989,
     "H200 NVL": 835,
     "H200": 989,
+    "GH200": 989,
     "A100": 312,
+}
+_TPU_TFLOPS = {
     "TPU v4": 275,
     "TPU v5 lite": 197,
+    "TPU v5e": 197,
     "TPU v5": 459,
-    "TPU v6": 918,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
 }
+
+
+def known_peak_tflops(device_kind: str) -> float | None:
+    """The peak of this very chip: never that of one with a similar name, nor for a MIG slice."""
+    for name, peak in _GPU_TFLOPS.items():
+        if re.search(rf"\b{name}\b", device_kind) and "MIG" not in device_kind:
+            return peak
+    return _TPU_TFLOPS.get(device_kind)
 
 
 class GradientMonitor(Callback):
@@ -119,8 +134,7 @@ class ThroughputMonitor(Logger):
             "perf/rows_per_second": 1000 * trainer.loader.batch_size / values["perf/step_ms"],
             "perf/tflops": flops * values["perf/tokens_per_second"] / 1e12,
         }
-        known = (peak for name, peak in _PEAK_TFLOPS.items() if name in devices.flat[0].device_kind)
-        if peak := self.peak_tflops or next(known, None):
+        if peak := self.peak_tflops or known_peak_tflops(devices.flat[0].device_kind):
             figures["perf/mfu"] = figures["perf/tflops"] / (peak * devices.size)
         trainer.log(figures)
 
