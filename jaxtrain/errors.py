@@ -1,8 +1,10 @@
 """The errors that jaxtrain raises on purpose. Each message names the cause and what to do."""
 
+import contextlib
 import difflib
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class JaxtrainError(Exception):
@@ -37,13 +39,37 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write failed for lack of space, of quota, or of leave to make a file so large."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def naming_file(path: object) -> Iterator[None]:
+    """Gives an OSError the file's name, which Python leaves out where a write or a sync fails."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice nearest to `name`; or nothing."""
     nearest = difflib.get_close_matches(name, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    return f" Did you mean {one_line(nearest[0])}?" if nearest else ""
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that users' text cannot drive a terminal."""
-    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    """`text` with control characters spelled out, so that users' text cannot drive a terminal.
+
+    So are those that reorder the text around them. Tabs and line feeds stay.
+    """
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(name: str) -> str:
+    """A user's name for something, fit to stand in a message: it cannot start a line of its own."""
+    return printable(name).replace("\n", "\\n").replace("\t", "\\t")

@@ -4,25 +4,30 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
-from jaxtrain.cli import console, interrupts, parser
-from jaxtrain.errors import ConfigError, DataError, Interrupted, JaxtrainError, printable
+from jaxtrain.cli import console, interrupts
+from jaxtrain.errors import (
+    ConfigError,
+    DataError,
+    Interrupted,
+    JaxtrainError,
+    is_disk_full,
+    one_line,
+    printable,
+)
 
 _MODULES = {"eval": "evaluate"}
+_ANSWER_ON_STDOUT = ("eval", "generate", "chat", "inspect")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and gives its exit status."""
-    parsed = parser.parse(sys.argv[1:] if arguments is None else arguments)
-    console.show_notices()
-    interrupts.never_lose_interrupt()
-    # As `python -m` does, so that `module:name` finds the user's files under either spelling.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
-        name = _MODULES.get(parsed.command, parsed.command)
-        importlib.import_module(f"jaxtrain.cli.{name}").run(parsed)
+        interrupts.never_lose_interrupt()
+        console.guard_streams()
+        _run(sys.argv[1:] if arguments is None else arguments)
     except JaxtrainError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, ConfigError | DataError) else 1
@@ -31,10 +36,42 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + interruption.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # Such as `jaxtrain generate ... | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except console.AnswerLost as lost:
+        if not isinstance(lost.__cause__, BrokenPipeError):  # As in `jaxtrain generate ... | head`.
+            print(f"error: {lost}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        print(f"error: {_describe_full_disk(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _run(arguments: Sequence[str]) -> None:
+    from jaxtrain.cli import parser  # Only now does a Ctrl-C during an import end quietly.
+
+    parsed = parser.parse(arguments)
+    console.show_notices()
+    # As `python -m` does, so that `module:name` finds the user's files under either spelling.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    name = _MODULES.get(parsed.command, parsed.command)
+    command = importlib.import_module(f"jaxtrain.cli.{name}")
+    if parsed.command in _ANSWER_ON_STDOUT and not getattr(parsed, "out", None):
+        with console.answering():
+            command.run(parsed)
+    else:
+        command.run(parsed)
+
+
+def _describe_full_disk(error: OSError) -> str:
+    writer = traceback.extract_tb(error.__traceback__)[-1]
+    file = error.filename or f"the file that {writer.filename} writes in line {writer.lineno}"
+    return (
+        f"Cannot write {one_line(str(file))}: {error.strerror}. Make room, and run the command "
+        "again. Training goes on from its last checkpoint."
+    )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import os
+import signal
 import sys
 import warnings
 from unittest import mock
@@ -20,6 +21,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
 point_clients_at()  # Nor reach a real bucket.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As in a script's background job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

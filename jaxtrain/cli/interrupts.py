@@ -63,10 +63,16 @@ def _watch(reader: int) -> None:
         while (number := os.read(reader, 1)[0]) != signal.SIGINT:
             if number == _NO_SIGNAL:
                 return
-        os.write(2, f"\n{message}\n".encode())
+        _say(f"\n{message}\n")
     _exit_now()
 
 
 def _exit_now() -> NoReturn:
-    os.write(2, b"\x1b[?25h" if os.isatty(2) else b"")  # The progress bar hid the cursor.
+    if os.isatty(2):
+        _say("\x1b[?25h")  # The progress bar hid the cursor.
     os._exit(128 + signal.SIGINT)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The same Ctrl-C may have ended the reader, such as `tee`.
+        os.write(2, text.encode())

@@ -6,14 +6,15 @@ Read `Loop.train` first. The methods after it are its parts, and then what happe
 import contextlib
 import logging
 import signal
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
-from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError
+from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError, is_disk_full
+from jaxtrain.terminal import lossy_output
 from jaxtrain.training import processes
 from jaxtrain.training.agreement import Agreement
 from jaxtrain.training.checkpoints.saver import Saver
@@ -25,6 +26,14 @@ from jaxtrain.training.schedule import Schedule
 from jaxtrain.training.signals import deferred_signals
 
 logger = logging.getLogger(__name__)
+
+
+class SafePoint(NamedTuple):
+    """A moment at which the state and all callbacks agreed on where the run stood."""
+
+    state: TrainState
+    stateful_calls: int
+    logged: list[str]
 
 
 class Loop:
@@ -44,11 +53,11 @@ class Loop:
         self.schedule, self.meter, self.evaluator, self.saver = schedule, meter, evaluator, saver
         self.fire, self.progress = run.callbacks.fire, run.progress
         self.agreed = Agreement(run)
-        self.safe_point: tuple[int, TrainState] | None = None
+        self.safe_point: SafePoint | None = None
 
     def fit(self) -> TrainState:
         """Trains, and gives the state from before `on_train_end`, whose changes are not saved."""
-        with deferred_signals(self.agreed.note_signal):
+        with deferred_signals(self.agreed.note_signal), lossy_output():
             try:
                 self.fire("on_train_begin")
                 self.train()
@@ -207,8 +216,10 @@ class Loop:
             raise Interrupted(number, f"{name} ended the run at step {self.progress.step}{advice}.")
 
     def mark_safe_point(self) -> None:
-        """Notes that the state and all callbacks agree on where the run stands."""
-        self.safe_point = (self.run.callbacks.stateful_calls, self.run.state)
+        run = self.run
+        self.safe_point = SafePoint(
+            run.state, run.callbacks.stateful_calls, [*self.progress.logged]
+        )
 
     def can_save_after(self, error: BaseException) -> bool:
         """Whether nothing has moved since the last safe point, so that a resume would be exact."""
@@ -216,7 +227,7 @@ class Loop:
             return False
         if self.progress.step == 0 or jax.process_count() > 1:
             return False  # Other processes may not have failed, and would never join a save.
-        calls, state = self.safe_point
+        state, calls, _ = self.safe_point
         return calls == self.run.callbacks.stateful_calls and state is self.run.state
 
     def fail(self, error: BaseException) -> None:
@@ -228,14 +239,17 @@ class Loop:
             if isinstance(error, Exception):
                 with contextlib.suppress(Exception):  # For a further `fit` from memory.
                     self.meter.read()
-                if can_save:
+                if can_save and self.safe_point:
+                    # Later lines may not have been written. A resume removes and redoes them.
+                    self.progress.logged = self.safe_point.logged
                     self.save()
             if isinstance(error, Exception | Interrupted):
                 self.saver.wait()
         except Exception as failure:
             if isinstance(error, Interrupted):  # It would claim that the run is saved.
                 raise
-            logger.warning("The run could not be saved after the error: %s", failure)
+            if not is_disk_full(error):  # That is one fault, and gets one message.
+                logger.warning("The run could not be saved after the error: %s", failure)
         finally:
             self.run.callbacks.fire_despite_errors("on_train_end")
 

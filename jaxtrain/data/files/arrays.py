@@ -1,6 +1,7 @@
 """Reading arrays from .npy, .npz, .pt and .safetensors files. Nothing is ever unpickled."""
 
 import json
+import math
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -107,13 +108,30 @@ def _read_torch(path: Path) -> dict[str, np.ndarray]:
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            values = {name: archive[name] for name in archive.files}
+            values = {name: _npz_member(archive, name) for name in archive.files}
+    except MemoryError as error:
+        raise DataError(
+            f"{path} does not fit in memory ({error}), and a .npz file is read whole. Save each "
+            "array with numpy.save: a .npy file is read from disk as it is used."
+        ) from error
     except Exception as error:  # Zip files and .npy headers each fail in many ways.
         raise DataError(
             f"{path} is damaged, or holds Python objects, which are never unpickled. Save arrays "
             "of plain numbers with numpy.savez, padding the rows to one length."
         ) from error
     return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _npz_member(archive: Any, name: str) -> Any:
+    try:
+        return archive[name]
+    except MemoryError as error:
+        # A damaged header can ask for any size. NumPy's error tells what it asked for.
+        shape, dtype = getattr(error, "shape", ()), getattr(error, "dtype", np.uint8)
+        stored = max(member.file_size for member in archive.zip.infolist())
+        if math.prod(shape) * np.dtype(dtype).itemsize > stored:
+            raise ValueError(f"{name} is shorter than its header says") from error
+        raise
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:

@@ -30,11 +30,13 @@ logger = logging.getLogger(__name__)
 # Signals are the trainer's business: it needs batches until it has finished its step and saved.
 _PROGRAM = """
 import signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
+for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
 sys.path[:] = sys.argv[3:]
 from jaxtrain.data.loader.workers import serve
-serve(int(sys.argv[1]), int(sys.argv[2]))
+from jaxtrain.terminal import lossy_output
+with lossy_output():
+    serve(int(sys.argv[1]), int(sys.argv[2]))
 """
 _NO_ACCELERATORS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
