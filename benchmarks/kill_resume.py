@@ -112,7 +112,7 @@ def outcome(run: Path) -> dict[str, list[Any]]:
     last = run / "checkpoints" / str(steps[-1])
     info = json.loads((last / "checkpoint.json").read_text())
     del info["callbacks"]["TensorBoardLogger"]  # The names and sizes of its files.
-    numpy = {f"a{number}": ocp.RestoreArgs(np.ndarray) for number in range(len(info["arrays"]))}
+    numpy = {name: ocp.RestoreArgs(np.ndarray) for name in info["arrays"]}
     arrays = ocp.PyTreeCheckpointer().restore(last / "arrays", restore_args=numpy)
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return {

@@ -18,9 +18,8 @@ from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.registry import target_of
 from jaxtrain.storage import as_path
-from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_layout
-from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_folders
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +74,7 @@ def _has_adapters(recipe: Recipe) -> bool:
 
 
 def _was_trained_without_adapters(run_dir: Path) -> bool:
-    for step in saved_steps(run_dir):
-        folder = store.path_of(run_dir, step)
+    for folder in saved_folders(run_dir).values():
         with contextlib.suppress(OSError, ValueError, KeyError, CheckpointError):  # Damaged.
             return not any(map(is_adapter, read_layout(folder)))
     return False

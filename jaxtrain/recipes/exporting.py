@@ -7,7 +7,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.building import make_recipe
-from jaxtrain.recipes.loading import find_weights, open_state
+from jaxtrain.recipes.loading import open_state
 from jaxtrain.recipes.recipe import require
 
 
@@ -33,7 +33,7 @@ def export(
         raise ConfigError(
             f"--out {out} exists and is not an empty folder. Choose another, or remove it."
         )
-    state = open_state(config, recipe, find_weights(config.run_dir, checkpoint), make_mesh(1, -1))
+    state = open_state(config, recipe, checkpoint, make_mesh(1, -1))
     out = out.resolve()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

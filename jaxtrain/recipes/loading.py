@@ -1,5 +1,6 @@
 """Gives a model back: from a run, from a model's folder, or from the Hugging Face hub."""
 
+import functools
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -20,11 +21,12 @@ from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
-from jaxtrain.training.checkpoints.checkpoint import INFO, read_info, read_layout, restore_weights
+from jaxtrain.training.checkpoints.checkpoint import read_info, read_layout, restore_weights
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
 
 InitModel = Callable[[jax.Array], Any]
+Check = Callable[[Path], None] | None
 
 
 def load(
@@ -47,14 +49,13 @@ def load(
     if model is None:
         config = source_config(os.fspath(run_dir)).with_purpose("load")
         return open_model(*make_recipe(config), checkpoint, ema=ema)
-    folder = store.find(as_path(run_dir).expanduser(), checkpoint)
-    return _off_mesh(_restored(folder, lambda key: _with_arrays(model), _one_device()), ema)
+    source = as_path(run_dir).expanduser()
+    return _off_mesh(_stored(source, checkpoint, lambda _: _with_arrays(model), _one_device()), ema)
 
 
 def open_model(config: Config, recipe: Recipe, checkpoint: int | str, *, ema: bool = True) -> Any:
     """As `load`, for the run or model folder that is the config's `run_dir`."""
-    folder = find_weights(config.run_dir, checkpoint)
-    return _off_mesh(open_state(config, recipe, folder, _one_device()), ema)
+    return _off_mesh(open_state(config, recipe, checkpoint, _one_device()), ema)
 
 
 def _one_device() -> Mesh:
@@ -78,27 +79,26 @@ def _with_arrays(model: Any) -> Any:
     return jax.tree.map(filled, model) if is_abstract else model
 
 
-def find_weights(source: str, checkpoint: int | str) -> Path:
-    """A run's whole checkpoint, or a model's folder itself."""
-    if is_run(as_path(source)):
-        return store.find(as_path(source), checkpoint)
+def open_state(
+    config: Config, recipe: Recipe, checkpoint: int | str, mesh: Mesh, check: Check = None
+) -> TrainState:
+    """A state with no optimizer, on `mesh`, from the config's `run_dir`: a run or a model's folder.
+
+    `check` sees the folder of a run's checkpoint before its weights are read.
+    """
+    source = as_path(config.run_dir)
+    if is_run(source):
+        return _stored(source, checkpoint, recipe.init_model, mesh, config.seed, check)
     if checkpoint != "latest":
         raise ConfigError(f"{source} is no run, so it has no checkpoint {checkpoint!r} to choose.")
-    return as_path(source)
-
-
-def open_state(config: Config, recipe: Recipe, folder: Path, mesh: Mesh) -> TrainState:
-    """A state with no optimizer, on `mesh`, from what `find_weights` found."""
-    if (folder / INFO).exists():
-        return _restored(folder, recipe.init_model, mesh, config.seed)
     pretrained_fn = require(config, recipe, "pretrained_fn", "open a model's folder")
-    return pretrained_fn(_blank(recipe.init_model, mesh), str(folder))
+    return pretrained_fn(_blank(recipe.init_model, mesh), str(source))
 
 
 def run_state(run_dir: Path, mesh: Mesh) -> TrainState:
     """The latest weights of a run, in the model that its own recipe builds."""
     config, recipe = make_recipe(read_stored(run_dir).with_purpose("load"))
-    return open_state(config, recipe, store.find(run_dir), mesh)
+    return _stored(run_dir, "latest", recipe.init_model, mesh, config.seed)
 
 
 def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
@@ -119,12 +119,26 @@ def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
     trainer.callbacks.fire("on_load_model")
 
 
-def _restored(folder: Path, init_model: InitModel, mesh: Mesh, seed: int = 0) -> TrainState:
-    names = read_layout(folder)
-    has_ema = any(name.startswith("ema/") for name in names)
-    frozen = {name.removeprefix("frozen/") for name in names if name.startswith("frozen/")}
-    state = restore_weights(folder, _blank(init_model, mesh, seed, has_ema, frozen))
-    return state.replace(step=read_info(folder)["step"])
+def _stored(
+    source: Path,
+    checkpoint: int | str,
+    init_model: InitModel,
+    mesh: Mesh,
+    seed: int = 0,
+    check: Check = None,
+) -> TrainState:
+    # Tracing takes long enough for a live run to delete the checkpoint. A second try skips it.
+    blank = functools.cache(functools.partial(_blank, init_model, mesh, seed))
+
+    def restore(folder: Path) -> TrainState:
+        if check:
+            check(folder)
+        step, names = read_info(folder)["step"], read_layout(folder)
+        has_ema = any(name.startswith("ema/") for name in names)
+        frozen = frozenset(n.removeprefix("frozen/") for n in names if n.startswith("frozen/"))
+        return restore_weights(folder, blank(has_ema, frozen)).replace(step=step)
+
+    return store.read(source, checkpoint, restore)
 
 
 def _blank(

@@ -16,7 +16,7 @@ def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
     """The checkpoints and the latest figures: ready for JSON, and as lines."""
     steps, info = saved_steps(run_dir), {}
     if steps:
-        info = read_info(store.find(run_dir))
+        info = store.read(run_dir, "latest", read_info)
     report: dict[str, Any] = {
         "run_dir": str(run_dir),
         "step": info.get("step", 0),

@@ -15,7 +15,7 @@ from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
-from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.training.checkpoints.layout import saved_folders
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _stored_in(checkpoint: Path) -> Fingerprints:
 
 
 def _newest(config: Config) -> Path:
-    return store.path_of(as_path(config.run_dir), saved_steps(as_path(config.run_dir))[-1])
+    return list(saved_folders(as_path(config.run_dir)).values())[-1]
 
 
 def _is_old_run(config: Config) -> bool:

@@ -1,5 +1,6 @@
 """Evaluates a stored model, for `jaxtrain eval`."""
 
+import functools
 import logging
 import math
 from pathlib import Path
@@ -12,7 +13,7 @@ from jaxtrain.core.sharding import make_mesh
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import assembly, same_data
 from jaxtrain.recipes.building import make_recipe
-from jaxtrain.recipes.loading import find_weights, open_state
+from jaxtrain.recipes.loading import open_state
 from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
@@ -24,7 +25,6 @@ def evaluate(
     config: Config, checkpoint: int | str, data: str | None, task: str | None
 ) -> dict[str, float]:
     """The `val/` figures on the run's held-out part, or on all of `data`, read as `task` is."""
-    folder = find_weights(config.run_dir, checkpoint)
     if data is not None:
         config = _with_only(config, data, task).with_purpose("eval")
     elif not is_run(as_path(config.run_dir)):
@@ -34,8 +34,7 @@ def evaluate(
     config, recipe = make_recipe(config)
     if not recipe.val_tasks:
         raise ConfigError(f"{config.run_dir} has no validation data. Pass --data PATH.")
-    if data is None:
-        same_data.check_evaluation(recipe, folder)
+    check = functools.partial(same_data.check_evaluation, recipe) if data is None else None
 
     # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
     count = math.gcd(jax.device_count(), config.data.batch_size)
@@ -44,7 +43,7 @@ def evaluate(
     mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
     loader = assembly.val_loader(config, recipe, recipe.val_tasks)
     return Trainer(
-        open_state(config, recipe, folder, mesh),
+        open_state(config, recipe, checkpoint, mesh, check),
         recipe.loss_fn,
         loader,
         loader,

@@ -7,8 +7,9 @@ from typing import Any
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
-from jaxtrain.training.checkpoints import plain_data
-from jaxtrain.training.checkpoints.saver import Retention, Saver
+from jaxtrain.training.checkpoints import checkpoint, plain_data
+from jaxtrain.training.checkpoints.saver import Saver
+from jaxtrain.training.checkpoints.writer import Retention
 from jaxtrain.training.progress import Progress
 from jaxtrain.training.run import Run
 
@@ -42,9 +43,9 @@ def save_run(run: Run, loader: TaskLoader, saver: Saver, *, prune: bool = True) 
     saver.save(run.state, info, retention if prune else None)
 
 
-def restore_run(run: Run, loader: TaskLoader, saver: Saver, folder: Path) -> None:
+def restore_run(run: Run, loader: TaskLoader, folder: Path) -> None:
     """Puts `run` where a checkpoint was taken, unless `loader` would give other batches."""
-    info = saver.read_info(folder)
+    info = checkpoint.read_info(folder)
     if "progress" not in info:
         raise ConfigError(f"{folder} holds weights alone. Load it with load_model.")
     if differences := loader.differences(info["loader"], info["step"]):
@@ -53,7 +54,7 @@ def restore_run(run: Run, loader: TaskLoader, saver: Saver, folder: Path) -> Non
             + "\nTo change these, start a new run from its weights: choose another run_dir, "
             "and set model.pretrained to this run or call trainer.load_model."
         )
-    run.replace_state(saver.read_state(folder, like=run.state))
+    run.replace_state(checkpoint.restore(folder, run.state))
     run.progress = Progress.from_dict(info["progress"])
     run.epoch, run.batch_idx = divmod(max(run.progress.step - 1, 0), len(loader))
     run.epoch_metrics, run.val_results = plain_data.decode(info["results"])

@@ -27,6 +27,7 @@ from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
 from jaxtrain.training.callbacks.view import TrainerView
+from jaxtrain.training.checkpoints.checkpoint import read_info, restore_weights
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
@@ -235,7 +236,7 @@ class Trainer:
             logger.info("Resuming %s from step %d.", self.run_dir, self.step)
 
     def _restore(self, folder: Path) -> None:
-        restore_run(self._run, self.loader, self.saver, folder)
+        restore_run(self._run, self.loader, folder)
         self._is_as_given = False
 
     def _check_before_training(self) -> None:
@@ -297,8 +298,9 @@ class Trainer:
 
     def load_model(self, path: PathLike, checkpoint: int | str = "latest") -> None:
         """Takes the weights alone from a saved model, a checkpoint or a run folder."""
-        folder = self.saver.find(as_path(path), checkpoint)
-        self.state = self.saver.read_weights(folder, into=self.state)
+        self.state = self.saver.read(
+            as_path(path), checkpoint, lambda folder: restore_weights(folder, self.state)
+        )
         self.callbacks.fire("on_load_model")
 
     def save_checkpoint(self, path: PathLike) -> None:
@@ -313,8 +315,10 @@ class Trainer:
         """Takes everything from a checkpoint or a run folder; `fit` then goes on from there."""
         if self._meter is not None:
             raise ConfigError("load_checkpoint cannot be called during fit; load_model can.")
-        folder = self.saver.find(as_path(path), checkpoint)
-        step = self.saver.read_info(folder)["step"]
+        self.saver.read(as_path(path), checkpoint, self._go_on_from)
+
+    def _go_on_from(self, folder: Path) -> None:
+        step = read_info(folder)["step"]
         if self.saver.has_later_than(step):
             raise ConfigError(
                 f"{self.run_dir} has checkpoints later than step {step}, which going on from "

@@ -11,7 +11,7 @@ from flax import nnx
 import jaxtrain
 from jaxtrain.testing import RecordEvents
 from jaxtrain.training import run_folder
-from jaxtrain.training.checkpoints import checksums, store
+from jaxtrain.training.checkpoints import folders, store
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.training import toy
 from tests.training.resumable import At, arrays, trainer
@@ -109,7 +109,7 @@ def test_a_save_that_fails_in_the_background_fails_the_run(tmp_path, monkeypatch
         raise OSError(errno.ENOSPC, "No space left on device")
 
     trainer(tmp_path).fit(1)
-    monkeypatch.setattr(checksums, "seal", full)
+    monkeypatch.setattr(folders, "seal", full)
     with pytest.raises(jaxtrain.CheckpointError, match="No space left"):
         trainer(tmp_path, every=1, keep_last=1).fit(steps)
     assert list(tmp_path.glob("checkpoints/*")) == [store.find(tmp_path)]

@@ -4,6 +4,7 @@ import signal
 import pytest
 
 import jaxtrain
+from jaxtrain.training.checkpoints import folders
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.training import toy
 from tests.training.resumable import (
@@ -211,8 +212,11 @@ def largest(folder):
 DAMAGE = {
     "truncated": lambda folder: largest(folder).write_bytes(largest(folder).read_bytes()[:-20]),
     "zeroed": lambda folder: largest(folder).write_bytes(bytes(largest(folder).stat().st_size)),
+    "a bit of the format": lambda folder: (folder / "checkpoint.json").write_text(
+        (folder / "checkpoint.json").read_text().replace('"format": 2', '"format": 3')
+    ),
     "no info": lambda folder: (folder / "checkpoint.json").unlink(),
-    "empty sums": lambda folder: (folder / "SHA256SUMS").write_text(""),
+    "empty sums": lambda folder: (folder / "checksums.json").write_text(""),
 }
 
 
@@ -238,8 +242,10 @@ def test_with_every_checkpoint_damaged_the_run_refuses_and_touches_nothing(run):
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/10/checkpoint.json"])
 def test_a_newer_format_is_refused_by_name(run, name):
-    (run / name).write_text('{"format": 2, "jaxtrain": "9.1"}')
-    with pytest.raises(jaxtrain.CheckpointError, match=r"format 2, written by jaxtrain 9\.1"):
+    (run / name).write_text('{"format": 3, "jaxtrain": "9.1"}')
+    (run / "checkpoints/10/checksums.json").unlink()
+    folders.seal(run / "checkpoints/10")
+    with pytest.raises(jaxtrain.CheckpointError, match=r"format 3, written by jaxtrain 9\.1"):
         trainer(run).fit(11)
     assert saved_steps(run) == [5, 10]
 
@@ -247,6 +253,8 @@ def test_a_newer_format_is_refused_by_name(run, name):
 def test_what_a_kill_inside_a_save_leaves_is_tidied(run, unbroken):
     shelf = run / "checkpoints"
     shutil.copytree(shelf / "10", shelf / "10.partial")
+    shutil.copytree(shelf / "10", shelf / "10.orbax-checkpoint-tmp")
+    shutil.copytree(shelf / "5", shelf / "deleted/3")
     (shelf / "10").rename(shelf / "10.replaced")
     (shelf / "5").rename(shelf / "5.deleted")
     (shelf / "007").write_text("someone's notes")

@@ -1,12 +1,9 @@
-"""One checkpoint: a folder of Orbax arrays, a JSON file and their checksums.
+"""Reads one checkpoint: a folder of Orbax arrays, a JSON file and their checksums."""
 
-It is written under another name and renamed when whole, so it either exists or does not.
-"""
-
-import concurrent.futures
 import json
-import shutil
-from collections.abc import Callable, Mapping, Sequence
+import re
+import urllib.parse
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,166 +11,68 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
-from jaxtrain.errors import CheckpointError, ConfigError, NonFiniteError
-from jaxtrain.training import processes
-from jaxtrain.training.checkpoints import checksums
-from jaxtrain.training.checkpoints.layout import check_format, stamp
-from jaxtrain.training.run_folder import sync
+from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.storage import is_remote
+from jaxtrain.training.checkpoints import folders, format_1
+from jaxtrain.training.checkpoints.layout import INFO, SUMS, check_format, existing
 
-INFO = "checkpoint.json"
 WEIGHTS = ("params", "frozen", "model_state", "ema")
 """The fields of a state that make a model."""
 
 
-class Writer:
-    """Writes one checkpoint at a time, in the background. All processes call it alike."""
-
-    def __init__(self) -> None:
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
-        self._orbax: Any = None
-        self._running: concurrent.futures.Future[None] | None = None
-
-    def save(
-        self,
-        folder: Path,
-        arrays: Mapping[str, jax.Array],
-        info: Mapping[str, Any],
-        then: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Returns once `arrays` may be donated. Process 0 calls `then` when all is on the disk.
-
-        Raises:
-            NonFiniteError: if an array holds NaN, or a weight is infinite.
-            CheckpointError: if this save or the one before it failed.
-        """
-        self.wait()
-        if bad := [name for name, ok in jax.device_get(_finite(dict(arrays))).items() if not ok]:
-            raise NonFiniteError(
-                f"At step {info['step']}, {_some(bad)} became non-finite, so nothing was saved. "
-                "Lower the learning rate, and run again to go on from the last checkpoint."
-            )
-        layout = {name: [array.shape, array.dtype.name] for name, array in arrays.items()}
-        text = json.dumps({**stamp(), **info, "arrays": layout})
-        # Orbax fails on a relative path, but only later, in the background.
-        folder = folder.absolute()
-        partial = folder.with_name(f"{folder.name}.partial")
-        self._orbax = self._orbax or _checkpointer()
-        try:
-            processes.on_main(lambda: _start(partial))
-            self._orbax.save(
-                partial / "arrays", args=ocp.args.PyTreeSave(_numbered(layout, arrays))
-            )
-        except Exception as error:
-            self._orbax = None
-            raise _failure(folder, error) from error
-        self._running = self._thread.submit(self._finish, partial, folder, text, then)
-
-    def _finish(self, partial: Path, folder: Path, text: str, then: Callable[[], None]) -> None:
-        try:
-            self._orbax.wait_until_finished()
-            if jax.process_index() == 0:
-                (partial / INFO).write_text(text, encoding="utf-8")
-                checksums.seal(partial)
-                _move_into_place(partial, folder)
-                then()
-        except Exception as error:
-            self._orbax = None
-            shutil.rmtree(partial, ignore_errors=True)
-            raise _failure(folder, error) from error
-
-    def check(self) -> None:
-        """Raises the error of a save that has failed, without waiting for one that runs."""
-        if self._running and self._running.done():
-            self.wait()
-
-    def wait(self) -> None:
-        """Waits for the save in progress, and raises its error if it fails."""
-        if running := self._running:
-            concurrent.futures.wait([running])  # Ctrl-C here must not make us forget the save.
-            self._running = None
-            running.result()
+def array_keys(names: Iterable[str]) -> dict[str, str]:
+    """Orbax's key for each array: its path, escaped as in a URL, since a name may be any text."""
+    return {name: urllib.parse.quote(name) for name in names}
 
 
-def _checkpointer() -> Any:
-    # Sharing a replicated array's write among devices compiles a slice for each shape and device.
-    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=jax.process_count() > 1)
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
-    )
-    return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+def for_orbax(path: Path) -> epath.Path:
+    """`path` in full: Orbax fails on a relative one, but only later, in the background."""
+    if is_remote(path):
+        from jaxtrain.buckets import patience  # Its client takes a second to import.
+
+        # TensorStore would try for a quarter of an hour, and Orbax has no option for that.
+        most = min(max(patience(), 0.1), 1e6) / 18
+        retries = {"max_retries": 24, "initial_delay": f"{most / 64}s", "max_delay": f"{most}s"}
+        tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["gcs_request_retries"] = retries
+    return epath.Path(path.resolve())
 
 
-@jax.jit
-def _finite(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    # Optimizers and masks may hold an infinity by design, as in a "best loss so far".
-    return {
-        name: jnp.isfinite(x).all() if name.startswith(("params", "ema")) else ~jnp.isnan(x).any()
-        for name, x in arrays.items()
-    }
+def cause_of(error: BaseException) -> str:
+    """An error of Orbax's in a line, without TensorStore's pages of detail."""
+    return re.split(r" \[(source locations|tensorstore_spec)", str(error))[0][:900]
 
 
-def _numbered(layout: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys by place in `layout`, since users' names may hold anything. Orbax refuses size 0."""
-    return {
-        f"a{number}": values[name]
-        for number, (name, (shape, _)) in enumerate(layout.items())
-        if name in values and 0 not in shape
-    }
-
-
-def _start(partial: Path) -> None:
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-
-
-def _move_into_place(partial: Path, folder: Path) -> None:
-    replaced = folder.with_name(f"{folder.name}.replaced")
-    if folder.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        folder.rename(replaced)
-    partial.rename(folder)
-    sync(folder.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _failure(folder: Path, error: Exception) -> CheckpointError:
-    return CheckpointError(
-        f"Saving {folder} failed; earlier checkpoints are untouched. The cause: {str(error)[:400]}"
-    )
-
-
-def _some(names: Sequence[str], most: int = 12) -> str:
+def some_of(names: Sequence[str], most: int = 12) -> str:
+    """The first few names, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
-
-
-def check_replaceable(folder: Path) -> None:
-    """Refuses to save over anything but an empty folder, or a checkpoint and nothing else."""
-    names = {path.name for path in folder.glob("*")}
-    if folder.is_file() or (names and names != {INFO, checksums.SUMS, "arrays"}):
-        raise ConfigError(
-            f"{folder} holds files that are no part of a checkpoint, and saving would delete "
-            "them. Choose a new folder."
-        )
 
 
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. Raises CheckpointError for a later format."""
-    check_format(folder / INFO)
-    if damage := checksums.find_damage(folder):
-        return damage
-    for shared in _array_folders(folder)[1:]:
-        if damage := checksums.find_damage(shared):
-            return f"in {shared.name}, {damage}"
+    try:
+        is_old = (folder / format_1.SUMS).exists()
+        if damage := (format_1 if is_old else folders).find_damage(folder):
+            return damage
+        check_format(folder / INFO)  # Only now, as one flipped bit can raise the number.
+        for shared in _array_folders(folder)[1:]:
+            if damage := find_damage(shared):
+                return f"in {shared.name}, {damage}"
+    except FileNotFoundError as error:
+        if (name := Path(error.filename or "a file").name) == SUMS:
+            check_format(folder / INFO)  # A later format may keep its sums elsewhere.
+        return f"{name} is missing"
     return None
 
 
 def _array_folders(folder: Path) -> list[Path]:
     """Where a checkpoint's arrays are: its own folder, and that of its run's frozen weights."""
     shared = read_info(folder).get("frozen")
-    return [folder, folder.with_name(shared)] if shared else [folder]
+    return [folder, existing(folder.with_name(shared))] if shared else [folder]
 
 
 def read_layout(folder: Path) -> dict[str, Any]:
@@ -254,30 +153,29 @@ def _check_fit(
         ],
     }
     if any(problems.values()):
-        lines = [f"  {kind}: {_some(names)}" for kind, names in problems.items() if names]
+        lines = [f"  {kind}: {some_of(names)}" for kind, names in problems.items() if names]
         raise ConfigError("\n".join([f"{folder} does not fit this model or optimizer.", *lines]))
 
 
 def _read(folder: Path, wanted: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for part in _array_folders(folder):
-        layout = read_info(part)["arrays"]
-        values |= _read_from(part, layout, {n: x for n, x in wanted.items() if n in layout})
-    return values
-
-
-def _read_from(
-    folder: Path, layout: Mapping[str, Any], wanted: Mapping[str, Any]
-) -> dict[str, Any]:
-    targets = _numbered(layout, wanted)
-    arguments = {
-        key: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, dtype=x.dtype)
-        for key, x in targets.items()
+    values = {
+        name: jax.device_put(np.zeros(like.shape, like.dtype), like.sharding)
+        for name, like in wanted.items()
+        if not like.size  # Orbax refuses these.
     }
-    request = ocp.args.PyTreeRestore(targets, restore_args=arguments, partial_restore=True)
-    found = ocp.PyTreeCheckpointer().restore(folder.absolute() / "arrays", args=request)
-    values = {name: found[key] for key, name in _numbered(layout, {n: n for n in wanted}).items()}
-    for name in wanted.keys() - values.keys():
-        like = wanted[name]
-        values[name] = jax.device_put(np.zeros(like.shape, like.dtype), like.sharding)
-    return values
+    for part in _array_folders(folder):
+        info = read_info(part)
+        keys = (format_1.array_keys if info["format"] == 1 else array_keys)(info["arrays"])
+        names = {key: name for name, key in keys.items() if name in wanted and name not in values}
+        targets = {key: wanted[name] for key, name in names.items()}
+        arguments = {
+            key: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, dtype=x.dtype)
+            for key, x in targets.items()
+        }
+        request = ocp.args.PyTreeRestore(targets, restore_args=arguments, partial_restore=True)
+        try:  # The bare handler waits for no other process, so one that fails strands none.
+            found = ocp.PyTreeCheckpointHandler().restore(for_orbax(part / "arrays"), args=request)
+        except Exception as error:
+            raise CheckpointError(f"Reading {part} failed: {cause_of(error)}") from error
+        values |= {name: found[key] for key, name in names.items()}
+    return jax.block_until_ready(values)

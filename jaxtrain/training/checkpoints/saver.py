@@ -1,38 +1,31 @@
 """`Saver`: all that training asks of the checkpoint store. It knows no trainer and no hooks."""
 
 import contextlib
-import dataclasses
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxtrain.core.state import TrainState
-from jaxtrain.errors import CheckpointError
-from jaxtrain.storage import as_path
-from jaxtrain.training import processes
-from jaxtrain.training.checkpoints import checkpoint, layout, store
+from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.training import processes, run_folder
+from jaxtrain.training.checkpoints import checkpoint, folders, layout, store
 from jaxtrain.training.checkpoints.fingerprint import fingerprint
-
-
-@dataclasses.dataclass(frozen=True)
-class Retention:
-    """Which checkpoints stay: the newest `keep_last`, and those of `steps`."""
-
-    keep_last: int
-    steps: Collection[int]
+from jaxtrain.training.checkpoints.writer import DELETED, Retention, Writer
 
 
 class Saver:
-    """Writes, finds and reads checkpoints. Every process calls it alike and gets the same answers.
+    """Writes and finds checkpoints. Every process calls it alike and gets the same answers.
 
     A checkpoint is a state and an `info`: JSON-ready data that holds at least the `step`.
     """
 
     def __init__(self, run_dir: Path | None) -> None:
         self.run_dir = run_dir
-        self._writer = checkpoint.Writer()
+        self._writer = Writer()
+        self.check, self.wait = self._writer.check, self._writer.wait
         self._frozen_folder: Path | None = None
 
     def save(self, state: TrainState, info: Mapping[str, Any], retention: Retention | None) -> None:
@@ -42,25 +35,27 @@ class Saver:
         """
         run_dir = self.run_dir
         assert run_dir is not None
+        folder = layout.path_of(run_dir, info["step"])
 
-        def prune() -> None:
-            if retention is not None:
-                store.prune(run_dir, retention.keep_last, retention.steps)
+        def clear_up() -> None:
+            folders.remove(folder.with_name(DELETED))
+            store.prune_frozen(run_dir)
 
-        folder = store.path_of(run_dir, info["step"])
+        processes.on_main(lambda: _raise_format(run_dir))
         arrays = checkpoint.select(state, None)
         if frozen := checkpoint.select(state, ["frozen"]):
             info = {**info, "frozen": self._save_frozen(folder.parent, frozen, info["step"])}
         changing = {name: array for name, array in arrays.items() if name not in frozen}
-        self._writer.save(folder, changing, info, then=prune)
+        self._writer.save(folder, changing, info, retention, then=clear_up)
 
     def _save_frozen(self, parent: Path, frozen: dict[str, jax.Array], step: int) -> str:
         """Stores frozen weights once, under a name made from their content: hooks may change it."""
         folder = parent / f"frozen-{fingerprint(frozen)}"
         if folder != self._frozen_folder:
             self.wait()  # The last save's pruning must not see a folder that nothing uses yet.
-            is_missing_or_damaged = processes.on_main(lambda: checkpoint.find_damage(folder))
-            if is_missing_or_damaged:
+            # One of format 1 is written anew, so that plain Orbax finds these by their paths too.
+            sums = folder / layout.SUMS
+            if processes.on_main(lambda: not sums.exists() or checkpoint.find_damage(folder)):
                 self._writer.save(folder, frozen, {"step": step})
             self._frozen_folder = folder
         return folder.name
@@ -68,7 +63,7 @@ class Saver:
     def destination(self, path: Path) -> Path:
         """`path` in full, for `save_to`. Raises a ConfigError if saving there would lose files."""
         folder = path.expanduser().resolve()
-        processes.on_main(lambda: checkpoint.check_replaceable(folder))
+        processes.on_main(lambda: _check_replaceable(folder))
         return folder
 
     def save_to(
@@ -79,14 +74,6 @@ class Saver:
         self._writer.save(folder, arrays, info)
         self.wait()
 
-    def check(self) -> None:
-        """Raises the error of a save that has failed, without waiting for one that runs."""
-        self._writer.check()
-
-    def wait(self) -> None:
-        """Waits for the save in progress, and raises its error if it fails."""
-        self._writer.wait()
-
     def saved_steps(self) -> list[int]:
         """The steps that the run folder has checkpoints for."""
         run_dir = self.run_dir
@@ -96,11 +83,10 @@ class Saver:
         """Whether the run in the folder has got past `step`."""
         return max(self.saved_steps(), default=0) > step
 
-    def find(self, source: Path, which: int | str) -> Path:
-        """The whole checkpoint that is `source`, or is its `latest`, `best` or STEP."""
+    def read(self, source: Path, which: int | str, reader: Callable[[Path], Any]) -> Any:
+        """As `store.read`, once the save in progress has ended."""
         self.wait()
-        source = source.expanduser()
-        return as_path(processes.on_main(lambda: str(store.find(source, which))))
+        return store.read(source.expanduser(), which, reader)
 
     def prepare_resume(self) -> Path | None:
         """The run's newest whole checkpoint, if any. Only for the holder of the run's lock."""
@@ -110,16 +96,25 @@ class Saver:
             self.wait()
         self._frozen_folder = None
         step = processes.on_main(lambda: store.prepare_resume(run_dir))
-        return None if step is None else store.path_of(run_dir, step)
+        return None if step is None else layout.path_of(run_dir, step)
 
-    def read_info(self, folder: Path) -> dict[str, Any]:
-        """The `info` of a whole checkpoint."""
-        return checkpoint.read_info(folder)
 
-    def read_state(self, folder: Path, like: TrainState) -> TrainState:
-        """The state of a whole checkpoint, laid out as `like` is."""
-        return checkpoint.restore(folder, like)
+def _raise_format(run_dir: Path) -> None:
+    """Makes an earlier jaxtrain refuse the run, rather than take new checkpoints for damaged."""
+    marker, stored = run_dir / run_folder.MARKER, {}
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        stored = dict(json.loads(marker.read_bytes()))
+    if stored.get("format") != layout.FORMAT:
+        run_folder.write_file(marker, json.dumps(stored | layout.stamp()) + "\n")
 
-    def read_weights(self, folder: Path, into: TrainState) -> TrainState:
-        """`into` with the weights of a whole checkpoint."""
-        return jax.block_until_ready(checkpoint.restore_weights(folder, into))
+
+def _check_replaceable(folder: Path) -> None:
+    """Refuses to save over anything but an empty folder, or a checkpoint and nothing else."""
+    names = {path.name for path in folder.glob("*")}
+    ours = {layout.INFO, "arrays", folders.STEP_METADATA, *layout.COMMIT_FILES}
+    needed = {layout.INFO, "arrays"} if layout.is_committed(folder) else {folders.STEP_METADATA}
+    if folder.is_file() or (names and not needed <= names <= ours):
+        raise ConfigError(
+            f"{folder} holds files that are no part of a checkpoint, and saving would delete "
+            "them. Choose a new folder."
+        )
