@@ -25,16 +25,17 @@ _NETWORK_ERRORS = (aiohttp.ClientError, requests.RequestException, TimeoutError,
 
 def bucket_path(url: str) -> "BucketPath":
     """The path for `gs://...`, with the client that Orbax shares set up for a changing bucket."""
-    client = _client()
+    shared = client()
     # It would keep each listing for ever, and miss what other processes and Orbax's arrays write.
-    client.dircache.use_listings_cache = False
-    client.dircache.clear()
+    shared.dircache.use_listings_cache = False
+    shared.dircache.clear()
     # It logs a traceback for each error that it also raises.
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
     return BucketPath(url)
 
 
-def _client() -> Any:
+def client() -> Any:
+    """The fsspec file system behind every `gs://` path."""
     return backend.fsspec_backend.fs("gs://")
 
 
@@ -178,7 +179,7 @@ class BucketPath(gpath.PosixGPath):
         def attempt() -> Any:
             if method in ("pipe_file", "rm_file", "rm"):
                 check_held(cast(Path, self))  # Each time: an outage can outlast the lease.
-            return getattr(_client(), method)(str(self), *arguments, **options)
+            return getattr(client(), method)(str(self), *arguments, **options)
 
         try:
             return patiently(self, attempt)

@@ -3,12 +3,19 @@
 import contextlib
 import difflib
 import errno
+import os
 import re
 from collections.abc import Iterable, Iterator
+
+# The folders that hold copies of remote files, and what messages say in their place.
+_COPIES: dict[str, str] = {}
 
 
 class JaxtrainError(Exception):
     """An expected failure: the command line shows the message without a traceback."""
+
+    def __str__(self) -> str:
+        return as_given(super().__str__())
 
 
 class ConfigError(JaxtrainError, ValueError):
@@ -61,13 +68,26 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     return f" Did you mean {one_line(nearest[0])}?" if nearest else ""
 
 
+def show_as(folder: os.PathLike[str], prefix: str) -> None:
+    """Has messages name the files in a folder of copies by where they came from."""
+    for spelling in (os.fspath(folder), os.path.realpath(folder)):
+        _COPIES[os.path.join(spelling, "")] = prefix
+
+
+def as_given(text: str) -> str:
+    """`text` with the paths of copies replaced by those that the user gave."""
+    for folder, prefix in list(_COPIES.items()):
+        text = text.replace(folder, prefix)
+    return text
+
+
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that users' text cannot drive a terminal.
 
     So are those that reorder the text around them. Tabs and line feeds stay.
     """
     unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)
+    return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), as_given(text))
 
 
 def one_line(name: str) -> str:

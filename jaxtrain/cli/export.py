@@ -1,16 +1,16 @@
 """`jaxtrain export`."""
 
 import argparse
-from pathlib import Path
 
 from jaxtrain.cli import runtime
 from jaxtrain.errors import printable
 from jaxtrain.recipes.registry import source_config
+from jaxtrain.storage import as_path
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Has the run's recipe write its model into `--out`."""
-    config, out = source_config(arguments.source), Path(arguments.out).expanduser()
+    config, out = source_config(arguments.source), as_path(arguments.out).expanduser()
     runtime.start_jax()
     from jaxtrain.recipes.exporting import export
 

@@ -12,6 +12,7 @@ from jaxtrain.cli.console import show
 from jaxtrain.config.keys import unread_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage import as_path
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.num_samples < 1:
         raise ConfigError("--num-samples must be 1 or more.")
     config = settings.sampling_config(arguments)
-    out = None if arguments.out is None else Path(arguments.out)
+    out = None if arguments.out is None else as_path(arguments.out)
     try:
         if out:
             out.mkdir(parents=True, exist_ok=True)
@@ -68,7 +69,7 @@ def _shown(sample: Any, number: int) -> Any:
 
 def _unused_stem(folder: Path) -> Path:
     """`sample`, then `sample2` and so on, so that no earlier sample is overwritten."""
-    taken = {file.stem.partition("_")[0] for file in folder.iterdir()}
+    taken = {file.stem.partition("_")[0] for file in folder.glob("*")}
     names = (f"sample{number if number > 1 else ''}" for number in itertools.count(1))
     return folder / next(name for name in names if name not in taken)
 

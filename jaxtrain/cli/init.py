@@ -3,15 +3,17 @@
 import argparse
 import importlib.resources
 import shlex
-from pathlib import Path
 
 from jaxtrain.errors import ConfigError, printable
+from jaxtrain.storage import as_path, is_remote
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the starter config, unless something has that name already."""
     starter = (importlib.resources.files("jaxtrain.cli") / "starter.yaml").read_bytes()
-    path = Path(arguments.file).expanduser()
+    path = as_path(arguments.file).expanduser()
+    if is_remote(path):
+        raise ConfigError(f"{path} is in a bucket, but init writes a file to edit on a disk.")
     try:
         if not path.parent.exists():
             path.parent.mkdir(parents=True)

@@ -79,10 +79,11 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
     partial.mkdir()
     try:
         metadata = build(partial)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+        files = [file for file in partial.rglob("*") if file.is_file()]
+        sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in files}
         manifest = json.dumps({"sizes": sizes, "metadata": metadata})
         (partial / _MANIFEST).write_text(manifest, encoding="utf-8")
-        for file in partial.iterdir():
+        for file in [*files, partial / _MANIFEST]:
             with file.open("r+b") as written:
                 os.fsync(written.fileno())
         partial.rename(folder)

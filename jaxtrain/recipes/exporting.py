@@ -1,14 +1,18 @@
 """Writes a stored model into a new folder, for `jaxtrain export`."""
 
+import functools
 import tempfile
 from pathlib import Path
 
 from jaxtrain.config.schema import Config
 from jaxtrain.core.sharding import make_mesh
-from jaxtrain.errors import ConfigError
+from jaxtrain.data.files.objects import objects_at
+from jaxtrain.errors import ConfigError, StorageError
+from jaxtrain.models.pretrained.hub import CONFIGS
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
 from jaxtrain.recipes.recipe import require
+from jaxtrain.storage import is_remote
 
 
 def export(
@@ -20,7 +24,7 @@ def export(
     dtype: str,
     adapter: bool = False,
 ) -> str:
-    """Fills the new folder `out`, all at once or not at all. Says what opens it."""
+    """Fills the new folder `out`, which opens only once it is whole. Says what opens it."""
     config, recipe = make_recipe(config.with_purpose("load"))
     if adapter:
         export_fn = require(config, recipe, "export_adapter_fn", "export adapters")
@@ -28,23 +32,51 @@ def export(
         export_fn = require(config, recipe, "export_fn", "export")
     if ema and config.train.ema_decay is None:
         raise ConfigError(f"{config.run_dir} has no averaged weights. Leave --ema out.")
-    # Old shards would be read along with the new.
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if _is_taken(out):  # Old shards would be read along with the new.
         raise ConfigError(
             f"--out {out} exists and is not an empty folder. Choose another, or remove it."
         )
     state = open_state(config, recipe, checkpoint, make_mesh(1, -1))
     out = out.resolve()
+    staging = Path(tempfile.gettempdir()) if is_remote(out) else out.parent
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".exporting-") as scratch:
+        staging.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=staging, prefix=".exporting-") as scratch:
             (folder := Path(scratch, "model")).mkdir()
             opener = export_fn(state.ema_model if ema else state.model, folder, dtype)
-            _give_usual_modes(folder)
-            folder.replace(out)
+            if is_remote(out):
+                _upload(folder, out)
+            else:
+                _give_usual_modes(folder)
+                folder.replace(out)
     except OSError as error:
-        raise ConfigError(f"--out {out} cannot be written: {error}") from None
+        file = f" {Path(error.filename).name}:" if error.filename else ""
+        advice = f" It is written to {staging} first; TMPDIR moves that." if is_remote(out) else ""
+        raise ConfigError(
+            f"--out {out} cannot be written:{file} {error.strerror or error}.{advice}"
+        ) from None
     return opener
+
+
+def _is_taken(out: Path) -> bool:
+    if is_remote(out):
+        return bool(objects_at(str(out)))
+    return out.exists() and (not out.is_dir() or any(out.iterdir()))
+
+
+def _upload(folder: Path, out: Path) -> None:
+    """A bucket renames no folder, so the config goes last: without it, nothing opens."""
+    from jaxtrain.buckets import client, patiently
+
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    for file in sorted(files, key=lambda file: (file.name in CONFIGS, file)):
+        url = f"{out}/{file.relative_to(folder).as_posix()}"
+        try:
+            patiently(url, functools.partial(client().put_file, str(file), url, consistency="md5"))
+        except (StorageError, FileNotFoundError) as error:
+            raise StorageError(
+                f"The export is unfinished: remove {out} before the next try. {error}"
+            ) from error
 
 
 def _give_usual_modes(folder: Path) -> None:

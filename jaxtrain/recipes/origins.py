@@ -11,8 +11,8 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.models.pretrained import hub
-from jaxtrain.storage import as_path
+from jaxtrain.recipes.model_sources import locate
+from jaxtrain.storage import as_path, is_remote
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.run_folder import is_run
 
@@ -30,7 +30,7 @@ def has_own_weights(config: Config) -> bool:
 def folder_of(name: str, *, weights: bool) -> Path:
     """The run folder or model folder that `name` stands for, downloaded if need be."""
     folder = as_path(name).expanduser()
-    return folder if is_run(folder) else hub.locate(name, weights=weights)
+    return folder if is_run(folder) else locate(name, weights=weights)
 
 
 def pretrained_folder(config: Config) -> Path | None:
@@ -68,7 +68,9 @@ def check_tasks(config: Config) -> None:
     for name, task in config.data.tasks.items():
         for given in (task.path, task.val_path or []):
             for path in [given] if isinstance(given, str) else given:
-                if path.startswith((BUILTIN, HUB)) or glob.has_magic(path) or os.path.exists(path):
+                if path.startswith((BUILTIN, HUB)) or is_remote(path):
+                    continue
+                if glob.has_magic(path) or os.path.exists(path):
                     continue
                 try:
                     find_files(path)  # For its wording of what is wrong.

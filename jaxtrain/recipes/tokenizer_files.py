@@ -11,7 +11,7 @@ from jaxtrain.data.tokenizer.qwen2 import split_as_qwen, splits_as_qwen
 from jaxtrain.data.tokenizer.tokenizer import RULE_KEY, Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import hub
-from jaxtrain.models.pretrained.model_folder import base_folder, generation_settings
+from jaxtrain.recipes.model_sources import base_folder, generation_settings
 from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 

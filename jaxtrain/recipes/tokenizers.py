@@ -1,7 +1,6 @@
 """Which tokenizer a run uses: its own, that of `model.pretrained`, a named one, or a new one."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from jaxtrain.config.changes import refusal
 from jaxtrain.config.schema import Config
@@ -9,6 +8,7 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.origins import has_own_weights, pretrained_folder
 from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
 
@@ -18,7 +18,7 @@ def choose_tokenizer(config: Config, train: Callable[[], Tokenizer | None]) -> T
     named: Tokenizer | None
     if has_own_weights(config) and (own := tokenizer_in(config.run_dir)):
         # A run keeps its own copy, so the named file need not outlive the first start.
-        if path and config.purpose == "train" and Path(path).exists():
+        if path and config.purpose == "train" and as_path(path).exists():
             named = Tokenizer.from_file(path)
             if named.to_json() != own.to_json():
                 raise refusal(config.run_dir, ["tokenizer.path: it is not the run's tokenizer"])

@@ -1,7 +1,11 @@
 """Adapters from PEFT and back, and model folders as `transformers` reads them."""
 
+import dataclasses
+import importlib.machinery
 import json
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +125,51 @@ def test_an_adapter_that_would_not_reproduce_its_run_is_refused(command, train, 
     assert "model.norm_eps" in refusal(run)
     shutil.rmtree(base)
     assert "cannot be checked" in refusal(run)
+
+
+def test_generate_and_eval_on_an_adapter_give_what_peft_does(command, tmp_path):
+    base = make_base(tmp_path / "base")
+    adapter = make_adapter(base, tmp_path / "adapter")
+    theirs, tokenizer = peft.AutoPeftModelForCausalLM.from_pretrained(adapter), tokenizer_in(base)
+    (data := tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
+    ids = torch.tensor([tokenizer.encode(TEXT)])
+
+    def loss_and_text():
+        new = theirs.generate(input_ids=ids[:, :7], max_new_tokens=12, do_sample=False)
+        text = "".join(tokenizer.stream(new[0].tolist()))
+        return theirs(input_ids=ids, labels=ids).loss.item(), text
+
+    loss, text = loss_and_text()
+    with theirs.disable_adapter():
+        base_loss, base_text = loss_and_text()
+    assert abs(loss - base_loss) > 0.01 and text != base_text
+    figures = json.loads(command("eval", adapter, "--data", data, "--json").out)
+    assert figures["val/loss"] == pytest.approx(loss, abs=1e-4)
+    greedy = ["--prompt", TEXT[:7], "--temperature", 0, "--max-new-tokens", 12]
+    assert command("generate", adapter, *greedy).out == f"{text}\n"
+
+
+def test_an_adapter_needs_a_base_that_transformers_has_a_class_for(command, train, tmp_path):
+    train("model={d_model: 16, num_layers: 1, positions: learned}", name="first")
+    said = command("export", tmp_path / "first", "--out", tmp_path / "base").out
+    assert "only jaxtrain opens it" in said
+    train(f"model.pretrained={tmp_path / 'base'}", "model.lora.rank=2")
+    said = command("export", tmp_path / "run", "--out", tmp_path / "out", "--adapter", status=2).err
+    assert "transformers has no class for its base" in said and not (tmp_path / "out").exists()
+
+
+def test_an_adapter_needs_a_recipe_that_exports_one(command, train, tmp_path, monkeypatch):
+    def make(config):
+        return dataclasses.replace(jaxtrain.lm_recipe(config), export_adapter_fn=None)
+
+    (module := types.ModuleType("no_adapters")).make = make
+    module.__spec__ = importlib.machinery.ModuleSpec("no_adapters", None)
+    monkeypatch.setitem(sys.modules, "no_adapters", module)
+    train("recipe=no_adapters:make", "model={d_model: 16, num_layers: 1, lora: {rank: 2}}")
+    export = ["export", tmp_path / "run", "--out", tmp_path / "out"]
+    assert "has no export_adapter_fn" in command(*export, "--adapter", status=2).err
+    assert not (tmp_path / "out").exists()
+    command(*export)
 
 
 def test_adapter_options_that_are_not_implemented_are_refused_by_name(train, tmp_path):

@@ -55,14 +55,20 @@ def existing(path: str | os.PathLike[str]) -> Path:
     return found
 
 
+def folder_beside(table: Path) -> Path:
+    """The folder that holds the pictures of a metadata file."""
+    is_coco = table.suffix.lower() == ".json" and table.parent.name == "annotations"
+    return table.parent.parent if is_coco else table.parent
+
+
 def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False) -> Listing:
     """Lists a file, or a folder to any depth, leaving out hidden files and the paths `without`.
 
     With `siblings`, a file stands for the whole folder that it lies in.
     """
     root = path if path.is_dir() else path.parent
-    if siblings and path.suffix.lower() == ".json" and root.name == "annotations":
-        root = root.parent  # COCO's pictures lie beside that folder.
+    if siblings and path != root:
+        root = folder_beside(path)
     inside = root.resolve()
     left_out = {Path(os.path.relpath(other.resolve(), inside)).as_posix() for other in without}
 

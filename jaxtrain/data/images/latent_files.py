@@ -12,6 +12,7 @@ import numpy as np
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES, BFLOAT16, read_arrays
 from jaxtrain.data.files.listing import Listing, existing, list_files
 from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.files.remote import local_paths
 from jaxtrain.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ def read_embeddings(
         shape: The `(L, D)` that a model was trained on. Shorter texts are padded to it, and
             where L is 1 a matrix is one vector for each text.
     """
-    file = existing(path)
+    mask = re.sub(r"/text_embeddings(\.\w+)$", r"/text_mask\1", os.fspath(path))
+    file = existing(*local_paths([path], also=[mask]))
     if file.is_dir():
         root, names = file, whole_arrays(list_files(file))
     else:

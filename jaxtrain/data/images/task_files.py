@@ -5,13 +5,12 @@ import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from jaxtrain.data.cache import digest
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES
-from jaxtrain.data.files.hub import local_path
-from jaxtrain.data.files.listing import Listing, existing, list_files
+from jaxtrain.data.files.listing import Listing, existing, folder_beside, list_files
 from jaxtrain.data.files.published import card_splits, paperwork
+from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning, split_of
 from jaxtrain.data.images.captions import PICTURE_SUFFIXES, split_tables
 from jaxtrain.data.images.embedded import tables_of_pictures
@@ -19,6 +18,7 @@ from jaxtrain.data.images.latent_files import names_a_role, whole_arrays
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.errors import ConfigError, DataError, printable
+from jaxtrain.storage import as_path, is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,11 @@ logger = logging.getLogger(__name__)
 def list_task(spec: ImageSpec, to_evaluate: bool) -> dict[str, Listing]:
     """The task's files under "path", and its validation files, if any, under "val_path"."""
     given = {"path": spec.path, "val_path": spec.val_path, "empty": spec.unconditional}
-    paths = {key: _one(path) for key, path in given.items() if path is not None}
+    named = {key: _one(path) for key, path in given.items() if path is not None}
+    # A metadata file names pictures that lie beside it.
+    tables = [path for path in named.values() if path.lower().endswith(RECORD_SUFFIXES)]
+    folders = [str(folder_beside(as_path(table))) for table in tables if is_remote(table)]
+    paths = dict(zip(named, map(existing, local_paths([*named.values()], folders)), strict=True))
     if "val_path" in paths and paths["val_path"].samefile(paths["path"]):
         logger.warning("tasks.%s: val_path is path; nothing is held out", printable(spec.name))
     listings = {}
@@ -74,11 +78,11 @@ def kind_of(listing: Listing) -> str:
     return "latents" if whole_arrays(listing) or len(own) > len(pictures) else "pixels"
 
 
-def _one(given: str | Sequence[str]) -> Path:
+def _one(given: str | Sequence[str]) -> str:
     paths = [given] if isinstance(given, str | os.PathLike) else given
     if len(paths) != 1 or (set(str(paths[0])) & set("*?") and not os.path.exists(paths[0])):
         raise ConfigError(f"{given!r:.200} is not one folder or file. Make a task of each.")
-    return existing(local_path(paths[0]))
+    return os.fspath(paths[0])
 
 
 def _stem(name: str) -> str:

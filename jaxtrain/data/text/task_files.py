@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxtrain.data.files.hub import local_path
 from jaxtrain.data.files.paths import find_files, format_suffix, name_files
 from jaxtrain.data.files.published import card_splits, paperwork
+from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.errors import DataError
@@ -43,10 +43,12 @@ def kind_of(file: Path) -> str:
 
 def training_files(path: str | Sequence[str], val_path: str | Sequence[str] | None) -> TaskFiles:
     """The files to train and to validate on. A folder's splits are honoured."""
-    chosen = TaskFiles() if val_path is None else evaluation_files(val_path, "validating on")
+    train_paths, val_paths = _as_list(path), [] if val_path is None else _as_list(val_path)
+    both = _places([*train_paths, *val_paths])
+    places, val_places = both[: len(train_paths)], both[len(train_paths) :]
+    chosen = evaluation_files(val_places, "validating on") if val_places else TaskFiles()
     # The validation file often lies in the training folder.
     held_out = {file.resolve() for file in chosen.val}
-    places = _places(path)
     for place in places:
         files, splits = _look(place, chosen.notices, without=held_out)
         if splits:
@@ -62,7 +64,7 @@ def training_files(path: str | Sequence[str], val_path: str | Sequence[str] | No
         chosen.train += files
     if not chosen.train:
         chosen.notices.append("val_path holds the training data; nothing is held out")
-        chosen.train = evaluation_files(path).val
+        chosen.train = evaluation_files(places).val
     if len(places) > 1:  # A file that is named twice counts once.
         chosen.train, chosen.val = _once(chosen.train), _once(chosen.val)
     return chosen
@@ -81,9 +83,12 @@ def evaluation_files(path: str | Sequence[str], use: str = "evaluating on") -> T
     return TaskFiles([], _once(chosen.val), chosen.notices)
 
 
+def _as_list(path: str | Sequence[str]) -> list[str]:
+    return [path] if isinstance(path, str | os.PathLike) else list(path) or [""]
+
+
 def _places(path: str | Sequence[str]) -> list[str]:
-    paths = [path] if isinstance(path, str | os.PathLike) else path
-    return [os.path.expanduser(local_path(one)) for one in paths or [""]]
+    return [os.path.expanduser(one) for one in local_paths(_as_list(path))]
 
 
 def _name_from(folder: str, file: Path) -> str:

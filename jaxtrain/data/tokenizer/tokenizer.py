@@ -14,9 +14,11 @@ from typing import Any
 
 import tokenizers
 
+from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.text import read_text
 from jaxtrain.data.tokenizer.chat_template import DATE_KEY, ChatTemplate
 from jaxtrain.errors import DataError
+from jaxtrain.storage import as_path, is_remote
 
 END_OF_TEXT = "<|endoftext|>"
 RULE_KEY = "jaxtrain_id_rule"
@@ -87,9 +89,11 @@ class Tokenizer:
         piecewise: bool = False,
     ) -> "Tokenizer":
         """Opens a `tokenizer.json`, or the one in a folder. Raises `DataError` if it cannot."""
-        file = Path(path).expanduser()
+        file = as_path(path).expanduser()
         if file.is_dir():
             file /= "tokenizer.json"
+        if is_remote(file):
+            file = Path(*local_paths([file]))
         if not file.is_file():
             raise DataError(f"The tokenizer {file} does not exist. Check tokenizer.path.")
         if file.stat().st_size > _MAX_FILE_BYTES:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub, hub_config
 from jaxtrain.models.pretrained.family import Tensor
-from jaxtrain.models.pretrained.tensor_files import open_tensors, read_tensor
+from jaxtrain.models.pretrained.tensor_files import open_tensors, read_tensor, write_tensors
 from jaxtrain.models.transformer_config import TransformerConfig
 
 _LAYERS = ("q", "k", "v", "out", "gate", "up", "down")
@@ -157,8 +157,6 @@ def write_adapter(
     folder: Path, adapter: Adapter, shape: TransformerConfig, base: hub.Source, dtype: str
 ) -> None:
     """Writes what PEFT loads onto `base`, a model of `shape`."""
-    from safetensors.numpy import save_file
-
     modules = _modules(shape)
     tensors, ranks = {}, {}
     for module, tensor in modules.items():
@@ -188,8 +186,8 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    save_file(tensors, folder / hub.ADAPTER_WEIGHTS, {"format": "pt"})
-    (folder / hub.ADAPTER_CONFIG).write_text(json.dumps(options, indent=2), encoding="utf-8")
+    write_tensors(folder / hub.ADAPTER_WEIGHTS, tensors)
+    hub.write_text(folder / hub.ADAPTER_CONFIG, json.dumps(options, indent=2))
 
 
 def _joined(parts: list[Factors | None]) -> Factors:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxtrain.errors import ConfigError
+from jaxtrain.errors import ConfigError, naming_file
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -17,6 +17,10 @@ _SMALL_FILES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     ADAPTER_RECORD,
 )  # fmt: skip
+ALL_FILES = (*_SMALL_FILES, "model*.safetensors", INDEX)
+"""Patterns for what is read of a folder."""
+CONFIGS = ("config.json", ADAPTER_CONFIG)
+"""A folder opens only if it has one of these."""
 _MAX_JSON_BYTES = 64 << 20
 
 
@@ -45,7 +49,7 @@ def locate(name: str, *, weights: bool, revision: str | None = None) -> Path:
     else:
         folder = _download(name, weights, revision)
         problem = "has no config.json on the hub (for a subfolder, write OWNER/REPO/SUBFOLDER)"
-    if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+    if not any((folder / file).is_file() for file in CONFIGS):
         raise ConfigError(
             f"{name} {problem}. Give a run folder, the folder of a model or an adapter, or a hub "
             "name."
@@ -59,7 +63,7 @@ def _download(name: str, weights: bool, revision: str | None) -> Path:
 
     parts = name.rstrip("/").split("/")
     repo, subfolder = "/".join(parts[:2]), parts[2:]
-    files = [*_SMALL_FILES, "model*.safetensors", INDEX] if weights else _SMALL_FILES
+    files = ALL_FILES if weights else _SMALL_FILES
     patterns = ["/".join([*subfolder, file]) for file in files]
     try:
         root = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
@@ -78,6 +82,12 @@ def _explain(error: Exception) -> str:
         )
     reason = " ".join(str(error).split())[:200]
     return f"it cannot be downloaded from the Hugging Face hub. Check the network. ({reason})"
+
+
+def write_text(file: Path, text: str) -> None:
+    """Writes one of a model's files. An OSError names it, which a full disk's would not."""
+    with naming_file(file):
+        file.write_text(text, encoding="utf-8")
 
 
 def read_json(file: Path) -> dict[str, Any]:

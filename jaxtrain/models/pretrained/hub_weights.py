@@ -12,7 +12,12 @@ from jax.typing import DTypeLike
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub, hub_config
 from jaxtrain.models.pretrained.model_folder import HEAD, stored_shape
-from jaxtrain.models.pretrained.tensor_files import find_tensors, read_tensor, weight_files
+from jaxtrain.models.pretrained.tensor_files import (
+    find_tensors,
+    read_tensor,
+    weight_files,
+    write_tensors,
+)
 from jaxtrain.models.weights import Weights, parameter_shapes
 
 SHARD_BYTES = 2**30
@@ -70,8 +75,6 @@ def write_folder(
 
     One shard, of about `SHARD_BYTES`, is in memory at a time.
     """
-    from safetensors.numpy import save_file
-
     kind, family = np.dtype(dtype), hub_config.family_of(weights.shape)
     present = parameter_shapes(weights.shape)
     shapes = parameter_shapes(family.stored_shape(weights.shape))
@@ -96,13 +99,13 @@ def write_folder(
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "model"
-        save_file({n: joined(n) for n in names}, folder / f"{file}.safetensors", {"format": "pt"})
+        write_tensors(folder / f"{file}.safetensors", {n: joined(n) for n in names})
         files |= dict.fromkeys(names, f"{file}.safetensors")
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        (folder / hub.INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        hub.write_text(folder / hub.INDEX, json.dumps(index, indent=2))
     config = {**hub_config.write_shape(weights.shape), "dtype": kind.name, **(extra or {})}
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    hub.write_text(folder / "config.json", json.dumps(config, indent=2))
     return family.model_type
 
 

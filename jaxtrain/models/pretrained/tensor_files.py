@@ -33,6 +33,17 @@ def read_tensor(file: Path, name: str) -> np.ndarray:
         return tensors.get_tensor(name)
 
 
+def write_tensors(file: Path, tensors: dict[str, np.ndarray]) -> None:
+    """Raises an OSError that names the file, where safetensors has an error of its own."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file(tensors, file, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(None, str(error), str(file)) from error
+
+
 def weight_files(folder: Path) -> list[Path]:
     """A model's one file of weights, or its shards, or none."""
     if (single := folder / "model.safetensors").exists():

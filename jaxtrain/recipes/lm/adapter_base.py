@@ -10,7 +10,8 @@ from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.pretrained import hub, hub_config, hub_weights
 from jaxtrain.models.weights import Weights, parameter_shapes, stored_weights
 from jaxtrain.recipes.lm.pretrained import source_record
-from jaxtrain.storage import as_path
+from jaxtrain.recipes.model_sources import locate
+from jaxtrain.storage import as_path, is_remote
 from jaxtrain.training.run_folder import is_run
 
 
@@ -22,7 +23,7 @@ def verified_base(config: Config, model: Transformer) -> hub.Source:
     if is_run(as_path(name)):
         _refuse(f"its base, {name}, is a jaxtrain run, which PEFT cannot open")
     try:
-        folder = hub.locate(name, weights=True, revision=revision)
+        folder = locate(name, weights=True, revision=revision)
     except ConfigError as error:
         _refuse(f"its base cannot be checked: {str(error).rstrip('.')}")
     is_local = as_path(name).expanduser().exists()
@@ -32,6 +33,8 @@ def verified_base(config: Config, model: Transformer) -> hub.Source:
     if hub_config.family_of(base.shape).model_type == hub_config.OWN_FAMILY:
         _refuse(f"transformers has no class for its base, {name}")
     _require_same_model(config, model, base, name)
+    if is_remote(name):
+        return hub.Source(name)
     return hub.Source(str(folder.absolute())) if is_local else hub.Source(name, folder.name)
 
 

@@ -25,6 +25,7 @@ from jaxtrain.models.weights import Weights, parameter_shapes, stored_weights, w
 from jaxtrain.recipes.lm.adapter_base import verified_base
 from jaxtrain.recipes.lm.pretrained import source_record
 from jaxtrain.recipes.tokenizer_files import OWN_KEYS
+from jaxtrain.storage import is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +66,10 @@ def export_adapter(
     }
     adapter = Adapter(rank, round(scale * rank, 12), factors)
     write_adapter(folder, adapter, model.config, base, dtype)
-    (folder / hub.ADAPTER_RECORD).write_text(json.dumps(_own_keys(config)), encoding="utf-8")
+    hub.write_text(folder / hub.ADAPTER_RECORD, json.dumps(_own_keys(config)))
     _write_texts(folder, _generation_settings(config, tokenizer), tokenizer, model.config.max_len)
+    if is_remote(base.name):
+        return f"it is an adapter of {base.name}, which PEFT needs a local copy of"
     return f"PEFT opens it as an adapter of {base.name}"
 
 
@@ -90,7 +93,7 @@ def _write_texts(
     else:
         logger.warning("There is no tokenizer to export: add the one that made the tokens.")
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        hub.write_text(folder / name, text)
 
 
 def _require_built_in(model: Any) -> None:

@@ -16,6 +16,7 @@ from jaxtrain.models.lora import adapted_layers
 from jaxtrain.models.pretrained import hub, hub_weights, model_folder
 from jaxtrain.models.pretrained.adapter import Adapter, read_adapter
 from jaxtrain.models.weights import fill_state, merged_weights, parameter_shapes
+from jaxtrain.recipes import model_sources
 from jaxtrain.recipes.loading import run_state
 from jaxtrain.recipes.origins import folder_of, pretrained_folder
 from jaxtrain.storage import as_path
@@ -31,8 +32,8 @@ def with_pretrained(state: TrainState, source: str) -> TrainState:
     folder = folder_of(source, weights=True)
     if is_run(folder):
         return fill_state(state, merged_weights(run_state(folder, make_mesh(1, -1)).model))
-    base = hub_weights.read_folder(model_folder.base_folder(folder, weights=True))
-    if unused := model_folder.unused_settings(folder):
+    base = hub_weights.read_folder(model_sources.base_folder(folder, weights=True))
+    if unused := model_sources.unused_settings(folder):
         listed = ", ".join(f"{key}={value!r:.30}" for key, value in unused.items())
         logger.warning("jaxtrain does not use these settings of the model: %.600s", listed)
     if not model_folder.is_adapter_folder(folder):
@@ -102,5 +103,5 @@ def _describe(folder: Path, name: str) -> dict[str, Any]:
     is_adapter = model_folder.is_adapter_folder(folder)
     return {
         "base": model_folder.base_source(folder) if is_adapter else hub.Source(name),
-        "generation": model_folder.generation_settings(folder),
+        "generation": model_sources.generation_settings(folder),
     }

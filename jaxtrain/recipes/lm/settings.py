@@ -11,6 +11,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import hub, hub_config, model_folder
 from jaxtrain.models.pretrained.adapter import read_adapter, targets_of
 from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.recipes import model_sources
 from jaxtrain.recipes.origins import check_tasks, folder_of, pretrained_folder, run_keys
 from jaxtrain.recipes.sizes import check_heads
 from jaxtrain.training.run_folder import is_run
@@ -32,18 +33,18 @@ def folder_config(folder: Path, name: str) -> Config:
 
 
 def _shape(folder: Path, name: str) -> TransformerConfig:
-    source = hub.read_json(model_folder.base_folder(folder, weights=False) / "config.json")
+    source = hub.read_json(model_sources.base_folder(folder, weights=False) / "config.json")
     shape = hub_config.read_shape(source, name)
     if not shape.tie_embeddings:
         return shape
     # Only the weights tell whether the head is really tied.
-    base = model_folder.base_folder(folder_of(name, weights=True), weights=True)
+    base = model_sources.base_folder(folder_of(name, weights=True), weights=True)
     return model_folder.stored_shape(base, name)
 
 
 def _exported_with(folder: Path) -> dict[str, Any]:
     """Holds the keys that an export of ours adds, if the folder or its base is one."""
-    base = model_folder.base_folder(folder, weights=False)
+    base = model_sources.base_folder(folder, weights=False)
     return hub.read_json(base / "config.json") | hub.read_json(folder / hub.ADAPTER_RECORD)
 
 
