@@ -68,7 +68,7 @@ def check_tasks(config: Config) -> None:
     for name, task in config.data.tasks.items():
         for given in (task.path, task.val_path or []):
             for path in [given] if isinstance(given, str) else given:
-                if path.startswith((BUILTIN, HUB)) or is_remote(path):
+                if path.startswith((BUILTIN, HUB)) or is_remote(as_path(path)):
                     continue
                 if glob.has_magic(path) or os.path.exists(path):
                     continue
