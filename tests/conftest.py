@@ -90,15 +90,15 @@ def _process_state_restored():
 def command(private_cache):
     """`command("eval", run, status=0)` runs a command in this process: (status, out, err).
 
-    It asserts the exit status, unless `status` is None.
+    It asserts the exit status, unless `status` is None. `stdout` is a file to print to instead.
     """
     from jaxtrain.main import main
 
-    def run(*arguments, status=0):
+    def run(*arguments, status=0, stdout=None):
         out, err = io.StringIO(), io.StringIO()
         with (
             _process_state_restored(),
-            contextlib.redirect_stdout(out),
+            contextlib.redirect_stdout(stdout or out),
             contextlib.redirect_stderr(err),
         ):
             try:

@@ -6,7 +6,7 @@ import math
 
 from jaxtrain.cli import runtime
 from jaxtrain.config.sources import resolve
-from jaxtrain.errors import ConfigError, printable
+from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes.registry import source_config
 
 
@@ -32,4 +32,4 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in results.items()}))
     else:
         for key, value in results.items():
-            print(printable(f"{key}  {value if isinstance(value, int) else f'{value:.6g}'}"))
+            print(one_line(f"{key}  {value if isinstance(value, int) else f'{value:.6g}'}"))

@@ -6,7 +6,7 @@ from typing import Any
 from jaxtrain.config.keys import has_mark, walk
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config
-from jaxtrain.errors import ConfigError
+from jaxtrain.errors import ConfigError, one_line
 
 
 def compare(stored: Config, config: Config) -> list[str]:
@@ -21,7 +21,7 @@ def compare(stored: Config, config: Config) -> list[str]:
     changed = [key for key in old | new if old.get(key) != new.get(key) and key != "run_dir"]
     if "data.tasks" in changed:
         changed = [key for key in changed if not key.startswith("data.tasks.")]
-    lines = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed}
+    lines = {key: one_line(f"{key}: {old.get(key)} -> {new.get(key)}") for key in changed}
     refused = [key for key in changed if has_mark(key.split("."), Mark.FIXED)]
     # These two change which arrays the state holds.
     if (stored.train.ema_decay is None) != (config.train.ema_decay is None):
@@ -37,8 +37,9 @@ def compare(stored: Config, config: Config) -> list[str]:
 
 def refusal(run_dir: str, reasons: Iterable[str]) -> ConfigError:
     """The error for a resume that would corrupt the run, with the way forward."""
+    lines = map(one_line, reasons)
     return ConfigError(
-        "\n  ".join([f"{run_dir} holds a run that cannot go on with these changes:", *reasons])
+        "\n  ".join([f"{run_dir} holds a run that cannot go on with these changes:", *lines])
         + "\nUndo them, or start a new run with run_dir=NEW. To start that from this run's "
         f"weights, add model.pretrained={run_dir}"
     )

@@ -7,7 +7,7 @@ from typing import Any
 from jaxtrain.config.keys import walk
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config, Section
-from jaxtrain.errors import ConfigError
+from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.storage import as_path, is_remote
 
 BUILTIN = "builtin:"
@@ -48,7 +48,9 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
             if isinstance(value, Section):
                 updates[name] = settle(value, f"{key}.")
             elif key == "data.tasks":
-                updates[name] = {n: settle(task, f"{key}.{n}.") for n, task in value.items()}
+                updates[name] = {
+                    n: settle(task, f"{key}.{one_line(n)}.") for n, task in value.items()
+                }
             elif Mark.PATH in marks:
                 updates[name] = absolute(key, value)
             elif Mark.PATH_OR_HUB_NAME in marks and value:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from jaxtrain.config.keys import all_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.typos import advice
-from jaxtrain.errors import ConfigError, did_you_mean
+from jaxtrain.errors import ConfigError, did_you_mean, one_line
 
 _MOST_PROBLEMS = 8
 
@@ -25,7 +25,7 @@ def validate(settings: dict[str, Any]) -> Config:
             problems.setdefault(key, _describe(f"{key:.200}", found))
             if len(problems) == _MOST_PROBLEMS:
                 break
-        raise ConfigError("\n".join(problems.values())) from None
+        raise ConfigError("\n".join(map(one_line, problems.values()))) from None
 
 
 def _real_path(value: Any, location: Sequence[Any], is_missing: bool) -> list[str]:

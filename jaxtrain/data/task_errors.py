@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
-from jaxtrain.errors import ConfigError, DataError, printable
+from jaxtrain.errors import ConfigError, DataError, one_line, printable
 
 
 def check_tasks(specs: Sized, val_fraction: float) -> None:
@@ -20,4 +20,4 @@ def naming(task: str) -> Iterator[None]:
     try:
         yield
     except (ConfigError, DataError) as error:
-        raise type(error)(printable(f"tasks.{task}: {error}")) from error
+        raise type(error)(printable(f"tasks.{one_line(task)}: {error}")) from error

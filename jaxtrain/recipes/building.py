@@ -13,7 +13,7 @@ from jaxtrain.config.keys import unread_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target
 from jaxtrain.core.model_def import Trainable
-from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.errors import CheckpointError, ConfigError, one_line
 from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.registry import target_of
@@ -41,7 +41,7 @@ def warn_of_unread_keys(config: Config, recipe: Recipe) -> None:
     for topic, keys in unread_keys(config, recipe.reads).items():
         logger.warning(
             "With recipe %s and this data, the %s keys have no effect: %s",
-            *(config.recipe, topic, ", ".join(keys)),
+            *(config.recipe, topic, one_line(", ".join(keys))),
         )
 
 

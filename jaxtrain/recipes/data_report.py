@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.loader.loader import TaskLoader
+from jaxtrain.errors import one_line
 from jaxtrain.recipes.assembly import total_steps, train_loader
 from jaxtrain.recipes.recipe import Recipe
 
@@ -41,7 +42,7 @@ def data_report(config: Config, recipe: Recipe) -> tuple[dict[str, Any], list[st
             "passes": f"{task['passes']:,.2f}",
             **texts,
         }
-        lines += ["", name, *(f"  {label:8} {text}" for label, text in labelled.items())]
+        lines += ["", one_line(name), *(f"  {label:8} {text}" for label, text in labelled.items())]
         task |= figures
     report = {
         "steps": steps,

@@ -10,7 +10,7 @@ from jaxtrain.config.paths import BUILTIN, HUB
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import find_files
-from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.recipes.model_sources import locate
 from jaxtrain.storage import as_path, is_remote
 from jaxtrain.training.checkpoints.layout import saved_steps
@@ -75,4 +75,4 @@ def check_tasks(config: Config) -> None:
                 try:
                     find_files(path)  # For its wording of what is wrong.
                 except DataError as error:
-                    raise DataError(f"tasks.{name}: {error}") from None
+                    raise DataError(f"tasks.{one_line(name)}: {error}") from None

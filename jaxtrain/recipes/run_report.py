@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.errors import one_line
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.checkpoints.layout import saved_steps
@@ -33,7 +34,7 @@ def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
         lines.append(f"  best: {report['best']}")
     for key, last in report["last"].items():
         value = "not finite" if last["value"] is None else f"{last['value']:.6g}"
-        lines.append(f"  {key}: {value} at step {last['step']:,}")
+        lines.append(f"  {one_line(key)}: {value} at step {last['step']:,}")
     return report, lines
 
 

@@ -10,7 +10,7 @@ import jax
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import task_name
 from jaxtrain.core.sharding import make_mesh
-from jaxtrain.errors import ConfigError
+from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly, same_data
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
@@ -62,11 +62,12 @@ def _with_only(config: Config, path: str, name: str | None) -> Config:
     """
     known = config.data.tasks
     if name is not None and name not in known:
-        raise ConfigError(f"--task is {name!r}, but the run's tasks are: {', '.join(known)}.")
+        choices = one_line(", ".join(known))
+        raise ConfigError(f"--task is {name!r}, but the run's tasks are: {choices}.")
     tasks = [task for key, task in known.items() if name in (None, key)]
     if len(tasks) > 1:
         tasks = [task for task in tasks if _has_file(task, path)]
-    with_fields = [key for key, task in known.items() if task.fields]
+    with_fields = [one_line(key) for key, task in known.items() if task.fields]
     if len(tasks) != 1 and with_fields:
         logger.warning(
             "%s is read without any task's fields. To read it as %s is read, pass --task %s.",

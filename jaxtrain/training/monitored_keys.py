@@ -8,7 +8,7 @@ from collections.abc import Callable
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
-from jaxtrain.errors import ConfigError, did_you_mean
+from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.training.callbacks.functions import FunctionCallback
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
@@ -59,7 +59,8 @@ def check_monitors(
             continue
         if key.startswith("val/") and not evaluator:
             problem += " It has no validation data."
-        raise ConfigError(f"{problem}{did_you_mean(key, keys)} The choices: {', '.join(keys)}.")
+        choices = one_line(", ".join(keys))
+        raise ConfigError(f"{problem}{did_you_mean(key, keys)} The choices: {choices}.")
 
 
 def _is_score(key: str) -> bool:

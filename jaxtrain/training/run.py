@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.core.state import TrainState
+from jaxtrain.errors import one_line
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.devices import adopt_state
 from jaxtrain.training.progress import Progress
@@ -57,7 +58,7 @@ class Run:
         """Asks the loop to end after this step. The first reason stands."""
         if self.stop_reason is None:
             self.stop_reason = reason
-            logger.info("Stopping at step %d: %s.", self.progress.step, reason)
+            logger.info("Stopping at step %d: %s.", self.progress.step, one_line(reason))
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Sends numbers to every `Logger`. A key keeps the first value that it got at a step."""
@@ -68,7 +69,7 @@ class Run:
             elif key not in self._logged_twice:
                 self._logged_twice.add(key)
                 logger.warning(
-                    "%s is logged twice at step %d; the first stands.", key, progress.step
+                    "%s is logged twice at step %d; the first stands.", one_line(key), progress.step
                 )
         if fresh:
             progress.logged += fresh

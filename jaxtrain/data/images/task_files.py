@@ -17,7 +17,7 @@ from jaxtrain.data.images.embedded import tables_of_pictures
 from jaxtrain.data.images.latent_files import names_a_role, whole_arrays
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
-from jaxtrain.errors import ConfigError, DataError, printable
+from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.storage import as_path, is_remote
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def list_task(spec: ImageSpec, to_evaluate: bool) -> dict[str, Listing]:
     folders = [str(folder_beside(as_path(table))) for table in tables if is_remote(table)]
     paths = dict(zip(named, map(existing, local_paths([*named.values()], folders)), strict=True))
     if "val_path" in paths and paths["val_path"].samefile(paths["path"]):
-        logger.warning("tasks.%s: val_path is path; nothing is held out", printable(spec.name))
+        logger.warning("tasks.%s: val_path is path; nothing is held out", one_line(spec.name))
     listings = {}
     for key in ("path", "val_path"):
         if (path := paths.get(key)) is None:
@@ -57,7 +57,7 @@ def list_task(spec: ImageSpec, to_evaluate: bool) -> dict[str, Listing]:
             listings[key] = _part(whole, examples, names)
             notice = splits.describe({"evaluating on" if to_evaluate else "validating on": names})
         if notice:
-            logger.warning("tasks.%s: %s", printable(spec.name), notice)
+            logger.warning("tasks.%s: %s", one_line(spec.name), notice)
     return listings
 
 

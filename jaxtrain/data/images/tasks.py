@@ -18,7 +18,7 @@ from jaxtrain.data.images.rows import LatentRows, PixelRows, Split, spread
 from jaxtrain.data.images.spec import ImageRows, ImageSpec, ImageTasks
 from jaxtrain.data.images.task_files import kind_of, list_task
 from jaxtrain.data.task_errors import check_tasks, naming
-from jaxtrain.errors import ConfigError, DataError, printable
+from jaxtrain.errors import ConfigError, DataError, one_line
 
 __all__ = ["ImageSpec", "ImageTasks", "prepare_image_tasks", "read_embeddings"]
 
@@ -79,9 +79,9 @@ def prepare_image_tasks(
             tasks.val[name] = val
             tasks.fingerprints[f"data.tasks.{name}.val_path"] = _fingerprint(val, tasks)
         elif val_fraction:
-            logger.warning("tasks.%s is too small to validate on. Add data.", printable(name))
+            logger.warning("tasks.%s is too small to validate on. Add data.", one_line(name))
         tasks.summary.append(
-            f"{printable(name)}: {len(train):,} training and {len(val):,} validation examples"
+            f"{one_line(name)}: {len(train):,} training and {len(val):,} validation examples"
         )
     pictures = [rows for rows in tasks.train.values() if isinstance(rows, PixelRows)]
     captions = sorted({text for rows in pictures for text in rows.distinct_captions(MAX_CAPTIONS)})
@@ -103,8 +103,9 @@ def _agreed(values: Mapping[_Key, _T], what: str) -> _T:
     for key, value in others:
         if value != first:
             raise DataError(
-                f"One model needs one kind of {what}, but tasks.{'.'.join(first_key)} has {first} "
-                f"and tasks.{'.'.join(key)} has {value}. Make them agree, or train on them apart."
+                f"One model needs one kind of {what}, but tasks.{one_line('.'.join(first_key))} "
+                f"has {first} and tasks.{one_line('.'.join(key))} has {value}. "
+                "Make them agree, or train on them apart."
             )
     return first
 
@@ -123,7 +124,9 @@ def _pixels(
     for name, spec in specs.items():
         for key in ("layout", "latent_scale", "unconditional"):
             if getattr(spec, key) != getattr(ImageSpec, key):
-                raise ConfigError(f"tasks.{name}.{key} is for latents, not pictures. Remove it.")
+                raise ConfigError(
+                    f"tasks.{one_line(name)}.{key} is for latents, not pictures. Remove it."
+                )
     stores = _each(listings, lambda name, files: open_pictures(files, specs[name].encoding, size))
     channels = channels or max(store.pixels.shape[-1] for store in stores.values())
     rows = {key: PixelRows(store, Split(), channels) for key, store in stores.items()}
@@ -137,7 +140,9 @@ def _latents(
     """All rows of each path, and tasks that have none yet."""
     for name, spec in specs.items():
         if not 0 < spec.latent_scale < math.inf:
-            raise ConfigError(f"tasks.{name}.latent_scale is {spec.latent_scale}. Use more than 0.")
+            raise ConfigError(
+                f"tasks.{one_line(name)}.latent_scale is {spec.latent_scale}. Use more than 0."
+            )
     scale = _agreed({key: float(specs[key[0]].latent_scale) for key in listings}, "latent_scale")
     stores = _each(listings, lambda _, files: open_latents(files))
     saved = _agreed({key: s.latents.shape[1:] for key, s in stores.items()}, "latent shape")

@@ -11,7 +11,7 @@ from jaxtrain.data.text.record_sets import RecordFiles, RecordSet, open_records
 from jaxtrain.data.text.record_tokens import record_part
 from jaxtrain.data.text.spec import Part, TaskSpec
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.errors import ConfigError, DataError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class RecordTask:
                 logger.warning(
                     "tasks.%s: of %d %s records, %d are truncated, and %d dropped because the "
                     "prompt fills the row. The longest has %d tokens; data.seq_len is %d.",
-                    *(self.name, counts.records, what, counts.truncated, counts.dropped),
+                    *(one_line(self.name), counts.records, what, counts.truncated, counts.dropped),
                     *(counts.lengths["max"], seq_len),
                 )
             return made
@@ -69,7 +69,7 @@ class RecordTask:
             notes.update(made.records.template_notes if made and made.records else {})
         for note, count in notes.items():
             logger.warning(
-                "tasks.%s: in %d record(s), the chat template %s.", self.name, count, note
+                "tasks.%s: in %d record(s), the chat template %s.", one_line(self.name), count, note
             )
         train, val = parts
         return self._with_notices(train), val

@@ -11,7 +11,7 @@ from jaxtrain.data.files.published import card_splits, paperwork
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
-from jaxtrain.errors import DataError
+from jaxtrain.errors import DataError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class TaskFiles:
     def announce(self, task: str) -> None:
         """Logs each notice once."""
         for notice in dict.fromkeys(self.notices):
-            logger.warning("tasks.%s: %s", task, notice)
+            logger.warning("tasks.%s: %s", one_line(task), notice)
 
 
 def kind_of(file: Path) -> str:

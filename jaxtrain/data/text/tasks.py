@@ -18,7 +18,7 @@ from jaxtrain.data.text.text_task import TextTask
 from jaxtrain.data.text.token_task import TokenTask
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
-from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.errors import ConfigError, DataError, one_line
 
 __all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_tasks", "whole_task"]
 
@@ -197,5 +197,5 @@ def _usable(val: Part | None, name: str, spec: TaskSpec, is_expected: bool) -> P
         raise DataError(f"{spec.val_path} is too short: it has no token to predict. {advice}.")
     if is_expected:
         advice = "Add to val_path" if spec.val_path else "Raise data.val_fraction"
-        logger.warning("tasks.%s is too small to validate on. %s.", name, advice)
+        logger.warning("tasks.%s is too small to validate on. %s.", one_line(name), advice)
     return None

@@ -14,7 +14,7 @@ from jaxtrain.data.text.spec import Part, TaskSpec, require_one_window, windows
 from jaxtrain.data.text.token_files import TokenArray, open_tokens
 from jaxtrain.data.text.token_rows import TokenRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.errors import ConfigError, DataError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class TokenTask:
         """The training part, and the validation part if there is one."""
         for array in self._arrays:
             if array.doubt:
-                logger.warning("tasks.%s: %s", self._spec.name, array.doubt)
+                logger.warning("tasks.%s: %s", one_line(self._spec.name), array.doubt)
             if tokenizer and array.largest_id >= tokenizer.vocab_size:
                 raise DataError(
                     f"{array.largest_in} holds the id {array.largest_id}, outside the tokenizer's "
@@ -55,7 +55,7 @@ class TokenTask:
             if array.columns and array.columns - 1 > seq_len:
                 logger.warning(
                     "tasks.%s: rows of %d tokens are cut into pieces of data.seq_len = %d targets",
-                    *(self._spec.name, array.columns, seq_len),
+                    *(one_line(self._spec.name), array.columns, seq_len),
                 )
         train, val = self._split(self._train, self._val_fraction, seq_len, seed)
         if self._val:

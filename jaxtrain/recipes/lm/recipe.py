@@ -18,7 +18,7 @@ from jaxtrain.data.text.tasks import (
 )
 from jaxtrain.data.text.token_rows import TokenRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.errors import ConfigError, did_you_mean
+from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.transformer_config import TransformerConfig
@@ -140,8 +140,8 @@ def _weights(config: Config, prepared: PreparedTasks) -> dict[str, Any]:
         names = [name for name, info in prepared.info.items() if info.source == source]
         if unknown := [name for name in task.task_weights if name not in names]:
             raise ConfigError(
-                f"data.tasks.{source}.task_weights has {unknown[0]!r}, but the tasks there are: "
-                f"{', '.join(names):.200}.{did_you_mean(unknown[0], names)}"
+                f"data.tasks.{one_line(source)}.task_weights has {unknown[0]!r}, but the tasks "
+                f"there are: {one_line(', '.join(names)):.200}.{did_you_mean(unknown[0], names)}"
             )
         weights |= {name: task.task_weights.get(name, task.weight) for name in names}
     return weights

@@ -9,6 +9,7 @@ from jaxtrain.data.records.notices import with_counts
 from jaxtrain.data.text.spec import Rows
 from jaxtrain.data.text.tasks import TaskInfo
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.errors import one_line
 from jaxtrain.recipes.recipe import Figures
 
 _SHOWN_CHARS = 300
@@ -32,7 +33,8 @@ def inspect_tasks(
 
 def summary(name: str, info: TaskInfo) -> str:
     """A task in one line."""
-    line = f"{name}: {info.train_tokens:,} training and {info.val_tokens:,} validation tokens"
+    tokens = f"{info.train_tokens:,} training and {info.val_tokens:,} validation tokens"
+    line = f"{one_line(name)}: {tokens}"
     if counts := info.records:
         line += f"; {counts.records:,} training records in rows that are {counts.fill:.0%} full"
     return line

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from jaxtrain.errors import printable
+from jaxtrain.errors import one_line, printable
 from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.tally import perplexity
@@ -72,7 +72,7 @@ class ProgressBar(Logger):
             figures = {k: v for k, v in values.items() if not k.startswith("val/tokens")}
             if sum(key.startswith("val/loss/") for key in figures) == 1:  # The one task is all.
                 figures = {key: value for key, value in figures.items() if key.count("/") == 1}
-            shown = "  ".join(f"{key} {value:.5g}" for key, value in figures.items())
+            shown = "  ".join(f"{one_line(key)} {value:.5g}" for key, value in figures.items())
             self._print(trainer, f"step {trainer.step}  {shown}")
 
     def log_text(self, trainer: TrainerView, tag: str, text: str) -> None:
@@ -84,7 +84,9 @@ class ProgressBar(Logger):
             self._bar.stop()
         self._bar = None
         if trainer.stop_reason is not None:
-            self._notice(trainer, f"Stopped at step {trainer.step}: {trainer.stop_reason}.")
+            self._notice(
+                trainer, f"Stopped at step {trainer.step}: {one_line(trainer.stop_reason)}."
+            )
 
     def _notice(self, trainer: TrainerView, text: str) -> None:
         """For what the trainer logs too, which Python shows only if it is asked to."""
