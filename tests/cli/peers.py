@@ -52,5 +52,9 @@ def from_python(**mesh):
 
 
 if __name__ == "__main__":
+    heard = []
+    signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
     jaxtrain.init_distributed()
+    signal.raise_signal(signal.SIGTERM)
+    assert heard, "joining took the handler of SIGTERM away"
     print("RESULT", json.dumps([from_python(), from_python(data=1, tensor=-1)]))

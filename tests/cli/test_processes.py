@@ -79,7 +79,9 @@ def test_two_processes_train_stop_die_and_resume_like_one(tmp_path, command, log
 
     statuses, outputs = train("broken", SIGNAL_AT="SIGTERM:4")
     assert statuses == [143, 143], outputs
-    assert saved_steps(tmp_path / "broken")[-1] in (4, 5)
+    saved = saved_steps(tmp_path / "broken")[-1]
+    assert saved in (4, 5)
+    assert all(f"SIGTERM ended the run at step {saved};" in output for output in outputs)
     shutil.copytree(tmp_path / "broken", tmp_path / "moved")
     in_one_process("moved")
     for name in ("alone", "moved"):
