@@ -1,10 +1,11 @@
 """The errors that jaxtrain raises on purpose. Each message names the cause and what to do."""
 
+import contextlib
 import difflib
 import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # The folders that hold copies of remote files, and what messages say in their place.
 _COPIES: dict[str, str] = {}
@@ -48,6 +49,17 @@ class Interrupted(KeyboardInterrupt):
 def is_disk_full(error: BaseException) -> bool:
     """Whether a write failed for lack of space, of quota, or of leave to make a file so large."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def naming_file(path: object) -> Iterator[None]:
+    """Gives an OSError the file's name, which Python leaves out where a write or a sync fails."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
