@@ -170,10 +170,12 @@ class Chain:
         return [step for step in self.finished_steps() if str(step) not in damaged]
 
     def finished_steps(self) -> list[int]:
-        # A folder gets its name when it is whole. A bucket cannot rename, so Orbax marks it.
-        mark = "commit_success.txt" if self.scenario.in_bucket else "checkpoint.json"
-        found = (re.fullmatch(rf"checkpoints/(\d+)/{mark}", name) for name in self.run.names())
-        return sorted(int(match[1]) for match in found if match)
+        # A folder gets its name when it is whole. In a bucket, the checksums are written last.
+        mark = "checksums.json" if self.scenario.in_bucket else "checkpoint.json"
+        pattern = re.compile(rf"checkpoints/(\d+)(\.replaced)?/{mark}")
+        return sorted(
+            {int(found[1]) for found in map(pattern.fullmatch, self.run.names()) if found}
+        )
 
     def unfinished_files(self) -> set[str]:
         """The files of checkpoints that are being written or deleted."""

@@ -46,7 +46,8 @@ def damage_file(chain: Chain) -> None:
         damage.names = [f"checkpoints/{damage.checkpoint}"]
         chain.excuses.checkpoints.update(damage.names)
         chain.owed = max(chain.whole_steps(), default=0)
-        damage.may_stop = not chain.owed
+        if not chain.owed:
+            damage.names, damage.may_stop = [f"{chain.run.address}/checkpoints"], True
     elif group == "the frozen weights":
         damage.names, damage.may_stop = [re.search(r"frozen[^/]*", name)[0]], True
     elif group == "the logs":
