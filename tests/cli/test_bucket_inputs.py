@@ -69,6 +69,18 @@ def test_messages_name_the_bucket_and_not_the_cache(command, bucket):
         as_path(f"{bucket}/d/{name}").write_text('{"text": "a"}\n{broken\n')
     said = command("inspect", "--data", f"{bucket}/d", status=2).err
     assert f"{bucket}/d/train.jsonl" in said and os.environ["JAXTRAIN_CACHE"] not in said
+    for name in ("train.jsonl", "test.jsonl"):
+        as_path(f"{bucket}/d/{name}").write_text('{"text": "a"}\n' * 20)
+    for flags in ([], ["--json"]):
+        _, out, err = command("inspect", "--data", f"{bucket}/d", "data.pack=false", *flags)
+        assert f"{bucket}/d has splits" in err and os.environ["JAXTRAIN_CACHE"] not in out + err
+
+
+def test_samples_go_to_a_bucket_but_a_starter_config_does_not(command, run, bucket):
+    for _ in range(2):
+        command("generate", run, "--max-new-tokens", 2, "--out", f"{bucket}/s")
+    assert {file.name for file in as_path(f"{bucket}/s").iterdir()} == {"sample.txt", "sample2.txt"}
+    assert "is in a bucket" in command("init", f"{bucket}/a.yaml", status=2).err
 
 
 def test_a_model_and_an_adapter_go_to_a_bucket_and_come_back(command, run, bucket, tmp_path):

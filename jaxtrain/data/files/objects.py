@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrain.data.cache import cache_root, cached
-from jaxtrain.errors import ConfigError, DataError, did_you_mean, is_disk_full, show_as
+from jaxtrain.errors import ConfigError, DataError, did_you_mean, is_disk_full, one_line, show_as
 from jaxtrain.storage import as_path
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,9 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
         return not pattern
     if pattern[0] == "**":
         return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+    # Brackets in the name of a folder that exists are no pattern.
+    is_match = parts[0] == pattern[0] or fnmatch.fnmatchcase(parts[0], pattern[0])
+    return is_match and _matches(parts[1:], pattern[1:])
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -123,12 +125,12 @@ def _check_names(names: Sequence[str]) -> None:
         )
         if is_odd or max(len(part.encode()) for part in parts) > _MAX_NAME_BYTES:
             raise DataError(
-                f"gs://{name:.300} cannot be a file's name: a part of it is empty, . or .., or "
-                f"over {_MAX_NAME_BYTES} bytes long. Rename it."
+                f"gs://{one_line(name):.300} cannot be a file's name: a part of it is empty, . or "
+                f".., or over {_MAX_NAME_BYTES} bytes long. Rename it."
             )
         while name := posixpath.dirname(name):
             if name in files:
-                raise DataError(f"gs://{name} is both a file and a folder. Rename one of them.")
+                raise DataError(f"gs://{one_line(name)} is both a file and a folder. Rename one.")
 
 
 def _fill(objects: Sequence[Object], folder: Path) -> dict[str, Any]:

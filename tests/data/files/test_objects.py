@@ -68,6 +68,11 @@ def test_a_glob_fetches_what_it_matches_on_a_disk(bucket, tmp_path):
         assert listed == {as_given(str(file)) for file in files}
 
 
+def test_brackets_in_a_folders_name_are_no_pattern(bucket):
+    put(bucket, {"set[1]/a.txt": b"one", "set[1]/b.csv": b"two"})
+    assert [file.name for file in training_files(f"{bucket}/set[1]/*.txt", None).train] == ["a.txt"]
+
+
 def test_a_validation_file_in_the_training_folder_is_left_out_of_it(bucket):
     put(bucket, {"d/a.txt": b"one", "d/b.txt": b"two"})
     files = training_files([f"{bucket}/d/", f"{bucket}/d/a.txt"], f"{bucket}/d/b.txt")
