@@ -103,8 +103,8 @@ def read_embeddings(
         shape: The `(L, D)` that a model was trained on. Shorter texts are padded to it, and
             where L is 1 a matrix is one vector for each text.
     """
-    mask = re.sub(r"/text_embeddings(\.\w+)$", r"/text_mask\1", os.fspath(path))
-    file = existing(*local_paths([path], also=[mask]))
+    its_mask = re.sub(r"/text_embeddings(\.\w+)$", r"/text_mask\1", os.fspath(path))
+    file = existing(*local_paths([path], also=[its_mask]))
     if file.is_dir():
         root, names = file, whole_arrays(list_files(file))
     else:
