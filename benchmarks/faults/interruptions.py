@@ -102,7 +102,9 @@ def start_up_kill(chain: Chain) -> None:
         chain.launch(pause_step=chain.owed + 1, trigger=trigger)
         chain.trainers[0].wait_for_pause()
     else:
-        chain.launch(pause_step=chain.owed + 1)
+        chain.launch(pause_step=0)  # The clock starts when the command does.
+        chain.trainers[0].wait_for_pause()
+        chain.trainers[0].go_on(chain.owed + 1)
         chain.trainers[0].next_pause(chain.chance.uniform(0.05, 0.6))
     trainer = chain.trainers[0]
     if trainer.status is not None:

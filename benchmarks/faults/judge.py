@@ -45,8 +45,9 @@ class Excuses:
 
 def check_output(output: str) -> None:
     if found := _TRACEBACK.search(output):
-        ending = output[found.start() :].strip().splitlines()[-1]
-        raise Failure("traceback", f"the output ends with: {ending:.300}")
+        first, *rest = output[found.start() :].splitlines()
+        cause = next((line for line in rest if not line.startswith(" ")), first)
+        raise Failure("traceback", cause[:300])
 
 
 def check_nothing_lost(step: int, owed: int, what: str) -> None:

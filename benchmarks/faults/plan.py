@@ -45,6 +45,8 @@ def _next_faults(chain: Chain, reference: Reference, can_fill: bool) -> dict:
         return weights | {interruptions.short_outage: 10, interruptions.lasting_outage: 5}
     if can_fill:
         weights[interruptions.full_disk] = 2
+    if can_fill and is_down and chain.owed and not chain.unanswered:
+        weights[readers.export_to_full_disk] = 2
     if chain.step < scenario.steps - 5 * SAVE_EVERY:
         weights[partial(readers.reader_during_pruning, reference=reference)] = 1.5
     return weights

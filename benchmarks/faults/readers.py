@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from benchmarks.faults import judge
+from benchmarks.faults import judge, places
 from benchmarks.faults.chain import Chain
 from benchmarks.faults.judge import Failure
 from benchmarks.faults.probe import FileTrigger
@@ -35,14 +35,28 @@ def reader_during_pruning(chain: Chain, reference: Reference) -> None:
 def read_damaged_run(chain: Chain, reference: Reference) -> None:
     """A reader may refuse damage that it cannot mend, but must never use it."""
     damage, name = chain.unanswered, chain.chance.choice(["eval", "export"])
-    if not chain.owed or chain.owed % SAVE_EVERY or chain.finished_steps()[-1] % SAVE_EVERY:
+    steps = {chain.owed, *chain.finished_steps()[-1:]}
+    if any(step <= chain.scenario.old_step or step % SAVE_EVERY for step in steps):
         return  # The unbroken run has no such checkpoint.
     reader = _start(chain, name)
     reader.wait()
     judge.check_output(reader.output)
     if reader.status and damage.may_stop and judge.says(reader.output, "error", damage.names):
         return
-    _check_result(chain, reference, reader, name, {chain.owed, chain.finished_steps()[-1]})
+    _check_result(chain, reference, reader, name, steps)
+
+
+def export_to_full_disk(chain: Chain) -> None:
+    free = 4096 * chain.chance.randrange(3)
+    shutil.rmtree(chain.work / "out", ignore_errors=True)  # Or that would make room.
+    with places.filled(chain.work, free):
+        reader = _start(chain, "export")
+        reader.wait()
+    chain.note("full disk during export", f"{free} bytes free", "stopped")
+    judge.check_output(reader.output)
+    words = (str(chain.work), "space")
+    if not reader.status or not all(judge.says(reader.output, "error", [word]) for word in words):
+        raise Failure("wrong ending", f"export has status {reader.status}: {reader.output[-400:]}")
 
 
 def _after_save(step: int) -> int:

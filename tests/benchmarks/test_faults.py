@@ -70,7 +70,7 @@ def test_an_excuse_covers_only_what_was_destroyed():
 
 def test_the_judge_finds_a_traceback():
     crash = subprocess.run([sys.executable, "-c", "1 / 0"], capture_output=True, text=True)
-    with pytest.raises(judge.Failure, match=r"traceback: .*ZeroDivisionError"):
+    with pytest.raises(judge.Failure, match="traceback: ZeroDivisionError"):
         judge.check_output(f"step 3\n{crash.stderr}")
 
 
