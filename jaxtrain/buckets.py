@@ -1,9 +1,11 @@
 """A path in a bucket that waits out a failure, and never takes one for a missing file."""
 
+import contextlib
 import logging
 import math
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
@@ -100,21 +102,20 @@ class BucketPath(gpath.PosixGPath):
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
         """Does nothing, as a bucket has no empty folders."""
 
-    def _kind(self) -> str | None:
-        # epath's `is_dir` answers False to any error.
+    def _info(self) -> dict[str, Any]:
         try:
-            return self._call("info")["type"]
+            return self._call("info")
         except FileNotFoundError:
-            return None
+            return {}
 
     def exists(self) -> bool:
-        return self._kind() is not None
+        return bool(self._info())
 
-    def is_dir(self) -> bool:
-        return self._kind() == "directory"
+    def is_dir(self) -> bool:  # epath's answers False to any error.
+        return self._info().get("type") == "directory"
 
     def is_file(self) -> bool:
-        return self._kind() == "file"
+        return self._info().get("type") == "file"
 
     def iterdir(self) -> Iterator[Self]:
         # A folder made in the cloud console lists itself.
@@ -153,6 +154,23 @@ class BucketPath(gpath.PosixGPath):
         self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
         return len(data)
 
+    def write_after(self, size: int, data: bytes) -> None:
+        """Makes the file its first `size` bytes and then `data`, uploading just `data`.
+
+        A bucket cannot append, but it can join two files.
+        """
+        if size and self._info().get("size") == size:
+            # Not the file's own name, by which TensorBoard would take it for a log.
+            tail = self.with_name(f".appending-{zlib.crc32(self.name.encode()):08x}")
+            tail.write_bytes(data)
+            with contextlib.suppress(FileNotFoundError):
+                self._call("merge", [str(self), str(tail)])
+            tail.unlink(missing_ok=True)
+            # A request that is repeated, because its answer was lost, joins them twice.
+            if self._info().get("size") == size + len(data):
+                return
+        self.write_bytes((self.read_bytes()[:size] if size and self.exists() else b"") + data)
+
     def touch(self, mode: int = 0o666, exist_ok: bool = True) -> None:
         """Of several jobs that ask at once, just one creates the file."""
         try:
@@ -177,7 +195,7 @@ class BucketPath(gpath.PosixGPath):
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         def attempt() -> Any:
-            if method in ("pipe_file", "rm_file", "rm"):
+            if method in ("pipe_file", "merge", "rm_file", "rm"):
                 check_held(cast(Path, self))  # Each time: an outage can outlast the lease.
             return getattr(client(), method)(str(self), *arguments, **options)
 

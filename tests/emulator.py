@@ -44,18 +44,25 @@ class Emulator:
     def __init__(self):
         from gcp_storage_emulator import server, storage
 
-        self.requests = []
+        self.requests, self.bytes_received = [], 0
         self._storage = storage.Storage(use_memory_fs=True)
         self._numbers = itertools.count()
-        self._fault = None
+        self._fault, self._acts_first = None, False
         one_at_a_time, emulator = threading.Lock(), self
 
         class Handler(server.RequestHandler):
             def answer(self):
                 request = f"{self.command} {urllib.parse.unquote(self.path)}"
                 emulator.requests.append(request)
+                emulator.bytes_received += int(self.headers.get("Content-Length", 0))
                 if (fault := emulator._fault) and (status := fault(request)):
-                    server._read_raw_data(self)
+                    if emulator._acts_first:
+                        answers, self.wfile = self.wfile, io.BytesIO()
+                        with one_at_a_time:
+                            server.Router(self).handle(self.command)
+                        self.wfile = answers
+                    else:
+                        server._read_raw_data(self)
                     self.send_error(status, explain="The emulator was told to fail")
                     return
                 with one_at_a_time:
@@ -96,7 +103,7 @@ class Emulator:
         create_bucket(name := f"bucket-{next(self._numbers)}", self._storage)
         return f"gs://{name}"
 
-    def fail(self, status=507, *, matching="", times=None, seconds=None):
+    def fail(self, status=507, *, matching="", times=None, seconds=None, after_doing_it=False):
         """Answers the requests that match a regex with `status`: so often, so long, or for good.
 
         The clients pass 507 and 403 straight up. They retry 503 themselves: gcsfs for half a
@@ -110,7 +117,7 @@ class Emulator:
             is_over = seconds is not None and time.monotonic() - began > seconds
             return None if is_over or (times is not None and next(count) >= times) else status
 
-        self._fault = fault
+        self._fault, self._acts_first = fault, after_doing_it
 
     def recover(self):
         self._fault = None

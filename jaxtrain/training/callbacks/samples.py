@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid
 from jaxtrain.training.callbacks.view import TrainerView
-from jaxtrain.training.run_folder import write_file
+from jaxtrain.training.run_folder import write_file, writing
 
 SampleFn = Callable[[Any, Sequence[Any], jax.Array], Sequence[Any]]
 """`sample_fn(model, prompts, key)`: for each prompt a string, a uint8 image, another array or a
@@ -81,7 +82,8 @@ class SampleGenerator(Callback):
         if grid is not None:
             trainer.log_image("samples/grid", grid)
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
             write_samples(folder / f"step_{trainer.step:08d}", samples, grid)
 
 
@@ -95,8 +97,6 @@ def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = 
 
     A `grid` goes to `STEM.png`, in place of the images of the `CaptionedSample`s.
     """
-    from PIL import Image
-
     parts: list[tuple[int, Any]] = []
     for number, sample in enumerate(samples):
         if isinstance(sample, CaptionedSample):
@@ -105,19 +105,27 @@ def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = 
         else:
             parts.append((number, sample))
     if grid is not None:
-        Image.fromarray(grid).save(f"{stem}.png")
+        write_file(as_path(f"{stem}.png"), _png(grid))
     texts = []
     for number, sample in parts:
         if _is_image(sample):
             pixels = sample[..., 0] if sample.shape[2:] == (1,) else sample
-            Image.fromarray(pixels).save(f"{stem}_{number}.png")
+            write_file(as_path(f"{stem}_{number}.png"), _png(pixels))
         elif isinstance(sample, np.ndarray | np.generic):
-            np.save(f"{stem}_{number}.npy", sample, allow_pickle=False)
+            np.save(data := io.BytesIO(), sample, allow_pickle=False)
+            write_file(as_path(f"{stem}_{number}.npy"), data.getvalue())
         else:
             text = sample if isinstance(sample, str) else json.dumps(sample, default=str)
             texts.append(f"--- sample {number} ---\n{text}\n")
     if texts:
         write_file(stem.with_suffix(".txt"), "\n".join(texts))
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
+    Image.fromarray(pixels).save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
 
 
 def _first_rows(trainer: TrainerView, count: int) -> list[dict[str, Any]]:

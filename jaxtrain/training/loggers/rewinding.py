@@ -2,8 +2,12 @@
 
 from typing import Generic, TypeVar
 
+from jaxtrain.errors import CheckpointError, StorageError
+from jaxtrain.storage import is_remote
 from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.callbacks.view import TrainerView
+from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.training.loggers.log_file import LogFile
 from jaxtrain.training.progress import Progress
 
 Entry = TypeVar("Entry")
@@ -19,19 +23,40 @@ class RewindingLogger(Logger, Generic[Entry]):
     def __init__(self) -> None:
         self._rewound_for: Progress | None = None
         self._waiting: list[tuple[Progress, Entry]] = []
+        self._file: LogFile | None = None
+        self._is_fitting = False
 
     def _rewind(self, trainer: TrainerView) -> None:
         """Removes what was written after the point that the run goes on from."""
         raise NotImplementedError
 
     def _append(self, trainer: TrainerView, entries: list[Entry]) -> None:
-        """Writes one entry or more, so that a kill just afterwards loses none."""
+        """Writes one entry or more, to `_file`."""
         raise NotImplementedError
 
     def on_train_begin(self, trainer: TrainerView) -> None:
         if trainer.is_main_process and self._rewound_for is not trainer.progress:
             self._rewind(trainer)
             self._rewound_for = trainer.progress
+        self._is_fitting = True
+
+    def on_save_model(self, trainer: TrainerView) -> None:
+        # A checkpoint must not be whole ahead of the entries that lead up to it.
+        self._sync(trainer)
+
+    def on_train_end(self, trainer: TrainerView) -> None:
+        self._is_fitting = False
+        if not isinstance(trainer.exception, StorageError | CheckpointError):  # It would again.
+            self._sync(trainer)
+
+    def _sync(self, trainer: TrainerView) -> None:
+        self._flush(trainer)
+        if self._file and self._rewound_for is trainer.progress:
+            self._file.sync()
+
+    def _is_resuming(self, trainer: TrainerView) -> bool:
+        """Whether the checkpoint is the run folder's own, so that its logs should be there."""
+        return trainer.run_dir is not None and trainer.step in saved_steps(trainer.run_dir)
 
     def _queue(self, trainer: TrainerView, entry: Entry) -> None:
         if trainer.is_main_process:
@@ -45,3 +70,5 @@ class RewindingLogger(Logger, Generic[Entry]):
             entries, self._waiting = self._queued(trainer), []
             if entries:
                 self._append(trainer, entries)
+                if self._file and not self._is_fitting and is_remote(self._file.path):
+                    self._file.sync()  # No save will follow.

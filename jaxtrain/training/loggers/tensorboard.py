@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import html
 import io
+import logging
 import os
 import re
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,11 @@ import numpy as np
 from jaxtrain.errors import ConfigError
 from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.view import TrainerView
+from jaxtrain.training.loggers.log_file import LogFile, read_log, starts_with
 from jaxtrain.training.loggers.rewinding import RewindingLogger
-from jaxtrain.training.run_folder import sync
+from jaxtrain.training.run_folder import writing
+
+logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"events\.out\.tfevents\.(?P<second>\d+)\..*")
 _OWN_NAME = re.compile(r"events\.out\.tfevents\.\d+\.from-(?P<step>\d+)(?P<suffix>\.jaxtrain.*)")
@@ -28,7 +32,7 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
     """Writes all that is logged: numbers, text and images.
 
     The usual writers queue events, so a kill loses some from before the last checkpoint.
-    This one writes its records at once, and a resume cuts the file back to the checkpoint.
+    This one stores them ahead of each checkpoint, and a resume cuts the file back to it.
 
     Args:
         log_dir: by default `tensorboard/` in the run folder.
@@ -37,8 +41,7 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         self.log_dir = None if log_dir is None else as_path(log_dir).absolute()
-        self._sizes: dict[str, int] = {}
-        self._file: Path | None = None
+        self._checksums: dict[str, Any] = {}  # By file name. Format 1 has just the length.
 
     def _folder(self, trainer: TrainerView) -> Path:
         folder = self.log_dir or (trainer.run_dir and trainer.run_dir / "tensorboard")
@@ -51,14 +54,22 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
 
     def _rewind(self, trainer: TrainerView) -> None:
         """Removes the events of the steps that this run is about to take again."""
-        self._file = None
-        for path in self._folder(trainer).glob("events.out.tfevents.*"):
+        folder, saved = self._folder(trainer), self._checksums
+        self._file, self._checksums = None, {}
+        paths = {path.name: path for path in folder.glob("events.out.tfevents.*")}
+        for path in paths.values():
             name = _OWN_NAME.fullmatch(path.name)
             is_own = trainer.run_dir and name and name["suffix"] == self._suffix(trainer)
-            if path.name in self._sizes:
-                os.truncate(path, min(self._sizes[path.name], path.stat().st_size))
+            if path.name in saved:
+                self._checksums[path.name] = _cut_back(path, saved[path.name])
             elif name and is_own and int(name["step"]) >= trainer.step:
-                path.unlink()
+                with writing(path):
+                    path.unlink()
+        if (missing := sorted(saved.keys() - paths.keys())) and self._is_resuming(trainer):
+            logger.warning(
+                "%s is missing, so TensorBoard lacks figures from before step %d.",
+                *(folder / missing[0], trainer.step),
+            )
 
     def _suffix(self, trainer: TrainerView) -> str:
         """Tells this run's files from others' in a `log_dir` that several runs share."""
@@ -105,32 +116,58 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         if self._file is None:
-            self._file = self._new_file(trainer)
+            self._file = LogFile(self._new_path(trainer))
+        if not self._file.checksum[0]:
             entries = [{"file_version": "brain.Event:2"}, *entries]
-        with self._file.open("ab") as file:
-            records = RecordWriter(file)
-            for fields in entries:
-                records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-            self._sizes[self._file.name] = file.tell()
+        records = RecordWriter(data := io.BytesIO())
+        for fields in entries:
+            records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._file.append(data.getvalue())
+        self._checksums[self._file.path.name] = self._file.checksum
 
-    def _new_file(self, trainer: TrainerView) -> Path:
+    def _new_path(self, trainer: TrainerView) -> Path:
         """A name that sorts last, as TensorBoard needs, even within one second of the last."""
         folder = self._folder(trainer)
-        folder.mkdir(parents=True, exist_ok=True)
         times = [
-            int(m["second"]) + 1 for path in folder.iterdir() if (m := _NAME.fullmatch(path.name))
+            int(m["second"]) + 1 for path in folder.glob("*") if (m := _NAME.fullmatch(path.name))
         ]
         second = max([int(time.time()), *times])
         return folder / f"events.out.tfevents.{second}.from-{trainer.step}{self._suffix(trainer)}"
 
-    def on_train_end(self, trainer: TrainerView) -> None:
+    def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:
         self._flush(trainer)
-
-    def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, int]:
-        self._flush(trainer)
-        if self._file:
-            sync(self._file)
-        return self._sizes
+        return self._checksums
 
     def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
-        self._sizes = state
+        self._checksums = state
+
+
+def _cut_back(path: Path, checksum: int | list[int]) -> list[int]:
+    """Cuts a file back to where it had `checksum`, and gives the checksum of what is left."""
+    found = read_log(path)
+    size = checksum if isinstance(checksum, int) else checksum[0]
+    kept = found[:size]
+    if isinstance(checksum, int) or not starts_with(found, checksum):
+        kept = b"".join(_whole_records(kept))
+    if len(kept) < size:
+        logger.warning(
+            "%s is damaged, so TensorBoard lacks some figures. Its whole events are kept.", path
+        )
+    return LogFile(path, found, kept).checksum
+
+
+def _whole_records(data: bytes) -> Iterator[bytes]:
+    """A record is a length, its checksum, an event and its checksum. Viewers stop at a bad one."""
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    start = 0
+    while start < len(data):
+        end = start + 16 + int.from_bytes(data[start : start + 8], "little")
+        if end > len(data):
+            return
+        RecordWriter(again := io.BytesIO()).write(data[start + 12 : end - 4])
+        if again.getvalue() == data[start:end]:
+            yield data[start:end]
+        elif again.getvalue()[:12] != data[start : start + 12]:
+            return  # The length is wrong, so the next record cannot be found.
+        start = end
