@@ -15,9 +15,8 @@ _SHOWN_STEPS = 20
 
 def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
     """The checkpoints and the latest figures: ready for JSON, and as lines."""
-    steps, info = saved_steps(run_dir), {}
-    if steps:
-        info = store.read(run_dir, "latest", read_info)
+    steps = saved_steps(run_dir)
+    info = store.read(run_dir, "latest", read_info) if steps else {}
     report: dict[str, Any] = {
         "run_dir": str(run_dir),
         "step": info.get("step", 0),
@@ -40,7 +39,7 @@ def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
 
 def _last_figures(file: Path) -> dict[str, dict[str, Any]]:
     """Each key's latest value and its step. A line that a kill cut short is passed over."""
-    last = {}
+    last: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
         for line in lines:
             with contextlib.suppress(ValueError, KeyError):

@@ -74,7 +74,7 @@ def test_a_warm_start_decodes_nothing_but_repeats_the_guess(tmp_path, monkeypatc
     path = save(tmp_path / "a.txt", NOVEL, "gbk")
     cold = prepare(path, "bpe")[1]
     caplog.clear()
-    monkeypatch.delattr(corpus, "read_text")
+    monkeypatch.delattr(corpus, "decode_text")
     monkeypatch.delattr(corpus, "choose_encoding")
     assert prepare(path, "bpe")[1] == cold
     assert caplog.text.count("as gb18030, a guess") == 1
