@@ -186,4 +186,5 @@ def test_a_second_ctrl_c_exits_at_once(start):
 def test_a_full_disk_fails_the_run_and_leaves_the_older_checkpoint_whole(start):
     assert start("FillDisk").exitcode == 1
     assert store.find(RUN).name == "4"
-    assert "checkpoints/8 failed" in Path("err").read_text()
+    said = Path("err").read_text()
+    assert said.count("checkpoints/8 failed") == 1 and "Traceback" not in said

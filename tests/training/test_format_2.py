@@ -3,7 +3,9 @@
 import json
 import random
 import resource
+import sys
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +52,14 @@ def names(run):
 def test_a_plain_manager_lists_the_steps_and_reads_weights_by_path(run):
     for step in (1, 2, 3):
         save(run, step)
+    info = json.loads((run / "checkpoints/3/checkpoint.json").read_bytes())
     with ocp.CheckpointManager(run / "checkpoints") as manager:
         assert manager.all_steps() == [2, 3]
-        found = manager.restore(3, args=ocp.args.Composite(arrays=ocp.args.PyTreeRestore()))
+        as_numpy = {name: ocp.RestoreArgs(np.ndarray) for name in info["arrays"]}
+        request = ocp.args.PyTreeRestore(restore_args=as_numpy)
+        found = manager.restore(3, args=ocp.args.Composite(arrays=request))
     assert found.arrays["params/w"].tolist() == [3, 3, 3]
-    assert json.loads((run / "checkpoints/3/checkpoint.json").read_bytes())["format"] == 2
-    assert names(run) == ["2", "3"]
+    assert (info["format"], names(run)) == (2, ["2", "3"])
 
 
 def test_a_weight_may_have_any_name(tmp_path):
@@ -169,6 +173,15 @@ def test_a_full_disk_gives_one_error_that_names_the_file(tmp_path, caplog):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "\n" not in str(e.value) and "Traceback" not in caplog.text
     assert (weight(tmp_path), names(tmp_path)) == (1, ["1"])
+
+
+def test_late_reports_of_failed_transfers_print_nothing(tmp_path, monkeypatch):
+    printed = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: printed.append(str(event.exc_value)))
+    save(tmp_path, 1)
+    for text in ("Event loop is closed", "another"):
+        sys.unraisablehook(types.SimpleNamespace(object=None, exc_value=RuntimeError(text)))
+    assert printed == ["another"]
 
 
 def test_a_save_may_take_a_day(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Reads one checkpoint: a folder of Orbax arrays, a JSON file and their checksums."""
 
 import json
-import re
 import urllib.parse
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,15 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
-from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import CheckpointError, ConfigError
-from jaxtrain.storage import is_remote
 from jaxtrain.training.checkpoints import folders, format_1
 from jaxtrain.training.checkpoints.layout import INFO, SUMS, check_format, existing
+from jaxtrain.training.checkpoints.orbax_errors import cause_of, for_orbax
 
 WEIGHTS = ("params", "frozen", "model_state", "ema")
 """The fields of a state that make a model."""
@@ -28,23 +25,6 @@ WEIGHTS = ("params", "frozen", "model_state", "ema")
 def array_keys(names: Iterable[str]) -> dict[str, str]:
     """Orbax's key for each array: its path, escaped as in a URL, since a name may be any text."""
     return {name: urllib.parse.quote(name) for name in names}
-
-
-def for_orbax(path: Path) -> epath.Path:
-    """`path` in full: Orbax fails on a relative one, but only later, in the background."""
-    if is_remote(path):
-        from jaxtrain.buckets import patience  # Its client takes a second to import.
-
-        # TensorStore would try for a quarter of an hour, and Orbax has no option for that.
-        most = min(max(patience(), 0.1), 1e6) / 18
-        retries = {"max_retries": 24, "initial_delay": f"{most / 64}s", "max_delay": f"{most}s"}
-        tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["gcs_request_retries"] = retries
-    return epath.Path(path.resolve())
-
-
-def cause_of(error: BaseException) -> str:
-    """An error of Orbax's in a line, without TensorStore's pages of detail."""
-    return re.split(r" \[(source locations|tensorstore_spec)", str(error))[0][:900]
 
 
 def some_of(names: Sequence[str], most: int = 12) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import google_crc32c
 from etils.epath.backend import fsspec_backend
 
+from jaxtrain.locks import check_held
 from jaxtrain.storage import is_remote
 from jaxtrain.training.checkpoints.layout import COMMIT_FILES, SUMS, beside, existing, is_committed
 from jaxtrain.training.run_folder import sync
@@ -39,6 +40,7 @@ def seal(folder: Path) -> None:
     """Stores the checksums, as Orbax loads flipped bits without a word, and syncs the folder."""
     sums = checksums(folder)
     sums.pop(STEP_METADATA, None)  # Orbax has yet to add the time to it. No restore reads it.
+    check_held(folder)
     (folder / SUMS).write_text(json.dumps(sums, indent=0), encoding="utf-8")
     if not is_remote(folder):
         for path in (*folder.rglob("*"), folder):
@@ -73,6 +75,7 @@ def move(source: Path, target: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Deletes a folder, if it is there. In a bucket it first ceases to count as a checkpoint."""
+    check_held(folder)
     if not is_remote(folder):
         shutil.rmtree(folder, ignore_errors=True)
     elif folder.exists():

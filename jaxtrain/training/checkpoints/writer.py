@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,12 @@ from jaxtrain.errors import CheckpointError, NonFiniteError
 from jaxtrain.storage import is_remote
 from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import folders, layout
-from jaxtrain.training.checkpoints.checkpoint import array_keys, cause_of, for_orbax, some_of
+from jaxtrain.training.checkpoints.checkpoint import array_keys, some_of
+from jaxtrain.training.checkpoints.orbax_errors import cause_of, for_orbax
 from jaxtrain.training.run_folder import sync
 
 DELETED = "deleted"
 _LONGEST_SAVE = 7 * 24 * 3600
-
-# Orbax logs a traceback in each thread that an error passes through, and then raises it.
-logging.getLogger("absl").addFilter(lambda line: not (line.exc_info and "orbax" in line.pathname))
 
 
 @dataclasses.dataclass(frozen=True)
