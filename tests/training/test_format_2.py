@@ -224,9 +224,9 @@ def test_a_bucket_that_stays_down_leaves_the_last_checkpoint(
     bucket, emulator, caplog, status, matching
 ):
     save(run := as_path(bucket) / "x", 1)
-    with emulator.down(status, matching=matching):
-        with pytest.raises(jaxtrain.CheckpointError, match="Saving gs://.*/2 failed"):
-            save(run, 2, keep_last=1)
+    failure = pytest.raises(jaxtrain.CheckpointError, match=r"Saving gs://.*/2 failed")
+    with emulator.down(status, matching=matching), failure:
+        save(run, 2, keep_last=1)
     assert "Traceback" not in caplog.text
     assert (saved_steps(run), weight(run), store.prepare_resume(run)) == ([1], 1, 1)
     assert names(run) == ["1"]
