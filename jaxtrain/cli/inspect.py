@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxtrain.cli import settings
 from jaxtrain.errors import ConfigError, DataError, printable
+from jaxtrain.recipes.run_files import mend_lost_config, recorded_config
 from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
@@ -49,9 +50,11 @@ def _stored_run(arguments: argparse.Namespace) -> Report:
         )
     from jaxtrain.recipes.run_report import run_report
 
+    mend_lost_config(folder)
     report, lines = run_report(folder)
     if not (folder / "config.yaml").exists():  # It was trained from Python.
         return {"run": report}, lines
+    recorded_config(folder)  # Mends the file, or refuses it, before it is read as a config.
     arguments.config = arguments.config or str(folder / "config.yaml")
     arguments.overrides = [*overrides, f"run_dir={folder}"]
     try:

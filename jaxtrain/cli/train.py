@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.core.sharding import make_mesh, row_shards
     from jaxtrain.recipes import assembly, loading, same_data
     from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
+    from jaxtrain.recipes.run_record import RunRecord
 
     mesh = make_mesh(**config.mesh.model_dump())
     with same_data.explaining_old_run(config):
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     with interrupts.exit_on_second_interrupt():
         trainer.fit(steps=config.train.steps, epochs=config.train.epochs)
+    for record in trainer.callbacks.of_type(RunRecord):
+        record.report_unused_changes(trainer)
     if trainer.is_main_process:
         loss = trainer.val_results.get("val/loss")
         figure = "" if loss is None else f", val/loss {loss:.4f}"

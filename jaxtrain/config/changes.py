@@ -1,6 +1,9 @@
 """Compares a resumed run's config with the stored one."""
 
+import filecmp
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from jaxtrain.config.keys import has_mark, walk
@@ -17,22 +20,53 @@ def compare(stored: Config, config: Config) -> list[str]:
     Raises:
         ConfigError: for changes that would make the run's past and future two different runs.
     """
+    if reasons := refused(stored, config):
+        raise refusal(config.run_dir, reasons)
+    return list(by_key(stored, config).values())
+
+
+def by_key(stored: Config, config: Config) -> dict[str, str]:
+    """Every change as `key: old -> new`, under its key."""
     old, new = _values(stored), _values(config)
     changed = [key for key in old | new if old.get(key) != new.get(key) and key != "run_dir"]
     if "data.tasks" in changed:
         changed = [key for key in changed if not key.startswith("data.tasks.")]
-    lines = {key: one_line(f"{key}: {old.get(key)} -> {new.get(key)}") for key in changed}
-    refused = [key for key in changed if has_mark(key.split("."), Mark.FIXED)]
+    return {key: one_line(f"{key}: {old.get(key)} -> {new.get(key)}") for key in changed}
+
+
+def refused(stored: Config, config: Config) -> list[str]:
+    """The changes that a stored run cannot take."""
+    lines = by_key(stored, config)
+    keys = [key for key in lines if has_mark(key.split("."), Mark.FIXED)]
     # These two change which arrays the state holds.
     if (stored.train.ema_decay is None) != (config.train.ema_decay is None):
-        refused.append("train.ema_decay")
+        keys.append("train.ema_decay")
     if config.optimizer.name == "sgd" and bool(stored.optimizer.momentum) != bool(
         config.optimizer.momentum
     ):
-        refused.append("optimizer.momentum")
-    if refused:
-        raise refusal(config.run_dir, [lines[key] for key in refused])
-    return list(lines.values())
+        keys.append("optimizer.momentum")
+    return [lines[key] for key in keys if key in lines]
+
+
+def is_path(key: str) -> bool:
+    """Whether `key` says only where something is."""
+    return has_mark(key.split("."), Mark.PATH)
+
+
+def with_same_source(stored: Config, config: Config) -> Config:
+    """`config` with the stored `model.pretrained`, if it names that folder moved, copied or gone.
+
+    A resume never reads it, so it need not be where it was.
+    """
+    old, new = stored.model.pretrained, config.model.pretrained
+    if not old or not new or old == new or not os.path.isabs(old):
+        return config
+    if os.path.isdir(old) and os.path.isdir(new):
+        names = [entry.name for entry in os.scandir(old) if entry.is_file()]
+        is_same = bool(names) and filecmp.cmpfiles(old, new, names)[0] == names
+    else:
+        is_same = Path(old).name == Path(new).name
+    return config.changed(model={"pretrained": old}) if is_same else config
 
 
 def refusal(run_dir: str, reasons: Iterable[str]) -> ConfigError:

@@ -69,6 +69,12 @@ def read_stored(run_dir: Path) -> Config:
     return validate({**_read(run_dir / "config.yaml"), "run_dir": str(run_dir.absolute())})
 
 
+def parse_stored(text: str, run_dir: Path) -> Config:
+    """As `read_stored`, for the text of a config that the run has written."""
+    settings = yaml_text.parse(text, f"A config of {run_dir}", _is_text)
+    return validate({**settings, "run_dir": str(run_dir.absolute())})
+
+
 def as_plain(config: Config) -> Keys:
     """The config as dicts, lists, numbers and text."""
     plain = config.model_dump()

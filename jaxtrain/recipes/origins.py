@@ -8,10 +8,10 @@ from jaxtrain.config.keys import has_mark
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.paths import BUILTIN, HUB
 from jaxtrain.config.schema import Config
-from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.recipes.model_sources import locate
+from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.storage import as_path, is_remote
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.run_folder import is_run
@@ -46,7 +46,7 @@ def pretrained_folder(config: Config) -> Path | None:
 def run_keys(folder: Path) -> dict[str, dict]:
     """The config keys that a run brings to another that starts from it."""
     try:
-        stored = read_stored(folder)
+        stored = recorded_config(folder)
     except ConfigError as error:
         raise ConfigError(f"model.pretrained: {error}") from None
     model = {k: v for k, v in stored.model if not has_mark(("model", k), Mark.NOT_INHERITED)}

@@ -9,10 +9,10 @@ import importlib
 from types import ModuleType
 
 from jaxtrain.config.schema import Config
-from jaxtrain.config.sources import read_stored
 from jaxtrain.config.targets import check_module
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.origins import folder_of, inherit_from_run
+from jaxtrain.recipes.run_files import stored_config
 from jaxtrain.training.run_folder import is_run
 
 BUILT_IN = ("lm", "diffusion")
@@ -43,7 +43,7 @@ def source_config(source: str) -> Config:
     """The config of a run folder, a model's folder or a hub name. Its `run_dir` is the folder."""
     folder = folder_of(source, weights=False)
     if is_run(folder):
-        return read_stored(folder)
+        return stored_config(folder)
     refusals = []
     for settings in map(_settings, BUILT_IN):
         if hasattr(settings, "folder_config"):

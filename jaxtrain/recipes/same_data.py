@@ -11,7 +11,10 @@ from pathlib import Path
 from jaxtrain.config.changes import refusal
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import CheckpointError, ConfigError, DataError
+from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.run_files import read_record
+from jaxtrain.recipes.tokenizer_files import tokenizer_in
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
@@ -78,6 +81,25 @@ def check_evaluation(recipe: Recipe, checkpoint: Path) -> None:
         "it may have been trained on some of what is scored. %s",
         *(changed, _MISREAD),
     )
+
+
+def check_unrecorded_tokenizer(config: Config) -> None:
+    """A run with no record of its files still has its tokenizer's hash in its checkpoints."""
+    run_dir = as_path(config.run_dir)
+    if not is_resume(config.run_dir) or read_record(run_dir, quiet=True):
+        return
+    tokenizer = tokenizer_in(run_dir)
+    found = tokenizer.fingerprint if tokenizer else None
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, CheckpointError):
+        if _stored_in(_newest(config)).get("tokenizer", found) == found:
+            return
+    # The newest checkpoint may be what is damaged.
+    if _stored_in(store.find(run_dir)).get("tokenizer", found) != found:
+        raise ConfigError(
+            f"{run_dir / 'tokenizer.json'}, or the tokenizer_config.json beside it, is missing or "
+            "is not what the run was trained with. Restore them from a backup, or from a new run "
+            "of the same config and data."
+        )
 
 
 def _changed(recipe: Recipe, stored: Fingerprints) -> list[str]:

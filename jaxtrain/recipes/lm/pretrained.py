@@ -77,7 +77,9 @@ def _factors_for(layers: dict[str, Any], adapter: Adapter) -> dict[str, np.ndarr
 def source_files(config: Config) -> dict[str, str]:
     """What a new run keeps of its source for an export, since the source may go."""
     if (folder := pretrained_folder(config)) is None:
-        return {}
+        kept = as_path(config.run_dir) / _RECORD
+        is_kept = config.model.pretrained and config.purpose == "train" and kept.exists()
+        return {_RECORD: kept.read_text("utf-8")} if is_kept else {}
     return {_RECORD: json.dumps(_describe(folder, str(config.model.pretrained)), indent=2)}
 
 

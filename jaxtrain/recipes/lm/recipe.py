@@ -30,6 +30,7 @@ from jaxtrain.recipes.lm.export import export_adapter, export_model
 from jaxtrain.recipes.lm.pretrained import source_files, with_pretrained
 from jaxtrain.recipes.lm.settings import configure
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.same_data import check_unrecorded_tokenizer
 from jaxtrain.recipes.sizes import mlp_width
 from jaxtrain.recipes.tokenizer_files import tokenizer_in
 from jaxtrain.recipes.tokenizers import choose_tokenizer
@@ -46,6 +47,7 @@ def lm_recipe(config: Config) -> Recipe:
         ...     return dataclasses.replace(jaxtrain.lm_recipe(config), loss_fn=my_loss)
     """
     config = configure(config)
+    check_unrecorded_tokenizer(config)
     if config.purpose == "train":
         return _for_training(config)
     tokenizer = tokenizer_in(config.run_dir)
