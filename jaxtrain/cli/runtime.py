@@ -9,7 +9,6 @@ from pathlib import Path
 
 from jaxtrain.cli import cpu
 from jaxtrain.config.schema import Config
-from jaxtrain.data.cache import cache_root
 from jaxtrain.training.launchers import read_launch
 
 logger = logging.getLogger(__name__)
@@ -30,11 +29,10 @@ def start_jax() -> None:
     """Turns the persistent compilation cache on, and joins the run's other processes, if any."""
     import jax
 
+    from jaxtrain.cli.compiled import cache_programs
     from jaxtrain.training.distributed import init_distributed
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    cache_programs()
     init_distributed()
     if jax.process_index() != 0:
         logging.getLogger("jaxtrain").setLevel(logging.ERROR)

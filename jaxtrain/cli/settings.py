@@ -5,12 +5,14 @@ JAX takes seconds to import, so mistyped keys and paths are reported before anyt
 
 import argparse
 import logging
+from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import changes, sources
 from jaxtrain.config.schema import Config, Samples
 from jaxtrain.config.targets import check_module
 from jaxtrain.errors import ConfigError
+from jaxtrain.recipes import run_files
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.registry import configure, source_config
 from jaxtrain.storage import as_path
@@ -42,17 +44,41 @@ def sampling_config(arguments: argparse.Namespace) -> Config:
 
 
 def _from_sources(arguments: argparse.Namespace) -> Config:
+    home = _run_of(arguments.config)
+    if home:
+        run_files.mend_lost_config(home)
     settings = sources.read_settings(arguments.config, arguments.data, arguments.overrides)
-    is_placed = any(override.startswith("run_dir=") for override in arguments.overrides)
-    if arguments.config and not is_placed and as_path(arguments.config).name == "config.yaml":
+    if home and not any(override.startswith("run_dir=") for override in arguments.overrides):
         # A run's own config means that run, even if its folder has been moved or copied.
-        folder = as_path(arguments.config).absolute().parent
-        settings |= {"run_dir": str(folder)} if run_folder.is_run(folder) else {}
+        settings |= {"run_dir": str(home)}
     place = sources.resolve({key: settings[key] for key in settings.keys() & {"run_dir"}})
-    if is_resume(place.run_dir):
-        stored = sources.read_stored(as_path(place.run_dir))
-        config = sources.resolve(settings, under=stored)
-        for change in changes.compare(stored, config):
-            logger.info("Changed: %s", change)
-        return config
-    return sources.resolve(settings)
+    if not is_resume(place.run_dir):
+        return sources.resolve(settings)
+    folder = as_path(place.run_dir)
+    stored = run_files.recorded_config(folder)
+    config = changes.with_same_source(stored, sources.resolve(settings, under=stored))
+    for change in changes.compare(stored, config):
+        logger.info("Changed: %s", change)
+    _warn_of_unused_edits(folder, stored, config)
+    return config
+
+
+def _run_of(config_file: str | None) -> Path | None:
+    """The run folder whose own config this is, if any."""
+    if not config_file or as_path(config_file).name != run_files.CONFIG:
+        return None
+    folder = as_path(config_file).absolute().parent
+    return folder if run_folder.is_run(folder) else None
+
+
+def _warn_of_unused_edits(folder: Path, stored: Config, config: Config) -> None:
+    """An edit cannot be told from a flipped bit, so it counts only if the command asks for it."""
+    edited = sources.read_stored(folder)
+    unused = changes.by_key(config, edited)
+    if edits := [line for key, line in changes.by_key(stored, edited).items() if key in unused]:
+        file = folder / run_files.CONFIG
+        logger.warning(
+            "%s has been changed or damaged since the run wrote it (%s), and that is not used. To "
+            "go on with such an edit, pass --config %s",
+            *(file, "; ".join(edits), file),
+        )

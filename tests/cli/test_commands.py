@@ -74,14 +74,15 @@ def test_a_changed_config_does_not_hide_what_was_trained(command, copy, run, log
     def earlier():
         return sorted((tmp_path / "copy").glob("config-until-*"))
 
-    command(*copy, "optimizer.lr=0.5")
-    command(*copy, "optimizer.lr=0.25")
     last = max(logged(run, "train/loss"))
+    command(*copy, "optimizer.lr=0.5", status=2)
+    assert earlier() == [] and "lr: 0.02\n" in (tmp_path / "copy" / "config.yaml").read_text()
+    command(*copy, "optimizer.lr=0.25", f"train.steps={last + 1}")
     assert [file.name for file in earlier()] == [f"config-until-{last}.yaml"]
     assert "lr: 0.02\n" in earlier()[0].read_text()
     earlier()[0].unlink()
     command(*copy)
-    assert earlier() == []
+    assert "lr: 0.02\n" in earlier()[0].read_text()
 
 
 def test_generating_again_overwrites_no_sample(command, run, tmp_path):

@@ -136,6 +136,7 @@ def test_lora_is_refused_where_there_is_no_linear_layer(command, mine):
 def test_a_run_that_recorded_lora_but_trained_every_weight_still_opens(command, mine):
     mine.make = line_recipe(two_layers)
     command(*OWN)
+    (RUN / "run-record.json").unlink()  # Such a run is older than that file.
     stored = RUN / "config.yaml"
     stored.write_text(stored.read_text().replace("lora: null", "lora: {rank: 1}"))
     assert "without adapters" in command("run_dir=run", "train.steps=3").err

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jaxtrain.data.cache import cached
+from jaxtrain.data.files.versions import watch
 from jaxtrain.errors import DataError
 
 # Smaller files are hashed on every start: it is quick, and trusts no timestamp.
@@ -37,8 +38,8 @@ def file_digest(path: Path) -> str:
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}.") from error
 
-    stat = path.stat()
+    unchanged, stat = watch([path]), path.stat()
     if stat.st_size < _REMEMBER_DIGEST_BYTES:
         return read()["sha256"]
     key = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return cached("digests", key, read).metadata["sha256"]
+    return cached("digests", key, read, unchanged).metadata["sha256"]

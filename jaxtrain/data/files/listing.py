@@ -4,12 +4,13 @@ import contextlib
 import os
 import stat
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxtrain.data.cache import digest
 from jaxtrain.data.files.paths import is_hidden, missing_path, walk
+from jaxtrain.data.files.versions import check_version, version
 from jaxtrain.errors import DataError
 
 
@@ -22,6 +23,7 @@ class Listing:
         root: That folder, or the one that the file lies in.
         names: The files' paths from `root`, with forward slashes, sorted.
         stamp: A hash that changes when a file is added, removed, moved or written to.
+        versions: What each file was when it was listed, by name.
         other_splits: Files that are there, but belong to another split than `names` do.
     """
 
@@ -29,11 +31,18 @@ class Listing:
     root: Path
     names: list[str]
     stamp: str
+    versions: Mapping[str, str]
     other_splits: frozenset[str] = frozenset()
 
     def ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
         """The names with one of the lower-case `suffixes`, in either case."""
         return [name for name in self.names if name.lower().endswith(suffixes)]
+
+    def check_unchanged(self, names: Iterable[str]) -> None:
+        """Raises a DataError if one of these files has been written to since it was listed."""
+        for name in names:
+            if name in self.versions:
+                check_version(os.path.join(self.root, name), self.versions[name])
 
 
 def composed(name: str) -> str:
@@ -75,9 +84,6 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
     def skip(entry: os.DirEntry[str], name: str) -> bool:
         return is_hidden(entry.name) or name in left_out
 
-    def version(status: os.stat_result) -> str:
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
     try:
         found = {} if path == root else {path.relative_to(root).as_posix(): version(path.stat())}
         if path == root or siblings:
@@ -88,4 +94,4 @@ def list_files(path: Path, without: Sequence[Path] = (), siblings: bool = False)
         raise DataError(f"cannot read {error.filename}: {error.strerror}.") from error
     names = sorted(found, key=composed)
     stamp = digest([str(inside), str(path.relative_to(root)), names, [found[n] for n in names]])
-    return Listing(path, root, names, stamp)
+    return Listing(path, root, names, stamp, found)

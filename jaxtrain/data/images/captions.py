@@ -117,6 +117,7 @@ def find_captions(listing: Listing, encoding: str, notices: Notices) -> list[tup
     else:
         read, unread_notice = set(), _UNREAD
         pairs = _from_folder_names(listing, pictures)
+    listing.check_unchanged(read)
     if listing.path == listing.root:
         read.update(pictures)
         unread = [name for name in listing.names if name not in read]

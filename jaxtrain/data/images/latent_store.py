@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached, digest
-from jaxtrain.data.files.arrays import BFLOAT16, ArrayFile
+from jaxtrain.data.files.arrays import ARRAY_SUFFIXES, BFLOAT16, ArrayFile
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.images.latent_files import Examples, Found, finite_blocks, read_examples
@@ -41,7 +41,12 @@ class LatentStore:
 
 def open_latents(listing: Listing) -> LatentStore:
     """The store for a file or folder of arrays, which are read through only when they change."""
-    entry = cached("latents", listing.stamp, lambda folder: _build(folder, read_examples(listing)))
+    entry = cached(
+        "latents",
+        listing.stamp,
+        lambda folder: _build(folder, read_examples(listing)),
+        lambda: listing.check_unchanged(listing.ending_in(ARRAY_SUFFIXES)),
+    )
     fields = dict(entry.metadata)
     for name, (path, dtype, shape, offset) in fields.pop("arrays").items():
         # The path of an array that stays in the user's file is absolute, and so wins the join.

@@ -74,6 +74,7 @@ def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str
     logger.info("Preparing %s pictures at %d x %d, once", count, size, size)
     shape = _write_pixels(folder / "pixels", sources, size)
     pictures = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in pairs))}
+    listing.check_unchanged(embedded or pictures)
     captions = {text: i for i, text in enumerate(sorted({text for _, text in pairs}))}
     lines = [f"{text}\n".encode() for text in captions]
     tables = {

@@ -123,7 +123,8 @@ def _part(whole: Listing, examples: dict[str, str], chosen: list[str]) -> Listin
     if kind_of(whole) == "latents":  # Whole arrays are found at the top of a listing.
         folder = posixpath.commonpath([posixpath.dirname(name) for name in chosen])
         names = [name.removeprefix(f"{folder}/") for name in chosen]
-        return Listing(whole.root / folder, whole.root / folder, names, stamp)
+        versions = {name: whole.versions[old] for name, old in zip(names, chosen, strict=True)}
+        return Listing(whole.root / folder, whole.root / folder, names, stamp, versions)
     if tables_of_pictures(whole):
         return replace(whole, names=chosen, stamp=stamp)
     if chosen[0].lower().endswith(RECORD_SUFFIXES):  # It is read as if it were named outright.

@@ -9,6 +9,7 @@ from jaxtrain.data.cache import cached
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.paths import find_files, format_suffix
+from jaxtrain.data.files.versions import watch
 from jaxtrain.data.images.pictures import find_image, read_image
 from jaxtrain.data.loader.sources import (
     Subset,
@@ -63,8 +64,11 @@ class JSONLSource:
             raise ConfigError(f"transform is {transform!r:.60}. Give a function of one record.")
         self.transform = transform
         needed = [] if image_root is None else ["image"]
+        unchanged = watch([self.path])
         key = [file_digest(self.path), format_suffix(self.path), encoding, needed]
-        entry = cached("jsonl", key, lambda folder: _build(folder, self.path, encoding, needed))
+        entry = cached(
+            "jsonl", key, lambda folder: _build(folder, self.path, encoding, needed), unchanged
+        )
         if entry.metadata["guessed"]:
             announce_guess(self.path, entry.metadata["codec"])
         self._store = RecordStore(entry.folder, [self.path])

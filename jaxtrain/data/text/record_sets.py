@@ -13,6 +13,7 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.paths import format_suffix, name_files
+from jaxtrain.data.files.versions import watch
 from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.lines import BadRecord
@@ -99,9 +100,10 @@ def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordFiles:
         DataError: A record is bad and `spec.skip_bad` is off, or no record is left.
     """
     layout = Layout.create(spec.fields, spec.task_field, spec.ignore_image)
+    unchanged = watch(files)
     contents = [[format_suffix(file), file_digest(file)] for file in files]
     key = [_READING, contents, spec.encoding, repr(layout), spec.skip_bad]
-    entry = cached("records", key, lambda folder: _build(folder, files, spec, layout))
+    entry = cached("records", key, lambda folder: _build(folder, files, spec, layout), unchanged)
     store = RecordStore(entry.folder, files)
     tasks = {
         name: RecordSet(store, np.load(entry.folder / f"{number}.npy", "r"), sha256)

@@ -12,6 +12,7 @@ from jaxtrain.data.cache import cached
 from jaxtrain.data.files.arrays import ArrayFile, load_npy, load_torch
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.files.versions import watch
 from jaxtrain.data.text.bin_files import load_bin
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.errors import ConfigError, DataError
@@ -68,8 +69,9 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
             "sha256": sha256.hexdigest(),
         }
 
+    unchanged = watch(files)
     key = ["checked ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
-    entry = cached("tokens", key, build)
+    entry = cached("tokens", key, build, unchanged)
     metadata = entry.metadata
     tokens = ArrayFile(entry.folder / "tokens.bin", metadata["dtype"], (metadata["size"],))
     largest_id, largest_in = max(zip(metadata["largest"], files, strict=True))

@@ -10,6 +10,7 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.text import decode_text
+from jaxtrain.data.files.versions import check_version, version_of, watch
 from jaxtrain.errors import DataError
 
 
@@ -33,7 +34,10 @@ class Text(Protocol):
 
 @dataclass(frozen=True)
 class Document:
-    """Characters `start` to `stop` of a file whose clean text has the hash `sha256`."""
+    """Characters `start` to `stop` of a file whose clean text has the hash `sha256`.
+
+    That is so while the file is at `version`.
+    """
 
     path: Path
     codec: str
@@ -42,11 +46,13 @@ class Document:
     bytes_per_char: float
     start: int
     stop: int
+    version: str | None
 
     def chunks(self) -> Iterator[str]:
         """Yields the text."""
         position = 0
         for chunk in decode_text(self.path, self.codec):
+            check_version(self.path, self.version)
             if part := chunk[max(self.start - position, 0) : self.stop - position]:
                 yield part
             position += len(chunk)
@@ -64,8 +70,12 @@ def open_corpus(files: Sequence[Path], encoding: str) -> Corpus:
     def scan(_: Path) -> dict[str, Any]:
         return {"files": [_scan(file, encoding) for file in files]}
 
-    scans = cached("scans", [encoding, *map(file_digest, files)], scan).metadata["files"]
-    return [Document(file, **found) for file, found in zip(files, scans, strict=True)]
+    versions, unchanged = list(map(version_of, files)), watch(files)
+    scans = cached("scans", [encoding, *map(file_digest, files)], scan, unchanged).metadata["files"]
+    return [
+        Document(file, **found, version=version)
+        for file, found, version in zip(files, scans, versions, strict=True)
+    ]
 
 
 def announce_guesses(corpus: Corpus) -> None:
