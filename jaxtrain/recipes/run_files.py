@@ -44,7 +44,8 @@ class Record:
 
 def stored_config(run_dir: Path) -> Config:
     """The config of a run whose files are verified, for the commands that only read it."""
-    recorded, config = recorded_config(run_dir), read_stored(run_dir)
+    recorded = recorded_config(run_dir)
+    config = changes.with_same_source(recorded, read_stored(run_dir))
     if edits := changes.compare(recorded, config):
         logger.warning(
             "%s is not what the run was trained with, and is used as it is now: %s. To undo "
@@ -111,9 +112,7 @@ def read_record(run_dir: Path, *, quiet: bool = False) -> Record | None:
 
 def record_from_files(run_dir: Path) -> Record:
     """The configs in a folder that has no record."""
-    earlier = {}
-    for step, file in _earlier_files(run_dir).items():
-        earlier[step] = _read(file) or ""
+    earlier = {step: _read(file) or "" for step, file in _earlier_files(run_dir).items()}
     return Record({CONFIG: yaml_text.dump(as_plain(read_stored(run_dir)))}, earlier)
 
 
@@ -180,7 +179,7 @@ def _check_config(file: Path, text: str, recorded: Config) -> None:
         config = read_stored(file.parent)
     except ConfigError as error:
         return _restore(file, text, f"is damaged ({error})", keep=True)
-    if edits := changes.refused(recorded, config):
+    if edits := changes.refused(recorded, changes.with_same_source(recorded, config)):
         raise _refusal(file, f" ({'; '.join(edits):.600})")
 
 
@@ -218,6 +217,8 @@ def _restore(file: Path, text: str, fault: str, *, keep: bool = False) -> None:
             aside.write_bytes(file.read_bytes())
         write_file(file, text)
     except (OSError, CheckpointError) as error:
+        if _read(file) == _plain(text):  # Another process of the job was quicker.
+            return
         raise ConfigError(
             f"{file} {fault}, and cannot be restored there: {error}. Copy the run to a folder "
             "that can be written, and run the command on the copy."

@@ -41,7 +41,7 @@ class RunRecord(Callback):
         if trainer.is_main_process:
             record = run_files.read_record(self._folder, quiet=True)
             if saved_steps(self._folder):
-                self._resumed = record or run_files.record_from_files(self._folder)
+                self._resumed = record or self._record_from_files()
                 run_files.write_earlier_configs(self._folder, self._resumed)
             else:
                 self._begin_anew(record)
@@ -91,6 +91,14 @@ class RunRecord(Callback):
         if not is_earlier_stage and any(key.startswith(_TRAINING_SECTIONS) for key in changed):
             raise ConfigError(message)
         logger.warning("%s", message)
+
+    def _record_from_files(self) -> Record:
+        """A damaged record is replaced at once. A run that never had one waits for a step."""
+        found = run_files.record_from_files(self._folder)
+        record = Record({**self._recipe.files, **found.files}, found.earlier)
+        if (self._folder / run_files.RECORD).exists():
+            run_files.write_record(self._folder, record)
+        return record
 
     def _begin_anew(self, abandoned: Record | None) -> None:
         """A start that died before its first checkpoint leaves none of its files."""

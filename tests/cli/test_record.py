@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 import jaxtrain
+from jaxtrain.data.cache import cache_root
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import run_files
+from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.callback import Callback
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -203,3 +205,34 @@ def test_a_run_of_format_1_has_its_tokenizer_checked(command):
     swap_ids()
     for arguments in READERS[:-1]:
         assert "is not what the run was trained with" in command(*arguments, status=2).err
+
+
+def test_a_damaged_record_and_zeroed_tokens_are_made_again(command):
+    before = files()
+    tokens = {file: file.read_bytes() for file in cache_root().glob("tokens/*/tokens.bin")}
+    (RUN / run_files.RECORD).write_text("{")
+    try:
+        for file, content in tokens.items():
+            file.write_bytes(bytes(len(content)))
+        said = command("run_dir=run").err
+        assert sum(file.read_bytes() == content for file, content in tokens.items()) == 2
+    finally:
+        for file, content in tokens.items():
+            file.write_bytes(content)
+    assert f"{run_files.RECORD} is damaged" in said and said.count("is being made again") == 2
+    assert files() == before
+
+
+def test_a_recipes_file_is_verified_in_a_bucket(bucket):
+    folder = as_path(f"{bucket}/run")
+    (folder / "checkpoints/3/checkpoint.json").write_text("{}")
+    texts = run_files.read_record(RUN).files | {"labels.txt": "cat\ndog\n"}
+    run_files.write_record(folder, run_files.Record(texts, {1: texts["config.yaml"]}))
+    run_files.write_record(folder, run_files.Record(texts, {2: texts["config.yaml"]}))
+    assert [file.name for file in folder.glob("config-until-*")] == ["config-until-2.yaml"]
+    (folder / "labels.txt").write_text("dog\ncat\n")
+    with pytest.raises(ConfigError, match=r"labels\.txt has been changed"):
+        run_files.stored_config(folder)
+    (folder / "labels.txt").unlink()
+    assert run_files.stored_config(folder).run_dir == str(folder)
+    assert (folder / "labels.txt").read_text() == "cat\ndog\n"
