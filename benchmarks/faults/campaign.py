@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -35,6 +36,7 @@ def main() -> int:
         can_fill = places.isolate()
         if not can_fill:
             print("No disk is filled: that needs Linux's user namespaces.", file=sys.stderr)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
         with contextlib.ExitStack() as stack:
             rows = Campaign(options, can_fill, stack).run()
     print(results.report(rows))
