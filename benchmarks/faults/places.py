@@ -5,6 +5,7 @@ The campaign reads them without jaxtrain, so that it does not share a mistake wi
 
 import contextlib
 import json
+import logging
 import multiprocessing
 import os
 import shutil
@@ -92,6 +93,7 @@ class Server:
 
     def _serve(self, line: Connection) -> None:
         self._line.close()
+        logging.disable()  # It reports each file that is not found.
         server = emulator.Emulator()
         line.send(server.url)
         with contextlib.suppress(EOFError):
