@@ -208,7 +208,7 @@ def test_a_run_of_format_1_has_its_tokenizer_checked(command):
 
 
 def test_a_damaged_record_and_zeroed_tokens_are_made_again(command):
-    before = files()
+    before = run_files.recorded_config(RUN), run_files.read_record(RUN).files.keys()
     tokens = {file: file.read_bytes() for file in cache_root().glob("tokens/*/tokens.bin")}
     (RUN / run_files.RECORD).write_text("{")
     try:
@@ -220,7 +220,7 @@ def test_a_damaged_record_and_zeroed_tokens_are_made_again(command):
         for file, content in tokens.items():
             file.write_bytes(content)
     assert f"{run_files.RECORD} is damaged" in said and said.count("is being made again") == 2
-    assert files() == before
+    assert (run_files.recorded_config(RUN), run_files.read_record(RUN).files.keys()) == before
 
 
 def test_a_recipes_file_is_verified_in_a_bucket(bucket):
