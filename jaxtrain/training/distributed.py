@@ -43,7 +43,7 @@ def jax_options(launch: Launch) -> dict[str, Any]:
     if launch.host is None:
         return {}
     host = f"[{launch.host}]" if ":" in launch.host else launch.host
-    options = {
+    options: dict[str, Any] = {
         "coordinator_address": f"{host}:{launch.port}",
         "num_processes": launch.process_count,
         "process_id": launch.rank,

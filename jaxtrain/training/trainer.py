@@ -200,7 +200,7 @@ class Trainer:
         """Trains until `steps` or `epochs` in total, going on from any checkpoint in `run_dir`.
 
         Raises:
-            Interrupted: after SIGTERM or Ctrl-C, once the step is finished and saved.
+            Interrupted: after a signal such as SIGTERM, once the step is finished and saved.
             NonFiniteError: after `max_skipped` non-finite steps in a row.
             CheckpointError: if a save fails, the folder is in use, or every checkpoint is damaged.
         """

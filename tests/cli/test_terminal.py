@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jaxtrain
 from jaxtrain.data.files.arrays import read_arrays
 from jaxtrain.errors import DataError
 
@@ -99,6 +100,24 @@ def test_an_answer_that_is_lost_is_a_failure(command, monkeypatch, is_pipe):
         result = command("inspect", status=1, stdout=pipe if is_pipe else full)
     said = "error: Cannot write to standard output: No space left on device.\n"
     assert result.err == ("" if is_pipe else said)
+
+
+def fill_disk():
+    """A callback that leaves metrics.jsonl no room from the second step on."""
+
+    def fill(trainer, metrics):
+        (trainer.run_dir / "metrics.jsonl").unlink()
+        (trainer.run_dir / "metrics.jsonl").symlink_to("/dev/full")
+
+    return jaxtrain.on("on_train_batch_end", once=2)(fill)
+
+
+def test_a_full_disk_under_the_metrics_is_one_message(tmp_path, command):
+    filling = "callbacks=[{target: 'tests.cli.test_terminal:fill_disk'}]"
+    err = command(*config(tmp_path), "train.steps=3", filling, status=1).err
+    (message,) = (line for line in err.splitlines() if "metrics.jsonl" in line)
+    assert "No space" in message
+    assert message.startswith("error: ") and str(tmp_path / "run/metrics.jsonl") in message
 
 
 def test_a_full_disk_under_a_file_of_unknown_name_names_its_writer(command, monkeypatch):

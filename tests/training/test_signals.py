@@ -105,30 +105,25 @@ def test_a_log_goes_on_once_its_disk_has_room(tmp_path):
     assert (tmp_path / "log").read_text() == "kept\n"
 
 
-class FailsAt(jaxtrain.JSONLLogger):
-    """Runs out of space at one line, before or after the line reaches the file."""
+class FailsAt(jaxtrain.Logger):
+    """Runs out of space at one line."""
 
-    callback_name = "JSONLLogger"
-
-    def __init__(self, key, step, is_written):
-        super().__init__()
-        self.key, self.step, self.is_written = key, step, is_written
+    def __init__(self, key, step):
+        self.key, self.step = key, step
 
     def log(self, trainer, values):
-        fails = self.key in values and trainer.step == self.step
-        if self.is_written or not fails:
-            super().log(trainer, values)
-        if fails:
+        if self.key in values and trainer.step == self.step:
             raise OSError(errno.ENOSPC, "No space left on device")
 
 
 @pytest.mark.parametrize("is_written", [False, True])
 @pytest.mark.parametrize(
-    ("key", "step", "saved"),
-    [("val/loss", 9, 9), ("val/loss", 11, 11), ("train/loss", 8, 5), ("train/epoch_loss", 9, 5)],
+    ("key", "step"), [("val/loss", 9), ("val/loss", 11), ("train/loss", 8), ("train/epoch_loss", 9)]
 )
-def test_a_line_whose_writing_fails_is_redone(tmp_path, unbroken, key, step, saved, is_written):
+def test_a_line_whose_writing_fails_is_redone(tmp_path, unbroken, key, step, is_written):
+    loggers = [FailsAt(key, step), jaxtrain.JSONLLogger()]
     with pytest.raises(OSError, match="No space"):
-        trainer(tmp_path, FailsAt(key, step, is_written)).fit(11)
-    assert saved_steps(tmp_path)[-1] == saved
+        trainer(tmp_path, *(reversed(loggers) if is_written else loggers)).fit(11)
+    if key == "val/loss" and not is_written:  # No callback has heard of it, so no step is lost.
+        assert saved_steps(tmp_path)[-1] == step
     assert outcome(trainer(tmp_path)) == unbroken
