@@ -1,6 +1,7 @@
 """A path in a bucket that waits out a failure, and never takes one for a missing file."""
 
 import contextlib
+import io
 import logging
 import math
 import os
@@ -91,7 +92,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 class BucketPath(gpath.PosixGPath):
-    """An `epath.Path` whose methods run `patiently`. The stream that `open` gives does not.
+    """An `epath.Path` whose methods run `patiently`. A stream for text or writing does not.
 
     A folder exists only while a file is in it. A write replaces the whole file in one move.
     """
@@ -139,6 +140,11 @@ class BucketPath(gpath.PosixGPath):
 
     def stat(self) -> Any:
         return patiently(self, super().stat)
+
+    def open(self, mode: str = "r", **options: Any) -> Any:
+        if mode == "rb":
+            return io.BufferedReader(_Reader(self), 2**20)
+        return super().open(mode, **options)
 
     def read_bytes(self) -> bytes:
         return self._call("cat_file")
@@ -203,3 +209,30 @@ class BucketPath(gpath.PosixGPath):
             return patiently(self, attempt)
         except FileNotFoundError:
             raise FileNotFoundError(2, "No such file or bucket", str(self)) from None
+
+
+class _Reader(io.RawIOBase):
+    """Reads a file in a bucket piece by piece, each `patiently`."""
+
+    def __init__(self, path: BucketPath) -> None:
+        self._path, self._size, self._place = path, path._call("size"), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._place = (0, self._place, self._size)[whence] + offset
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._place + len(buffer), self._size)
+        data = self._path._call("cat_file", self._place, end) if self._place < end else b""
+        buffer[: len(data)] = data
+        self._place += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._place, 0)) or b""

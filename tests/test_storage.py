@@ -57,6 +57,14 @@ def test_an_outage_is_never_a_missing_file(bucket, emulator, monkeypatch, status
                 ask()
 
 
+def test_a_stream_waits_out_an_outage_too(bucket, emulator):
+    (path := as_path(bucket) / "file").write_bytes(b"one\ntwo\n")
+    with path.open("rb") as file:
+        emulator.fail(times=2)
+        assert list(file) == [b"one\n", b"two\n"]
+        assert (file.seek(-4, 2), file.read()) == (4, b"two\n")
+
+
 def test_a_short_outage_only_delays(bucket, emulator):
     emulator.fail(times=2)
     (as_path(bucket) / "file").write_bytes(b"kept")

@@ -13,7 +13,7 @@ import jax
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
-from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError, is_disk_full
+from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError, StorageError, is_disk_full
 from jaxtrain.terminal import lossy_output
 from jaxtrain.training import processes
 from jaxtrain.training.agreement import Agreement
@@ -223,7 +223,9 @@ class Loop:
 
     def can_save_after(self, error: BaseException) -> bool:
         """Whether nothing has moved since the last safe point, so that a resume would be exact."""
-        if self.safe_point is None or isinstance(error, NonFiniteError | CheckpointError):
+        if self.safe_point is None:
+            return False
+        if isinstance(error, NonFiniteError | CheckpointError | StorageError):
             return False
         if self.progress.step == 0 or jax.process_count() > 1:
             return False  # Other processes may not have failed, and would never join a save.

@@ -6,7 +6,9 @@ import collections
 import math
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import jax.numpy as jnp
 from jaxtrain.core.model_def import Tree, named_leaves
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
+from jaxtrain.storage import as_path, is_remote
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.view import TrainerView
 
@@ -152,17 +155,20 @@ class Profiler(Callback):
         if not 1 <= first <= last:
             raise ConfigError(f"Profiler: the steps {first} to {last} are no range from 1 up.")
         self.first, self.last, self.log_dir = first, last, log_dir
-        self._is_tracing = False
+        self._is_tracing, self._folder = False, ""
 
     def on_after_trainer_initialized(self, trainer: TrainerView) -> None:
         self.log_dir = self.log_dir or (trainer.run_dir and trainer.run_dir / "tensorboard")
         if not self.log_dir:
             raise ConfigError("Profiler needs a log_dir, or a Trainer with a run_dir.")
+        self.log_dir = as_path(self.log_dir)
 
     def on_fetch_data_begin(self, trainer: TrainerView) -> None:
         if self.first <= trainer.step + 1 <= self.last and not self._is_tracing:
             jax.block_until_ready(trainer.state)
-            jax.profiler.start_trace(str(self.log_dir))
+            # JAX's profiler would reach a bucket with a client of its own, or not at all.
+            self._folder = tempfile.mkdtemp() if is_remote(str(self.log_dir)) else str(self.log_dir)
+            jax.profiler.start_trace(self._folder)
             self._is_tracing = True
 
     def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
@@ -174,3 +180,7 @@ class Profiler(Callback):
         if self._is_tracing:
             self._is_tracing = False
             jax.profiler.stop_trace()
+            if is_remote(log_dir := as_path(str(self.log_dir))):
+                for file in filter(Path.is_file, Path(self._folder).rglob("*")):
+                    (log_dir / file.relative_to(self._folder)).write_bytes(file.read_bytes())
+                shutil.rmtree(self._folder)
