@@ -6,6 +6,7 @@ import http.server
 import io
 import itertools
 import json
+import logging
 import os
 import re
 import tempfile
@@ -44,6 +45,7 @@ class Emulator:
     def __init__(self):
         from gcp_storage_emulator import server, storage
 
+        logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # It logs each 404.
         self.requests, self.bytes_received = [], 0
         self._storage = storage.Storage(use_memory_fs=True)
         self._numbers = itertools.count()
@@ -70,6 +72,15 @@ class Emulator:
                         self.send_error(412)
                     else:
                         server.Router(self).handle(self.command)
+
+            def end_headers(self):
+                # The service sends this with a file, and TensorStore fails at times without it.
+                url = urllib.parse.urlparse(self.path)
+                if (file := re.search("/b/([^/]+)/o/(.+)", url.path)) and "alt=media" in url.query:
+                    files = emulator._storage.objects.get(file[1], {})
+                    if stored := files.get(urllib.parse.unquote(file[2])):
+                        self.send_header("x-goog-generation", stored["generation"])
+                super().end_headers()
 
             do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
             error_message_format = "%(explain)s"

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
+from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.cli import peers
 
@@ -97,6 +98,20 @@ def test_two_processes_train_stop_die_and_resume_like_one(tmp_path, command, log
     weights = (jax.tree.leaves(jaxtrain.load(tmp_path / name)) for name in ("broken", "whole"))
     for a, b in zip(*weights, strict=True):
         np.testing.assert_array_equal(a, b)
+
+
+def test_two_processes_die_and_resume_in_a_bucket(tmp_path, bucket):
+    text, run = ROOT / "tests/fixtures/format_1/cats.txt", as_path(bucket) / "run"
+    own = ["--data", str(text), f"run_dir={run}", "mesh.fsdp=4", *SETTINGS, "samples.every=0"]
+    own += ["train.steps=6", "data.seq_len=8", "checkpoint.every=2", "train.eval_every=0"]
+    patient = {"JAXTRAIN_BUCKET_PATIENCE": "60"}
+    statuses, outputs = launch("jaxtrain.main", *own, SIGNAL_AT="SIGKILL:5", **patient)
+    assert statuses[0] != 0 and statuses[1] == -9, outputs
+    before = figures(run)
+    statuses, outputs = launch("jaxtrain.main", *own, **patient)
+    assert statuses == [0, 0] and "Resuming" in outputs[0], outputs
+    assert before and figures(run)[: len(before)] == before
+    assert [line["step"] for line in figures(run) if "train/loss" in line] == [1, 2, 3, 4, 5, 6]
 
 
 def test_python_users_get_the_results_of_one_process():

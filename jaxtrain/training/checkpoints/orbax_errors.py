@@ -24,7 +24,8 @@ def for_orbax(path: Path) -> epath.Path:
 
         # TensorStore would try for a quarter of an hour, and Orbax has no option for that.
         pause = min(max(patience(), 0.1), 1e6) / 18
-        retries = {"max_retries": 24, "initial_delay": f"{pause / 64}s", "max_delay": f"{pause}s"}
+        first, longest = f"{pause / 64:f}s", f"{pause:f}s"  # It cannot read an exponent.
+        retries = {"max_retries": 24, "initial_delay": first, "max_delay": longest}
         tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["gcs_request_retries"] = retries
     return epath.Path(path.resolve())
 
