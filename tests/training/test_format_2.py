@@ -20,8 +20,9 @@ from jaxtrain.training.checkpoints import checkpoint, folders, store
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.checkpoints.writer import Retention
+from tests.test_released import FIXTURES
 from tests.training import toy
-from tests.training.resumable import Killed
+from tests.training.resumable import Killed, arrays
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -209,6 +210,18 @@ def test_checksums_download_no_array_and_survive_a_copy_to_a_disk(bucket, emulat
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes((run / name).read_bytes())
     assert weight(tmp_path) == 1
+
+
+def test_a_run_of_format_1_is_read_and_pruned_in_a_bucket(bucket):
+    stored, run = FIXTURES / "format_1/run", as_path(bucket) / "x"
+    for name in folders.checksums(stored):
+        (run / name).write_bytes((stored / name).read_bytes())
+    assert store.prepare_resume(run) == 4
+    assert arrays(jaxtrain.load(run)) == arrays(jaxtrain.load(stored))
+    save(run, 5)
+    assert names(run) == ["4", "5"]
+    save(run, 6)
+    assert names(run) == ["5", "6"]
 
 
 @pytest.mark.parametrize(("status", "matching"), [(503, "POST.*/d/"), (507, "checkpoints/2$")])

@@ -46,6 +46,8 @@ def find_damage(folder: Path) -> str | None:
         if (name := Path(error.filename or "a file").name) == SUMS:
             check_format(folder / INFO)  # A later format may keep its sums elsewhere.
         return f"{name} is missing"
+    except OSError as error:  # No right to read it, say. That is no reason to set it aside.
+        raise CheckpointError(f"Reading {folder} failed: {error}") from error
     return None
 
 

@@ -32,7 +32,7 @@ def for_orbax(path: Path) -> epath.Path:
 
 def cause_of(error: BaseException) -> str:
     """An error of Orbax's, without TensorStore's pages of detail."""
-    return re.split(r" \[(source locations|tensorstore_spec)", str(error))[0][:900]
+    return re.split(r" \[(source locations|tensorstore_spec|os_error_code)", str(error))[0][:900]
 
 
 def _is_no_traceback(line: logging.LogRecord) -> bool:
