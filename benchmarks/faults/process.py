@@ -9,6 +9,7 @@ import importlib
 import json
 import mmap
 import os
+import pkgutil
 import resource
 import select
 import signal
@@ -20,21 +21,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jaxtrain
 from benchmarks.faults import probe
 from benchmarks.faults.judge import Failure
 
 HANG_SECONDS = 120
-_MODULES = (
-    *("jaxtrain.main", "jaxtrain.cli.train", "jaxtrain.cli.evaluate", "jaxtrain.cli.export"),
-    *("jaxtrain.recipes.assembly", "jaxtrain.recipes.lm.recipe", "jaxtrain.recipes.loading"),
-    *("jaxtrain.recipes.scoring", "jaxtrain.recipes.exporting", "orbax.checkpoint", "gcsfs"),
-    *("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"),
-    *("grain", "jaxlib.mlir.dialects.mhlo", "jaxtrain.training.distributed"),
+_IMPORTED_LATE = (
+    *("grain", "jaxlib.mlir.dialects.mhlo", "jaxlib.mlir.dialects.builtin"),
+    "tensorboard.summary.writer.record_writer",
 )
 
 
 def import_everything() -> None:
-    for name in _MODULES:
+    ours = pkgutil.walk_packages(jaxtrain.__path__, "jaxtrain.")
+    for name in (*(module.name for module in ours), *_IMPORTED_LATE):
         importlib.import_module(name)
     gc.freeze()  # A child's collector would otherwise touch, and so copy, every page.
 
