@@ -225,7 +225,7 @@ def test_a_damaged_record_and_zeroed_tokens_are_made_again(command):
 
 def test_a_recipes_file_is_verified_in_a_bucket(bucket):
     folder = as_path(f"{bucket}/run")
-    (folder / "checkpoints/3/checkpoint.json").write_text("{}")
+    (folder / "checkpoints/3/SHA256SUMS").write_text("committed")
     texts = run_files.read_record(RUN).files | {"labels.txt": "cat\ndog\n"}
     run_files.write_record(folder, run_files.Record(texts, {1: texts["config.yaml"]}))
     run_files.write_record(folder, run_files.Record(texts, {2: texts["config.yaml"]}))
