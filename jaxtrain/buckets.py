@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+import types
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -139,7 +140,9 @@ class BucketPath(gpath.PosixGPath):
             yield from path.glob(rest) if rest else [path]
 
     def stat(self) -> Any:
-        return patiently(self, super().stat)
+        """epath's result, which Orbax reads, with the size under pathlib's name too."""
+        found = patiently(self, super().stat)
+        return types.SimpleNamespace(**vars(found), st_size=found.length)
 
     def open(self, mode: str = "r", **options: Any) -> Any:
         if mode == "rb":

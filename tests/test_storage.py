@@ -30,6 +30,7 @@ def test_a_bucket_path_acts_as_a_local_one(bucket, tmp_path):
             (run / "a/2/y").read_bytes()
         for found in (run.glob("a/*/x"), run.glob("a/*"), (run / "a/2").iterdir()):
             seen.append(sorted(path.parts[len(run.parts) :] for path in found))
+        seen.append((run / "a/file").stat().st_size)
         return [*seen, run.is_dir(), run.is_file(), as_path(run / "a/file").read_bytes()]
 
     assert use(bucket) == use(tmp_path)

@@ -42,7 +42,7 @@ def _last_figures(file: Path) -> dict[str, dict[str, Any]]:
     last: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
         for line in lines:
-            with contextlib.suppress(ValueError, KeyError):
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
                 values = json.loads(line)
                 step = values.pop("step")
                 last |= {key: {"step": step, "value": value} for key, value in values.items()}

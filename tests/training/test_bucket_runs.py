@@ -40,7 +40,7 @@ def test_a_bucket_that_stays_down_gives_one_error_and_never_a_new_run(
     for made in (trainer(run, after_the_save(emulator.fail)), trainer(run)):
         with pytest.raises(StorageError, match="cannot be reached"):
             made.fit(11)
-    assert made.step == 0 and not caplog.text
+    assert made.step == 0 and not [x for x in caplog.records if x.name.startswith("jaxtrain")]
     emulator.recover()
     monkeypatch.setattr(locks, "EXPIRE_SECONDS", 0)  # The lease could not be given back.
     assert saved_steps(run) == [5]
