@@ -18,7 +18,10 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # These have no underscore, since other modules of the package call them, but users should not.
 INTERNAL = {
-    "Tokenizer": {"files", "fingerprint", "prefix"},
+    "Tokenizer": {
+        *("files", "fingerprint", "prefix", "template", "encode_with_offsets"),
+        *("eot_text", "marks_start", "spaced_stops", "stop_texts"),
+    },
     "TransformerConfig": {"check_tensor_axis"},
     "CallbackHandler": {"fire_despite_errors"},
     "ModelCheckpoint": {"kept_steps", "note_save"},
