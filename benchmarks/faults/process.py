@@ -98,7 +98,7 @@ class Process:
 
     def go_on(self, pause_step: int = probe.NEVER) -> None:
         self.board.pause_step = pause_step
-        if self.is_paused:
+        if self.is_paused or self.next_pause(0):  # It may have paused since the last look.
             self.is_paused = False
             try:
                 self._line.sendall(b"g")
