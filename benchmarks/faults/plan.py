@@ -15,7 +15,7 @@ def break_and_finish(chain: Chain, reference: Reference, faults: int, can_fill: 
         weights = _next_faults(chain, reference, can_fill)
         chance.choices(list(weights), list(weights.values()))[0](chain)
         is_between_commands = not chain.trainers and not chain.unanswered
-        if is_between_commands and scenario.processes == 1 and chance.random() < 0.7:
+        if is_between_commands and scenario.processes == 1 and chance.random() < 0.85:
             damage.damage_file(chain)
             if chain.unanswered and chance.random() < 0.2:
                 readers.read_damaged_run(chain, reference)
