@@ -55,6 +55,10 @@ class Scenario:
         for path in work.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         shutil.copytree(FIXTURES / self.fixture, work, dirs_exist_ok=True)
+        # The unbroken run takes the stored steps as they are. Taken again from an earlier
+        # checkpoint, they would be logged at other intervals and round differently.
+        for step in range(self.old_step):
+            shutil.rmtree(work / f"run/checkpoints/{step}", ignore_errors=True)
 
 
 SCENARIOS = {
