@@ -46,6 +46,12 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+def is_peer_lost(error: BaseException) -> bool:
+    """Whether `error` is JAX's report that an exchange with another process failed."""
+    signs = r"Gloo [\w -]+ failed|NCCL operation .* failed|CoordinationService"
+    return re.search(signs, str(error)) is not None
+
+
 def is_disk_full(error: BaseException) -> bool:
     """Whether a write failed for lack of space, of quota, or of leave to make a file so large."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -14,6 +14,7 @@ from jaxtrain.errors import (
     Interrupted,
     JaxtrainError,
     is_disk_full,
+    is_peer_lost,
     one_line,
     printable,
 )
@@ -45,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {_describe_full_disk(error)}", file=sys.stderr)
         return 1
+    except (RuntimeError, ValueError) as error:
+        if not is_peer_lost(error):
+            raise
+        print(f"error: {_describe_lost_peer(error)}", file=sys.stderr)
+        return 1
     return 0
 
 
@@ -71,6 +77,14 @@ def _describe_full_disk(error: OSError) -> str:
     return (
         f"Cannot write {one_line(str(file))}: {error.strerror}. Make room, and run the command "
         "again. Training goes on from its last checkpoint."
+    )
+
+
+def _describe_lost_peer(error: Exception) -> str:
+    return (
+        "The link to another process of this run broke; that one's own output may say why. Start "
+        "all of them again, and training goes on from its last checkpoint. JAX reported: "
+        f"{one_line(str(error)):.400}"
     )
 
 

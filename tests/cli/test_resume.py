@@ -99,6 +99,7 @@ def test_an_edited_data_file_of_the_same_length_is_refused(command):
 
 def test_a_folder_of_someone_else_is_left_alone(command):
     (RUN / "run.json").unlink()
+    shutil.rmtree(RUN / "checkpoints")  # With them it would be a run that has lost a file.
     before = files()
     said = command("--config", RUN / "config.yaml", *GO_ON, status=2).err
     assert "no jaxtrain run" in said and files() == before
