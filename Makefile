@@ -3,6 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev,bench
+# Which tests to run, as a marker expression such as "not slow". By default, all.
+MARKED ?=
 BIN := $(VENV)/bin
 
 # Few of the installed files are ever imported, so Python compiles them on first use, and must
@@ -18,7 +20,7 @@ quickstart: $(VENV)/.installed
 install: $(VENV)/.installed-$(EXTRAS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(MARKED)"
 
 lint: install
 	$(BIN)/ruff check .

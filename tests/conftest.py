@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import io
 import json
 import logging
@@ -33,6 +34,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def old_objects_unscanned():
+    """JAX's caches grow to millions of objects, which Python would scan again and again."""
+    gc.set_threshold(20_000)
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -90,15 +90,15 @@ def edit_records(change):
 def test_a_misread_run_evaluates_and_its_resume_names_the_cause_and_the_way_on(command):
     edit_records(lambda row: {"label": row["completion"] != "5"})
     refusal = command("run_dir=run", "train.steps=6", status=2).err
-    assert "misread" in refusal and "model.pretrained=" in refusal
+    assert "misread them" in refusal and "model.pretrained=" in refusal
     result = command("eval", RUN)
-    assert "val/loss" in result.out and "misread" in result.err
+    assert "val/loss" in result.out and "misread them" in result.err
     keys = ["data={batch_size: 4, pack: false}", "train.steps=1", "samples.every=0"]
     command("--data", "sums.jsonl", "run_dir=next", "model.pretrained=run", *keys)
 
     # A run of today's rules has no such excuse.
     edit_records(lambda row: {"label": True})
-    assert "misread" not in command("run_dir=next", "train.steps=2", status=2).err
+    assert "misread them" not in command("run_dir=next", "train.steps=2", status=2).err
     assert "has changed" in command("eval", "next", status=2).err
 
 

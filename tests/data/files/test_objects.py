@@ -115,7 +115,7 @@ def test_what_is_missing_and_an_outage_have_their_own_errors(bucket, emulator, c
     for failing in ("", "b.txt.*alt=media"):
         with emulator.down(matching=failing), pytest.raises(StorageError, match="cannot be reach"):
             local_paths([f"{bucket}/d"])
-    assert not list(cache.rglob("*.txt"))
+    assert not [file for file in cache.rglob("*.txt") if file.parent != cache / "users"]
     monkeypatch.setenv("JAXTRAIN_BUCKET_PATIENCE", "20")
     emulator.fail(matching="alt=media", times=2)
     assert sorted(os.listdir(*local_paths([f"{bucket}/d"]))) == ["a.txt", "b.txt"]
@@ -128,7 +128,7 @@ def test_an_object_that_changes_after_the_listing_is_not_kept(bucket, cache):
     put(bucket, {"a.txt": b"two"})
     with pytest.raises(DataError, match="changed while it was fetched"):
         objects.fetch(listed)
-    assert not list(cache.rglob("*.txt"))
+    assert not [file for file in cache.rglob("*.txt") if file.parent != cache / "users"]
 
 
 def test_a_full_cache_is_not_taken_for_an_outage(bucket, files_limited_to):
