@@ -84,7 +84,10 @@ def scenario_of(seed: int) -> Scenario:
 
 def read_outcome(run: Place, log: Path) -> judge.Outcome:
     files = read_files(run)
-    kept = {name: data for name, data in files.items() if name.startswith("tokenizer")}
+    # Not NAME.damaged, which keeps what a restored file had held.
+    kept = {
+        n: data for n, data in files.items() if n.startswith("tokenizer") and ".damaged" not in n
+    }
     weights = process.compute(lambda: {w: _hashes(run.address, w) for w in ("latest", "best")}, log)
     return judge.Outcome(weights, judge.read_logs(files), kept)
 

@@ -207,18 +207,17 @@ def test_a_run_of_format_1_has_its_tokenizer_checked(command):
         assert "is not what the run was trained with" in command(*arguments, status=2).err
 
 
-def test_a_damaged_record_and_zeroed_tokens_are_made_again(command):
+def test_a_damaged_record_and_zeroed_tokens_are_made_again(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXTRAIN_CACHE", str(tmp_path / "cache"))
+    command("run_dir=run")
     before = run_files.recorded_config(RUN), run_files.read_record(RUN).files.keys()
     tokens = {file: file.read_bytes() for file in cache_root().glob("tokens/*/tokens.bin")}
     (RUN / run_files.RECORD).write_text("{")
-    try:
-        for file, content in tokens.items():
-            file.write_bytes(bytes(len(content)))
-        said = command("run_dir=run").err
-        assert sum(file.read_bytes() == content for file, content in tokens.items()) == 2
-    finally:
-        for file, content in tokens.items():
-            file.write_bytes(content)
+    assert len(tokens) == 2
+    for file, content in tokens.items():
+        file.write_bytes(bytes(len(content)))
+    said = command("run_dir=run").err
+    assert {file: file.read_bytes() for file in tokens} == tokens
     assert f"{run_files.RECORD} is damaged" in said and said.count("is being made again") == 2
     assert (run_files.recorded_config(RUN), run_files.read_record(RUN).files.keys()) == before
 
