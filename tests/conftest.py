@@ -35,6 +35,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Whole runs from end to end, by the start of their ids. They get the mark `slow`.
+SLOW = (
+    "tests/benchmarks/",
+    "tests/examples/",
+    "tests/cli/test_bucket_",
+    "tests/cli/test_processes.py::test_two_processes",
+    "tests/cli/test_stored_runs.py",
+    "tests/cli/test_terminal.py",
+    "tests/recipes/test_changed_recipes.py",
+    "tests/recipes/test_diffusion_runs.py",
+    "tests/recipes/test_multitask.py",
+    "tests/training/test_saving_together.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True, scope="module")
 def old_objects_unscanned():

@@ -100,7 +100,6 @@ def test_two_processes_train_stop_die_and_resume_like_one(tmp_path, command, log
         np.testing.assert_array_equal(a, b)
 
 
-@pytest.mark.slow
 def test_two_processes_die_and_resume_in_a_bucket(tmp_path, bucket):
     text, run = ROOT / "tests/fixtures/format_1/cats.txt", as_path(bucket) / "run"
     own = ["--data", str(text), f"run_dir={run}", "mesh.fsdp=4", *SETTINGS, "samples.every=0"]

@@ -79,7 +79,6 @@ def test_a_replaced_sampler_or_model_is_not_passed_over(command, mine):
     assert not Path("out").exists()
 
 
-@pytest.mark.slow
 def test_a_wrapped_diffusion_recipe_is_the_built_in_one_and_takes_lora(command, logged, mine):
     mine.make = lambda config: jaxtrain.diffusion_recipe(config)
     arguments = [*PINNED["diffusion"]["arguments"], "recipe=mine:make", "train.steps=4"]
