@@ -196,7 +196,8 @@ class Train(Section):
     steps: Count | None = None
     epochs: Count | None = None
     accumulation: Count | None = None
-    precision: Literal["auto", "float32", "fp32", "bfloat16", "bf16"] = "auto"
+    precision: Literal["auto", "float32", "fp32", "tf32", "bfloat16", "bf16"] = "auto"
+    deterministic: bool = False
     ema_decay: Fraction | None = None
     ema_warmup: bool = False
     log_every: Interval = 50
