@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.core import tuning
+from jaxtrain.models import wide_sums
 from jaxtrain.models.hashed_random import random_bits
 
 Rotation = tuple[jax.Array, jax.Array]
@@ -57,7 +58,7 @@ class Linear(nnx.Module):
         if self.lora_scale:
             a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
             y += (self.lora_scale * (x @ a)) @ b
-        return y if self.bias is None else y + self.bias[...]
+        return y if self.bias is None else wide_sums.add(y, self.bias[...])
 
 
 class Norm(nnx.Module):

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
+from jaxtrain.models import wide_sums
 from jaxtrain.models.blocks import (
     MATRICES_PER_BLOCK,
     Attend,
@@ -40,6 +41,11 @@ def _zeros(inputs: int, outputs: int) -> Linear:
     return Linear(jnp.zeros((inputs, outputs)), bias=True)
 
 
+def _modulation(layer: Linear, condition: jax.Array, count: int) -> list[jax.Array]:
+    """`count` arrays `[batch, 1, d_model]`, in float32 since their gradients sum over patches."""
+    return jnp.split(wide_sums.widen(layer(condition))[:, None], count, axis=-1)
+
+
 class ModulatedBlock(nnx.Module):
     """A `Block` whose input is scaled and shifted, and whose change is gated, row by row."""
 
@@ -57,9 +63,9 @@ class ModulatedBlock(nnx.Module):
         keys: BlockKeys,
     ) -> jax.Array:
         """`x` is `[batch, length, d_model]`, and `condition` `[batch, d_model]`."""
-        scale, shift, gate = jnp.split(self.modulation(condition)[:, None], 3, axis=-1)
-        h = x * (1 + scale) + shift
-        return x + (1 + gate) * (self.block(h, attend, rotation, keys=keys) - h)
+        scale, shift, gate = _modulation(self.modulation, condition, 3)
+        h = (x * (1 + scale) + shift).astype(x.dtype)
+        return (x + (1 + gate) * (self.block(h, attend, rotation, keys=keys) - h)).astype(x.dtype)
 
 
 class DiffusionTransformer(nnx.Module):
@@ -145,7 +151,8 @@ class DiffusionTransformer(nnx.Module):
         condition = jax.nn.silu(self.mix(jax.nn.silu(self.embed_time(time) + pooled)))
 
         h = x.astype(dtype).reshape(-1, rows, size, columns, size * channels).swapaxes(2, 3)
-        h = self.embed_patches(h.reshape(len(x), rows * columns, -1)) + self.embed_positions[...]
+        h = self.embed_patches(h.reshape(len(x), rows * columns, -1))
+        h = wide_sums.add(h, self.embed_positions[...])
         h = keep_rows_split(jnp.concatenate([h, text], 1))
         # Padding is a segment of its own, which the rest cannot see.
         segments = jnp.pad(mask, [(0, 0), (rows * columns, 0)], constant_values=True)
@@ -153,8 +160,8 @@ class DiffusionTransformer(nnx.Module):
         attend = make_attend(self.config, h, causal=False, segment_ids=segments.astype(jnp.int32))
         h = run_blocks(self.config, self.blocks, h, condition, attend, rotation, keys=keys)
 
-        scale, shift = jnp.split(self.final_modulation(condition)[:, None], 2, axis=-1)
-        h = self.head(self.final_norm(h[:, : rows * columns]) * (1 + scale) + shift)
+        scale, shift = _modulation(self.final_modulation, condition, 2)
+        h = self.head((self.final_norm(h[:, : rows * columns]) * (1 + scale) + shift).astype(dtype))
         return h.reshape(-1, rows, columns, size, size * channels).swapaxes(2, 3).reshape(x.shape)
 
 

@@ -8,6 +8,7 @@ from flax import nnx
 
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
+from jaxtrain.models import wide_sums
 from jaxtrain.models.blocks import (
     MATRICES_PER_BLOCK,
     Attend,
@@ -118,15 +119,14 @@ class Transformer(nnx.Module):
             positions = jnp.arange(length)[None]
         keys = dropout_keys(config, None if self.deterministic else key)
 
-        # `take` gives NaN for an id past the table, where indexing would silently use the last row.
-        x = jnp.take(self.embed_tokens[...], tokens, axis=0)
+        x = wide_sums.lookup(self.embed_tokens[...], tokens)
         rotation = None
         if self.embed_positions is None:
             rotation = make_rotation(
                 positions, config.head_width, config.rope_theta, config.rope_scaling
             )
         else:
-            x += jnp.take(self.embed_positions[...], positions, axis=0)
+            x = wide_sums.add(x, wide_sums.lookup(self.embed_positions[...], positions))
         x = keep_rows_split(dropout(x, config.dropout, next(keys)))
         if attends is None:
             attend = make_attend(config, x, causal=True, segment_ids=segment_ids)
