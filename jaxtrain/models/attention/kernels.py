@@ -1,5 +1,6 @@
 """Fused attention for accelerators, and the rules for when each kernel may be used."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -16,6 +17,64 @@ logger = logging.getLogger(__name__)
 
 # cuDNN takes segments only as a dense bias of length x length for each row.
 _LONGEST_DENSE_MASK = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """One device's part of a call of attention. `packed` rows have segment ids."""
+
+    rows: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    causal: bool = True
+    packed: bool = False
+
+    def __str__(self) -> str:
+        """Checkpoints name a shape by these words."""
+        return (
+            f"{self.rows} x {self.length}, {self.heads}/{self.kv_heads} heads of {self.head_dim}, "
+            f"{self.dtype}{', causal' if self.causal else ''}{', packed' if self.packed else ''}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A way to compute attention on one device.
+
+    Attributes:
+        attend: takes `(q, k, v, *, causal, segment_ids)`, as the portable `attention` does.
+        needs: what a shape lacks for this kernel, or None.
+    """
+
+    attend: Callable[..., jax.Array]
+    needs: Callable[[Shape], str | None] = lambda shape: None
+
+
+def cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, segment_ids: jax.Array | None
+) -> jax.Array:
+    """cuDNN's flash attention."""
+    return _cudnn(causal, q, k, v, segment_ids)
+
+
+def cudnn_needs(shape: Shape) -> str | None:
+    """What a shape lacks for cuDNN."""
+    return why_unsupported("cudnn", shape.length, shape.head_dim, jnp.dtype(shape.dtype), False)
+
+
+def splash(
+    q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, segment_ids: jax.Array | None
+) -> jax.Array:
+    """The TPU's splash attention."""
+    return _splash(causal, False, q, k, v, segment_ids)
+
+
+def splash_needs(shape: Shape) -> str | None:
+    """What a shape lacks for splash."""
+    return why_unsupported("splash", shape.length, shape.head_dim, shape.dtype, shape.packed)
 
 
 def why_unsupported(
