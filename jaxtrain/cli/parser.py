@@ -14,6 +14,7 @@ _COMMANDS = {
     "chat": "talk to a run or a pretrained model, a turn a line of standard input",
     "export": "write a run's model as a folder; transformers opens a language model's",
     "inspect": "show a config's data, model size and memory, or where a run stands",
+    "check": "test whether this machine trains rightly, and how fast",
 }
 
 
@@ -38,7 +39,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers["inspect"].epilog = "For a stored run: jaxtrain inspect RUN."
     _add_source(parsers["eval"])
     _add_evaluation(parsers["eval"])
-    for name in ("eval", "inspect"):
+    for name in ("eval", "inspect", "check"):
         parsers[name].add_argument("--json", action="store_true", help="print one JSON object")
     _add_source(parsers["generate"])
     _add_sampling(parsers["generate"])

@@ -1,0 +1,86 @@
+"""Runs every check, whatever the others do, and words the report."""
+
+import dataclasses
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.checks.devices import check_devices
+from jaxtrain.checks.environment import without_paths
+from jaxtrain.checks.kernels import check_attention
+from jaxtrain.checks.outcome import Outcome
+from jaxtrain.checks.precision import check_bfloat16, check_float32
+from jaxtrain.checks.resume import check_resume
+from jaxtrain.checks.speed import check_speed
+from jaxtrain.checks.workload import Sizes
+from jaxtrain.training import processes
+
+CHECKS: dict[str, Callable[[Sizes], Outcome]] = {
+    "attention": check_attention,
+    "float32": check_float32,
+    "bfloat16": check_bfloat16,
+    "devices": check_devices,
+    "resume": check_resume,
+    "speed": check_speed,
+}
+
+
+def run_checks(sizes: Sizes) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each check's name and result as it ends. It fails on all processes if it does on one."""
+    for name, check in CHECKS.items():
+        start = time.perf_counter()
+        try:
+            outcome = check(sizes)
+        except Exception as error:
+            outcome = Outcome("failed", _describe_error(error))
+        result = _first_failure(processes.gather(dataclasses.asdict(outcome)))
+        result["summary"] = without_paths(result["summary"])
+        result["figures"] = {key: _for_json(value) for key, value in result["figures"].items()}
+        yield name, result | {"seconds": round(time.perf_counter() - start, 1)}
+
+
+def _describe_error(error: Exception) -> str:
+    """The error, and the last line of jaxtrain that it passed."""
+    package = Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [frame for frame in frames if Path(frame.filename).is_relative_to(package)][-1]
+    place = f"{Path(last.filename).relative_to(package)}:{last.lineno}"
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__} at {place}: {message:.600}"
+
+
+def _first_failure(results: list[dict[str, Any]]) -> dict[str, Any]:
+    for process, result in enumerate(results):
+        if result["status"] == "failed":
+            where = f"on process {process}: " if process else ""
+            return result | {"summary": where + result["summary"]}
+    return results[0]
+
+
+def _for_json(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def environment_lines(environment: dict[str, Any]) -> list[str]:
+    """The head of the report, from `describe_environment`."""
+    devices, flags = environment["devices"], environment["flags"]
+    memory = f" of {size / 2**30:.1f} GiB" if (size := devices["memory_bytes"]) else ""
+    rows = {
+        "Versions": ", ".join(map(" ".join, environment["versions"].items())),
+        "System": "; ".join(environment["system"].values()),
+        "Devices": f"{devices['count']} x {devices['kind']}{memory}, in {devices['processes']} "
+        f"process(es); runtime {devices['runtime']}",
+        "Flags": " ".join(f"{name}={value!r}" for name, value in flags.items()) or "none",
+    }
+    return [f"{label + ':':<10}{text}" for label, text in rows.items()]
+
+
+def result_lines(name: str, result: dict[str, Any]) -> list[str]:
+    """One check's part of the report."""
+    status = "FAILED" if result["status"] == "failed" else result["status"]
+    head = f"{status:<8}{name:<10}{result['seconds']:>3.0f} s  "
+    first, *rest = result["summary"].splitlines()
+    return [head + first, *(" " * len(head) + line for line in rest)]
