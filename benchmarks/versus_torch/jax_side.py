@@ -1,11 +1,12 @@
-"""`jax_side MODE FOLDER ARGUMENTS` is `jaxtrain train ARGUMENTS` with one more callback.
+"""`jax_side MODE FOLDER CHECKOUT ARGUMENTS` is `jaxtrain train ARGUMENTS` with one more callback.
 
-`trainer` lets the real loop run, and only holds it up between turns. `bare` leaves the loop at its
-start, and calls the compiled step itself. `check` writes the job to FOLDER for PyTorch, and then
-trains with nothing random.
+jaxtrain is imported from the folder CHECKOUT. `trainer` and `baseline` let the real loop run, and
+only hold it up between turns. `bare` leaves the loop at its start, and calls the compiled step
+itself. `export` writes the job to FOLDER for PyTorch; `check` then trains with nothing random.
 """
 
 import itertools
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Any
 from benchmarks.versus_torch import turns
 
 if __name__ == "__main__":  # The callback's module is imported later, once JAX is set up.
+    mode, folder, checkout, *arguments = sys.argv[1:]
+    sys.path.insert(0, checkout)
     from jaxtrain.main import main
 
-    mode, folder, *arguments = sys.argv[1:]
     target = f"target: '{__package__}.jax_side:take_turns'"
     own = f"mode: {mode}, folder: '{folder}', replies: {turns.keep_stdout_for_replies()}"
     sys.exit(main([*arguments, f"callbacks=[{{{target}, {own}}}]"]))
@@ -27,15 +29,14 @@ def take_turns(mode: str, folder: str, replies: int) -> Any:
     import jax
 
     import jaxtrain
-    from benchmarks.versus_torch import job
-    from jaxtrain.core.placement import place_batch
 
     def product() -> Callable[[], Any]:
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-        x = jax.random.normal(jax.random.key(0), (job.product_size(),) * 2, dtype)
+        size = json.loads(Path(folder, "job.json").read_text())["product_size"]
+        x = jax.random.normal(jax.random.key(0), (size, size), dtype)
         return lambda: (x @ x).block_until_ready()
 
-    latest: dict[str, Any] = {}
+    latest: dict[str, Any] = {"loss": float("nan")}
     server = turns.serve(
         replies,
         lambda: float(jax.block_until_ready(latest)["loss"]),
@@ -45,8 +46,13 @@ def take_turns(mode: str, folder: str, replies: int) -> Any:
 
     class Turns(jaxtrain.Callback):
         def on_train_begin(self, trainer: jaxtrain.Trainer) -> None:
-            if mode == "check":
+            if mode in ("export", "check"):
+                # Not at the top: another checkout may lack what this module imports.
+                from benchmarks.versus_torch import job
+
                 job.export(trainer, Path(folder))
+            if mode == "export":
+                next(server)
             if mode == "bare":
                 self.run_bare(trainer)
 
@@ -55,6 +61,8 @@ def take_turns(mode: str, folder: str, replies: int) -> Any:
             next(server)
 
         def run_bare(self, trainer: jaxtrain.Trainer) -> None:
+            from jaxtrain.core.placement import place_batch
+
             rows = map(trainer.loader.batch, range(trainer.total_steps))
             batches = [place_batch(batch, trainer.mesh, maskable=True) for batch in rows]
             state = trainer.state

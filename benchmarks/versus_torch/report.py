@@ -7,6 +7,7 @@ from typing import Any
 NAMES = {
     "trainer": "jaxtrain",
     "bare": "Bare step",
+    "baseline": "Other checkout",
     "eager": "PyTorch eager",
     "compiled": "torch.compile",
     "default": "PyTorch default",
@@ -18,32 +19,34 @@ def _with_quartiles(figures: Mapping[str, float], digits: int) -> str:
     return f"{median} ({low}–{high})"
 
 
-_ROWS: dict[str, Callable[[Mapping[str, Any]], str]] = {
-    "ms a step": lambda side: _with_quartiles(side["step_ms"], int(side["step_ms"]["low"] < 100)),
-    "Time over jaxtrain's": lambda side: _with_quartiles(side["time_over_trainer"], 2).replace(
-        "1.00 (1.00–1.00)", "1"
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "step_ms": ("ms a step", lambda ms: _with_quartiles(ms, int(ms["low"] < 100))),
+    "time_over_trainer": (
+        "Time over jaxtrain's",
+        lambda ratio: _with_quartiles(ratio, 2).replace("1.00 (1.00–1.00)", "1"),
     ),
-    "Tokens a second": lambda side: f"{side['tokens_per_second']:,.0f}",
-    "Share of the ceiling": lambda side: f"{side['share_of_ceiling']:.0%}",
-    "Peak MB": lambda side: f"{side['peak_mb']:,.0f}",
-    "First step, cold, s": lambda side: (
-        f"{side['cold_start_s']:.1f}" if "cold_start_s" in side else ""
-    ),
-    "First step, cached, s": lambda side: f"{side['start_s']:.1f}",
+    "tokens_per_second": ("Tokens a second", "{:,.0f}".format),
+    "targets_per_second": ("Scored targets a second", "{:,.1f}".format),
+    "share_of_ceiling": ("Share of the ceiling", "{:.0%}".format),
+    "mfu": ("MFU", "{:.0%}".format),
+    "peak_mb": ("Peak MB", "{:,.0f}".format),
+    "cold_start_s": ("First step, cold, s", "{:.1f}".format),
+    "start_s": ("First step, cached, s", "{:.1f}".format),
 }
 
 
-def table(result: Mapping[str, Any]) -> str:
+def table(result: Mapping[str, Any], machine: str) -> str:
     """One workload, with a column for each side."""
     sides = result["sides"]
-    rows = [
-        [result["title"], *(NAMES[mode] for mode in sides)],
-        ["---"] * (1 + len(sides)),
-        *([name, *map(cell, sides.values())] for name, cell in _ROWS.items()),
-    ]
-    best = result["best_pytorch"]
+    rows = [[result["title"], *(NAMES[mode] for mode in sides)], ["---"] * (1 + len(sides))]
+    for key, (label, show) in _ROWS.items():
+        cells = [show(side[key]) if key in side else "" for side in sides.values()]
+        if any(cells):
+            rows.append([label, *cells])
+    library = "" if result["library"] == "PyTorch" else f" ({result['library']})"
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) + (
-        f"\n\n{sides[best]['time_over_trainer']['median']:.2f} times the speed of {NAMES[best]}. "
+        f"\n\n{result['speed_over_pytorch']:.2f} times the speed of "
+        f"{NAMES[result['best_pytorch']]}{library}, on {machine}. "
         f"Loss curves within {result['loss_gap']:.0e}; "
         f"ceiling {result['ceiling_gflops']:,.0f} GFLOP/s.\n"
     )

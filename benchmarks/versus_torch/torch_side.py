@@ -11,6 +11,7 @@ import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,20 @@ import torch
 from benchmarks.versus_torch import turns
 from benchmarks.versus_torch.torch_diffusion import TorchDenoiser, flow_loss
 from benchmarks.versus_torch.torch_lm import TorchTransformer, language_model_loss
+from benchmarks.versus_torch.torch_pretrained import open_model, padded, pretrained_loss
 from benchmarks.versus_torch.torch_step import make_torch_step
+
+
+def build(job: dict[str, Any], folder: Path) -> tuple[torch.nn.Module, Callable[..., Any]]:
+    """The job's model, and its loss."""
+    if job["pretrained"]:
+        return open_model(**job["pretrained"]), pretrained_loss
+    shape = types.SimpleNamespace(**job["model"] | {"dropout": job["dropout"]})
+    weights = dict(np.load(folder / "weights.npz"))
+    if job["recipe"] == "diffusion":
+        loss_fn = functools.partial(flow_loss, caption_dropout=job["caption_dropout"])
+        return TorchDenoiser(shape, weights), loss_fn
+    return TorchTransformer(shape, weights), language_model_loss
 
 
 def main(mode: str, folder: Path) -> None:
@@ -30,17 +44,13 @@ def main(mode: str, folder: Path) -> None:
     if mode != "default":
         torch.set_num_threads(job["cores"])
 
-    shape = types.SimpleNamespace(**job["model"])
     columns = {path.stem: np.load(path, "r") for path in (folder / "batches").iterdir()}
     if mode == "check":
-        shape.dropout = job["caption_dropout"] = 0
+        job["dropout"] = job["caption_dropout"] = 0
     else:
         columns = {name: rows for name, rows in columns.items() if name not in ("t", "noise")}
-    build, loss_fn = TorchTransformer, language_model_loss
-    if "latents" in columns:
-        build = TorchDenoiser
-        loss_fn = functools.partial(flow_loss, caption_dropout=job["caption_dropout"])
-    model = build(shape, dict(np.load(folder / "weights.npz"))).to(device)
+    model, loss_fn = build(job, folder)
+    model = model.to(device)
     options = {"fused": mode != "default", "compiled": mode == "compiled"}
     step = make_torch_step(model, loss_fn, **job["step"], **options)
 
@@ -52,7 +62,8 @@ def main(mode: str, folder: Path) -> None:
     peak = torch.cuda.max_memory_allocated if device == "cuda" else lambda: None
     server = turns.serve(replies, lambda: losses[0].item(), peak, product)
     for index in itertools.count():
-        losses[0] = step({name: np.array(rows[index]) for name, rows in columns.items()})
+        batch = {name: np.array(rows[index]) for name, rows in columns.items()}
+        losses[0] = step(padded(batch) if job["padded"] and "segment_ids" in batch else batch)
         next(server)
 
 

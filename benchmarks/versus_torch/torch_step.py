@@ -14,7 +14,8 @@ def make_torch_step(
     lr: float,
     weight_decay: float,
     betas: tuple[float, float],
-    clip_norm: float,
+    clip_norm: float | None,
+    eps: float = 1e-8,
     decay_on: str = "matrices",
     ema_decay: float | None = None,
     bfloat16: bool = False,
@@ -22,14 +23,14 @@ def make_torch_step(
     compiled: bool = False,
 ) -> Callable[..., Tensor]:
     """`step(batch, rate=lr)` trains `model` with AdamW on NumPy arrays, and gives the loss."""
-    parameters = list(model.parameters())
+    parameters = [p for p in model.parameters() if p.requires_grad]
     device = parameters[0].device
     least = 2 if decay_on == "matrices" else 0
     groups = [
         {"params": [p for p in parameters if p.ndim >= least], "weight_decay": weight_decay},
         {"params": [p for p in parameters if p.ndim < least], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=lr, betas=tuple(betas), fused=fused or None)
+    optimizer = torch.optim.AdamW(groups, lr=lr, betas=tuple(betas), eps=eps, fused=fused or None)
     averages = [p.detach().clone() for p in parameters] if ema_decay else None
     loss_fn = torch.compile(loss_fn) if compiled else loss_fn
 
@@ -41,7 +42,8 @@ def make_torch_step(
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
             loss = loss_fn(model, {name: to_device(array) for name, array in batch.items()})
         loss.backward()
-        nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=fused or None)
+        if clip_norm:
+            nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=fused or None)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()

@@ -12,6 +12,10 @@ from pathlib import Path
 from typing import Any
 
 
+class SideFailed(Exception):
+    """A side's process has ended. The message has the end of what it printed."""
+
+
 class Side:
     """Starts `module`, and waits for its first step, which takes `first_step_s` from the launch."""
 
@@ -19,11 +23,11 @@ class Side:
         self, module: str, arguments: list[str], environment: Mapping[str, str], log: Path
     ) -> None:
         self._log, started = log, time.perf_counter()
+        paths = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]
         with log.open("w") as errors:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.{module}", *arguments],
-                cwd=Path(__file__).parents[2],
-                env=environment,
+                env={**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -39,13 +43,16 @@ class Side:
 
     def _read(self) -> dict[str, Any]:
         if not (line := self._process.stdout.readline()):
-            raise RuntimeError(f"A side has failed:\n{self._log.read_text()[-3000:]}")
+            raise SideFailed(f"A side has failed:\n{self._log.read_text()[-3000:]}")
         return json.loads(line)
 
     def __enter__(self) -> "Side":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._process.kill()
         self._process.communicate()
 
