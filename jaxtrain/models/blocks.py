@@ -6,7 +6,7 @@ An encoder needs no vocabulary, causal mask or rotation:
 >>> keys = iter(jax.random.split(jax.random.key(0), MATRICES_PER_BLOCK * config.num_layers))
 >>> blocks = [Block(config, keys) for _ in range(config.num_layers)]
 >>> patches = jnp.ones((1, 4, 8))
->>> run_blocks(config, blocks, patches, make_attend(config, patches, causal=False)).shape
+>>> run_blocks(config, blocks, patches, make_attend(config, causal=False)).shape
 (1, 4, 8)
 """
 
@@ -21,8 +21,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.core.sharding import current_mesh, keep_rows_split
-from jaxtrain.models.attention.attend import attention
-from jaxtrain.models.attention.kernels import choose_kernel, fused_attention
+from jaxtrain.models.attention.choice import chosen_attention
 from jaxtrain.models.hashed_random import normal
 from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, dropout, rotate
 from jaxtrain.models.transformer_config import TransformerConfig
@@ -152,16 +151,15 @@ def check_mesh(config: TransformerConfig) -> None:
 
 
 def make_attend(
-    config: TransformerConfig, x: jax.Array, *, causal: bool, segment_ids: jax.Array | None = None
+    config: TransformerConfig, *, causal: bool, segment_ids: jax.Array | None = None
 ) -> Attend:
-    """Attention by the kernel that suits the config and inputs like `x [batch, length, d_model]`.
+    """Attention by the config's kernel, which on an accelerator is first tried on these shapes.
 
     With `segment_ids [batch, length]`, a position sees only its own segment.
     """
-    packed = segment_ids is not None
-    kernel = choose_kernel(config.attention, x.shape[1], config.head_width, x.dtype, packed)
-    attend = attention if kernel == "portable" else functools.partial(fused_attention, kernel)
-    return functools.partial(attend, causal=causal, segment_ids=segment_ids)
+    return functools.partial(
+        chosen_attention, config.attention, causal=causal, segment_ids=segment_ids
+    )
 
 
 def dropout_keys(config: TransformerConfig, key: jax.Array | None) -> Iterator[jax.Array | None]:

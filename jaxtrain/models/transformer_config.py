@@ -33,7 +33,7 @@ class TransformerConfig:
         qkv_bias: biases on queries, keys and values even without `bias`, as in Qwen2.
         rope_scaling: Llama 3's `(factor, low, high, trained length)`. Frequencies that turn fewer
             than `low` times in that length are slowed by `factor`; those above `high` are kept.
-        attention: the kernel. `auto` takes cuDNN on a GPU and splash on a TPU where they apply.
+        attention: the kernel. `auto` takes the fastest that passes a trial on the device.
         remat: keeps only each block's input for the backward pass, and computes the rest again.
         scan_layers: compiles one block for all layers. The stored weights are the same.
 

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target, import_target
+from jaxtrain.core import kernel_choices
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.sharding import check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) -> Trainer:
     """A trainer with the config's callbacks, whose state was created on `mesh`."""
     check_batch_size(config.data.batch_size, accumulation, mesh)
+    kernel_choices.begin_run(deterministic=config.train.deterministic)
     loader = train_loader(config, recipe)
     config = work_out_schedule(config, len(loader))
     callbacks = _callbacks(config, recipe)

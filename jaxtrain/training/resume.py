@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.core import kernel_choices
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
@@ -24,6 +25,7 @@ def describe_run(run: Run, loader: TaskLoader) -> dict[str, Any]:
         "loader": loader.describe(),
         "results": plain_data.encode([run.epoch_metrics, run.val_results]),
         "callbacks": callback_states,
+        "kernels": dict(kernel_choices.kept),
     }
 
 
@@ -55,6 +57,7 @@ def restore_run(run: Run, loader: TaskLoader, folder: Path) -> None:
             "and set model.pretrained to this run or call trainer.load_model."
         )
     run.replace_state(checkpoint.restore(folder, run.state))
+    kernel_choices.restore(info.get("kernels", {}))
     run.progress = Progress.from_dict(info["progress"])
     run.epoch, run.batch_idx = divmod(max(run.progress.step - 1, 0), len(loader))
     run.epoch_metrics, run.val_results = plain_data.decode(info["results"])

@@ -35,6 +35,6 @@ def test_an_encoder_block_agrees_with_numpy(quick_compilation):
 
     @jax.jit
     def encode(block, x):
-        return run_blocks(config, [block], x, make_attend(config, x, causal=False))
+        return run_blocks(config, [block], x, make_attend(config, causal=False))
 
     np.testing.assert_allclose(encode(block, patches), x + linear("down", h), atol=1e-4)

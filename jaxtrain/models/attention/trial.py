@@ -24,7 +24,7 @@ PORTABLE = Kernel(attention)
 FUSED: dict[str, dict[str, Kernel]] = {
     "cpu": {},
     "gpu": {"cudnn": Kernel(kernels.cudnn, kernels.cudnn_needs)},
-    "tpu": {"splash": Kernel(kernels.splash, kernels.splash_needs)},
+    "tpu": {"splash": Kernel(kernels.splash)},
 }
 """The fused kernels of each platform, by name, with the likeliest winner first."""
 

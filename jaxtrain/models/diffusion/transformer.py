@@ -157,7 +157,7 @@ class DiffusionTransformer(nnx.Module):
         # Padding is a segment of its own, which the rest cannot see.
         segments = jnp.pad(mask, [(0, 0), (rows * columns, 0)], constant_values=True)
         rotation = _grid_rotation(rows, columns, mask.shape[1], self.config.head_width)
-        attend = make_attend(self.config, h, causal=False, segment_ids=segments.astype(jnp.int32))
+        attend = make_attend(self.config, causal=False, segment_ids=segments.astype(jnp.int32))
         h = run_blocks(self.config, self.blocks, h, condition, attend, rotation, keys=keys)
 
         scale, shift = _modulation(self.final_modulation, condition, 2)

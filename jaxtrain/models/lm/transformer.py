@@ -129,7 +129,7 @@ class Transformer(nnx.Module):
             x = wide_sums.add(x, wide_sums.lookup(self.embed_positions[...], positions))
         x = keep_rows_split(dropout(x, config.dropout, next(keys)))
         if attends is None:
-            attend = make_attend(config, x, causal=True, segment_ids=segment_ids)
+            attend = make_attend(config, causal=True, segment_ids=segment_ids)
             x = run_blocks(config, self.blocks, x, attend, rotation, keys=keys)
         else:
             for block, attend in zip(self.blocks, attends, strict=True):
