@@ -8,7 +8,7 @@ itself. `export` writes the job to FOLDER for PyTorch; `check` then trains with 
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +51,11 @@ def take_turns(mode: str, folder: str, replies: int) -> Any:
                 from benchmarks.versus_torch import job
 
                 job.export(trainer, Path(folder))
-            if mode == "export":
-                next(server)
+                if mode == "export":
+                    next(server)
+                if step := job.fixed_noise_step(trainer):
+                    batches = map(trainer.loader.batch, range(trainer.total_steps))
+                    self.run_steps(step, trainer.state, batches)
             if mode == "bare":
                 self.run_bare(trainer)
 
@@ -67,7 +70,10 @@ def take_turns(mode: str, folder: str, replies: int) -> Any:
             batches = [place_batch(batch, trainer.mesh, maskable=True) for batch in rows]
             state = trainer.state
             step = trainer.train_step.trace(state, batches[0]).lower().compile()
-            for batch in itertools.cycle(batches):
+            self.run_steps(step, state, itertools.cycle(batches))
+
+        def run_steps(self, step: Callable[..., Any], state: Any, batches: Iterable[Any]) -> None:
+            for batch in batches:
                 state, metrics = step(state, batch)
                 latest["loss"] = metrics["loss"]
                 next(server)

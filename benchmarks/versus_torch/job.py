@@ -55,21 +55,24 @@ def fixed_noise_loss(model: Any, batch: Any, key: jax.Array) -> jax.Array:
     return ((predicted - (noise - x)) ** 2).mean((1, 2, 3))
 
 
-def export(trainer: jaxtrain.Trainer, folder: Path) -> None:
-    """Writes the weights and `batches/`, and adds to `job.json`.
+def fixed_noise_step(trainer: jaxtrain.Trainer) -> Any:
+    """For a diffusion trainer, a step that draws no noise. Otherwise None."""
+    config = read_stored(trainer.run_dir)
+    if config.recipe != "diffusion":
+        return None
+    options = {"mesh": trainer.mesh, "compute_dtype": compute_dtype(config), "per_row": True}
+    return jaxtrain.make_train_step(fixed_noise_loss, **options)
 
-    A diffusion trainer gets the fixed noise.
-    """
+
+def export(trainer: jaxtrain.Trainer, folder: Path) -> None:
+    """Writes the weights and `batches/`, and adds to `job.json`."""
     config, model = read_stored(trainer.run_dir), trainer.state.model
     _require_twin(config)
-    dtype = compute_dtype(config)
-    is_bfloat16 = dtype == jax.numpy.bfloat16
+    is_bfloat16 = compute_dtype(config) == jax.numpy.bfloat16
 
     batches = [trainer.loader.batch(step) for step in range(trainer.total_steps)]
     if is_diffusion := config.recipe == "diffusion":
         batches = [batch | fixed_noise(batch) for batch in batches]
-        options = {"mesh": trainer.mesh, "compute_dtype": dtype, "per_row": True}
-        trainer.train_step = jaxtrain.make_train_step(fixed_noise_loss, **options)
     (folder / "batches").mkdir()
     for name in batches[0].keys() - {"task_id"}:
         np.save(folder / "batches" / name, np.stack([batch[name] for batch in batches]))
