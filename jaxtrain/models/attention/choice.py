@@ -136,7 +136,7 @@ def _fastest(passed: dict[str, Kernel], shape: Shape) -> str:
         return next(iter(passed))
     trials = {name: _tried(kernel, shape) for name, kernel in passed.items()}
     seconds = {name: found.seconds for name, found in trials.items() if found.seconds is not None}
-    times = ", ".join(f"{name} takes {1000 * time:.3g} ms" for name, time in seconds.items())
+    times = ", ".join(f"{name} takes {1000 * time:.2f} ms" for name, time in seconds.items())
     _say_once(logging.INFO, f"Attention ({shape}): {times}")
     return min(seconds, key=lambda name: seconds[name])
 
