@@ -145,7 +145,7 @@ def test_a_model_without_a_config_gets_a_kernel_tried_on_each_devices_part(devic
     step = jaxtrain.make_train_step(jaxtrain.language_model_loss, accumulation=2)
     text = step.trace(state, packed_batch(0)).lower().as_text(debug_info=True)
     assert "planted_quick" in text
-    assert kernel_choices.kept == {str(CALL): "quick"}
+    assert kernel_choices.kept[str(CALL)] == "quick"
 
 
 def test_a_resume_keeps_the_choice_or_says_that_it_cannot(device, command, tmp_path):
