@@ -98,7 +98,11 @@ def _process_state_restored():
 
     logger = logging.getLogger("jaxtrain")
     level = logger.level
-    names = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+    names = (
+        "jax_compilation_cache_dir",
+        "jax_persistent_cache_min_compile_time_secs",
+        "jax_default_matmul_precision",
+    )
     options = {name: getattr(jax.config, name) for name in names}
     compilation_cache.reset_cache()
     try:
@@ -106,6 +110,7 @@ def _process_state_restored():
             warnings.catch_warnings(),
             mock.patch.multiple(logger, handlers=[], propagate=logger.propagate),
             mock.patch.object(sys, "path", list(sys.path)),
+            mock.patch.dict(os.environ),
             mock.patch("jaxtrain.cli.cpu.keep_freed_memory"),  # It cannot be undone.
             mock.patch("jaxtrain.cli.interrupts.never_lose_interrupt"),  # Ctrl-C is pytest's.
         ):

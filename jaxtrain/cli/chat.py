@@ -12,6 +12,7 @@ from jaxtrain.errors import ConfigError
 def run(arguments: argparse.Namespace) -> None:
     """Answers each line of standard input, with the turns so far as context."""
     config = settings.sampling_config(arguments)
+    runtime.set_matmul_precision(config)
     runtime.start_jax()
     import jax
 

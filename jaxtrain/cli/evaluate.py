@@ -20,6 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.exact_match is not None:
         config = resolve({"train": {"exact_match": arguments.exact_match}}, under=config)
     config = runtime.tune_cpu(config)
+    runtime.set_matmul_precision(config)
     runtime.start_jax()
     import jax
 

@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
             out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"--out {out} cannot be a folder: {error}") from None
+    runtime.set_matmul_precision(config)
     runtime.start_jax()
     import jax
 

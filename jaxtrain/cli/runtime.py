@@ -44,6 +44,21 @@ def start_jax() -> None:
         )
 
 
+def set_matmul_precision(config: Config) -> None:
+    """Makes every product that names no precision of its own follow `train.precision`."""
+    import jax
+
+    if (wanted := config.train.matmul_precision) is None:
+        return
+    if (given := os.environ.get("JAX_DEFAULT_MATMUL_PRECISION", wanted)) != wanted:
+        logger.warning(
+            "JAX_DEFAULT_MATMUL_PRECISION=%s is not used, since train.precision is %s.",
+            given,
+            config.train.precision,
+        )
+    jax.config.update("jax_default_matmul_precision", wanted)
+
+
 def tune_cpu(config: Config) -> Config:
     """Applies the CPU tuning if it is due, and gives the config with the device count used."""
     if not config.cpu.tune or not _will_use_cpu():

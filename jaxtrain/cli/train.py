@@ -8,6 +8,7 @@ from jaxtrain.cli import cpu, interrupts, runtime, settings
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import printable
 from jaxtrain.recipes.origins import is_resume
+from jaxtrain.training.determinism import make_repeatable
 
 if TYPE_CHECKING:
     from jaxtrain.recipes.recipe import Recipe
@@ -20,6 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     """Trains to the config's length, and prints the last figures."""
     runtime.collect_garbage_rarely()
     config = runtime.tune_cpu(settings.training_config(arguments))
+    if config.train.deterministic:
+        make_repeatable()
+    runtime.set_matmul_precision(config)
     runtime.start_jax()
     # Imported only now, so that a wrong config is reported without waiting for JAX.
     from jaxtrain.core.memory import memory_advice
@@ -63,6 +67,8 @@ def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation
 
     devices = trainer.mesh.devices
     precision = np.dtype(compute_dtype(config) or "float32").name
+    if config.train.precision == "tf32" and devices.flat[0].platform != "cpu":
+        precision += " with TF32 products"
     logger.info("Devices: %d x %s, in %s", devices.size, devices.flat[0].device_kind, precision)
     trained, frozen = trainer.state.sizes().values()
     logger.info(

@@ -213,6 +213,12 @@ class Train(Section):
         is_open = isinstance(given, dict) and given.get("steps") is given.get("epochs") is None
         return {**given, "steps": 1000} if is_open else given
 
+    @property
+    def matmul_precision(self) -> str | None:
+        """JAX's name for it. Left alone, float32 products are TF32 on a GPU, bfloat16 on a TPU."""
+        names = {"float32": "float32", "fp32": "float32", "tf32": "tensorfloat32"}
+        return names.get(self.precision)
+
 
 class Checkpoint(Section):
     every: Interval = "1 epoch"

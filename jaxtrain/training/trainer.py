@@ -29,6 +29,7 @@ from jaxtrain.training.callbacks.monitor import Monitor
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.checkpoints.checkpoint import read_info, restore_weights
 from jaxtrain.training.checkpoints.saver import Saver
+from jaxtrain.training.determinism import resume_caveat
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
 from jaxtrain.training.loop import Loop
@@ -233,7 +234,7 @@ class Trainer:
     def _resume(self) -> None:
         if folder := self.saver.prepare_resume():
             self._restore(folder)
-            logger.info("Resuming %s from step %d.", self.run_dir, self.step)
+            logger.info("Resuming %s from step %d.%s", self.run_dir, self.step, resume_caveat())
 
     def _restore(self, folder: Path) -> None:
         restore_run(self._run, self.loader, folder)
