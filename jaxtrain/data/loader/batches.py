@@ -12,13 +12,17 @@ from jaxtrain.data.loader.collate import Collator
 from jaxtrain.data.loader.permutation import Shuffles
 from jaxtrain.data.loader.samplers import Draw, TaskSampler
 from jaxtrain.data.loader.sources import Source, blame, is_batched
-from jaxtrain.errors import DataError
+from jaxtrain.errors import DataError, JaxtrainError
 
 Batch = dict[str, Any]
 
 # How many rows of each task show the collator what its fields are like. A list's rows are free.
 SAMPLE_ROWS = 16
 SAMPLE_ROWS_OF_A_LIST = 1024
+
+# Reading a small batch is nearly all fixed cost, so up to this many steps and bytes share one read.
+SPAN_STEPS = 64
+SPAN_BYTES = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +40,9 @@ class BatchReader:
 
     def shard(self, values: np.ndarray, padding: int) -> np.ndarray:
         """This process's part of `values` [real rows], once padded to the global batch size."""
-        padded = np.full(self.sampler.batch_size, padding, np.int64)
-        padded[: len(values)] = values
-        return padded[self.sampler.shard]
+        if missing := self.sampler.batch_size - len(values):
+            values = np.concatenate([values, np.full(missing, padding, np.int64)])
+        return values[self.sampler.shard]
 
     def read(self, draw: Draw) -> Batch:
         """This process's part of a global batch. Padding copies that batch's first row."""
@@ -48,9 +52,46 @@ class BatchReader:
             raise DataError("The rows have a field 'task_id', which the loader sets. Rename it.")
         return {**batch, "task_id": self.shard(draw[0], -1).astype(np.int32)}
 
+    def span(self) -> int:
+        """How many steps `read_span` should take at once. It is 1 unless rows come stacked."""
+        if not self._may_stack:
+            return 1
+        tasks = np.arange(len(self.tasks))
+        with contextlib.suppress(JaxtrainError):  # Reported when a batch meets it.
+            if sample := self._read_stacked(tasks, np.zeros_like(tasks)):
+                row_bytes = sum(array[:1].nbytes for array in sample.values())
+                fitting = SPAN_BYTES // max(row_bytes * self.sampler.batch_size, 1)
+                return max(1, min(SPAN_STEPS, fitting))
+        return 1
+
+    def read_span(self, first: int, count: int) -> list[Batch]:
+        """The batches of `count` steps from `first`, with one read for each task.
+
+        None are given if any row is amiss. Reading step by step then finds it at its own step.
+        """
+        draws = self.sampler.draw_together(range(first, first + count))
+        tasks = np.concatenate([self.shard(tasks, tasks[0]) for tasks, _ in draws])
+        rows = np.concatenate([self.shard(rows, rows[0]) for _, rows in draws])
+        try:
+            stacked = self._read_stacked(tasks, rows)
+        except JaxtrainError:
+            return []
+        if not stacked or "task_id" in stacked:
+            return []
+        stacked["task_id"] = np.concatenate([self.shard(t, -1) for t, _ in draws], dtype=np.int32)
+        size = len(rows) // count
+        return [
+            {name: array[start : start + size] for name, array in stacked.items()}
+            for start in range(0, len(rows), size)
+        ]
+
+    @property
+    def _may_stack(self) -> bool:
+        return not self.collate_fn and all(is_batched(source) for _, source in self.tasks)
+
     def _read_stacked(self, tasks: np.ndarray, rows: np.ndarray) -> Batch | None:
         """The fast path, with one read for each task; None where it does not apply."""
-        if self.collate_fn or not all(is_batched(source) for _, source in self.tasks):
+        if not self._may_stack:
             return None
         batch: Batch = {}
         for task in set(tasks.tolist()):

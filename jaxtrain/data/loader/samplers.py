@@ -4,9 +4,12 @@ Stored runs resume through these classes, so the orders that they give must neve
 """
 
 import abc
+import functools
+import itertools
 import numbers
+import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -95,9 +98,19 @@ class TaskSampler(abc.ABC):
 
     def draw(self, step: int) -> Draw:
         """The real rows of the global batch of `step`, which counts from 0 across epochs."""
-        epoch, batch = divmod(whole_number("step", step, 0), self.steps_per_epoch)
+        return self._rows_at(*self._places_of(whole_number("step", step, 0)))
+
+    def draw_together(self, steps: Iterable[int]) -> list[Draw]:
+        """`draw` of each step. One pass through the shuffle serves all, for the cost of one."""
+        drawn = [self._places_of(step) for step in steps]
+        tasks, rows = self._rows_at(*map(np.concatenate, zip(*drawn, strict=True)))
+        edges = itertools.accumulate((len(places) for _, places in drawn), initial=0)
+        return [(tasks[start:end], rows[start:end]) for start, end in itertools.pairwise(edges)]
+
+    def _places_of(self, step: int) -> Draw:
+        epoch, batch = divmod(step, self.steps_per_epoch)
         rows = self.batch_size if batch < self._full_batches else self._short_rows
-        return self._draw(epoch, batch, rows)
+        return self._places(epoch, batch, rows)
 
     def locate(self, keys: np.ndarray) -> Draw:
         """The tasks and rows at positions `keys` [rows] of all tasks laid end to end."""
@@ -105,7 +118,8 @@ class TaskSampler(abc.ABC):
         return tasks, keys - self._offsets[tasks]
 
     @abc.abstractmethod
-    def _draw(self, epoch: int, batch: int, rows: int) -> Draw: ...
+    def _places(self, epoch: int, batch: int, rows: int) -> Draw:
+        """The arguments of `_rows_at` for one batch."""
 
     def _rows_at(self, tasks: np.ndarray, places: np.ndarray) -> Draw:
         """The rows that come at `places` in each task's own endless order."""
@@ -191,21 +205,17 @@ class BalancedSampler(TaskSampler):
         self._full = Quotas(self.batch_size, fulls, shares)
         self._short = Quotas(self._short_rows, shorts, shares) if self._short_rows else None
 
-    def _drawn_before(self, step: int) -> np.ndarray:
+    def _drawn_before(self, step: int) -> list[int]:
         if self._short is None:
-            return np.array(self._full.totals(step), np.int64)
+            return self._full.totals(step)
         epochs = step // self.steps_per_epoch
-        return np.add(self._full.totals(step - epochs), self._short.totals(epochs), dtype=np.int64)
+        return list(map(operator.add, self._full.totals(step - epochs), self._short.totals(epochs)))
 
-    def _draw(self, epoch: int, batch: int, rows: int) -> Draw:
+    def _places(self, epoch: int, batch: int, rows: int) -> Draw:
         step = epoch * self.steps_per_epoch + batch
-        before = self._drawn_before(step)
-        counts = self._drawn_before(step + 1) - before
-        tasks = np.repeat(np.arange(len(counts)), counts)
-        ranks = np.arange(rows) - (np.cumsum(counts) - counts)[tasks]
-        # Each task is spread evenly, so that every process and microbatch sees the mixture too.
-        order = np.argsort(((2 * ranks + 1) << 31) // counts[tasks], kind="stable")
-        return self._rows_at(tasks[order], (before[tasks] + ranks)[order])
+        before, after = self._drawn_before(step), self._drawn_before(step + 1)
+        tasks, ranks = _interleave(tuple(map(operator.sub, after, before)))
+        return tasks.copy(), np.array(before, np.int64)[tasks] + ranks
 
     def describe(self) -> dict[str, Any]:
         """The settings that determine the global order, ready for JSON."""
@@ -213,16 +223,29 @@ class BalancedSampler(TaskSampler):
         return super().describe() | {"weights": weights, "temperature": self._temperature}
 
 
+@functools.lru_cache(64)
+def _interleave(rows_by_task: tuple[int, ...]) -> Draw:
+    """The task of each row of a batch, and the row's rank among that task's.
+
+    Each task is spread evenly, so that every process and microbatch sees the mixture too.
+    """
+    counts = np.array(rows_by_task, np.int64)
+    tasks = np.repeat(np.arange(len(counts)), counts)
+    ranks = np.arange(len(tasks)) - (np.cumsum(counts) - counts)[tasks]
+    order = np.argsort(((2 * ranks + 1) << 31) // counts[tasks], kind="stable")
+    return tasks[order], ranks[order]
+
+
 class RoundRobinSampler(TaskSampler):
     """Tasks take turns, row by row. A short one starts over."""
 
     strategy = "round_robin"
 
-    def _draw(self, epoch: int, batch: int, rows: int) -> Draw:
+    def _places(self, epoch: int, batch: int, rows: int) -> Draw:
         epoch_rows = self._full_batches * self.batch_size + self._short_rows
         first = epoch * epoch_rows + batch * self.batch_size
         places, tasks = np.divmod(first + np.arange(rows, dtype=np.int64), len(self.sizes))
-        return self._rows_at(tasks, places)
+        return tasks, places
 
 
 class RandomSampler(TaskSampler):
@@ -230,8 +253,10 @@ class RandomSampler(TaskSampler):
 
     strategy = "random"
 
-    def _draw(self, epoch: int, batch: int, rows: int) -> Draw:
-        keys = batch * self.batch_size + np.arange(rows, dtype=np.int64)
-        if self.shuffle:
-            keys = self._shuffles.at(np.full(rows, -1), epoch * self.total_rows + keys)
+    def _places(self, epoch: int, batch: int, rows: int) -> Draw:
+        first = epoch * self.total_rows + batch * self.batch_size
+        return np.full(rows, -1), first + np.arange(rows, dtype=np.int64)
+
+    def _rows_at(self, tasks: np.ndarray, places: np.ndarray) -> Draw:
+        keys = self._shuffles.at(tasks, places) if self.shuffle else places % self.total_rows
         return self.locate(keys)

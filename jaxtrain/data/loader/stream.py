@@ -1,11 +1,12 @@
 """Batches in step order, read ahead through Grain."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from jaxtrain.data.loader.batches import Batch
+from jaxtrain.data.loader.batches import Batch, BatchReader
 from jaxtrain.data.loader.workers import Worker, start_workers
 
 
@@ -13,15 +14,20 @@ class Stream:
     """The endless iterator `read(start)`, `read(start + 1)`, ... `step` is the next to come.
 
     Each worker, or this process if there are none, has a lane: a Grain dataset of every n-th
-    step, whose thread keeps `prefetch` batches ready. An error closes the stream.
+    step, whose thread keeps `prefetch` batches ready. Without workers, small batches are read
+    and handed over a span of steps at a time. An error closes the stream.
     """
 
-    def __init__(
-        self, read: Callable[[int], Batch], start: int, workers: int, prefetch: int
-    ) -> None:
+    def __init__(self, read: BatchReader, start: int, workers: int, prefetch: int) -> None:
         self._workers = start_workers(read, workers) if workers else []
-        remote: list[Callable[[int], Batch]] = [worker.ask for worker in self._workers]
-        self._readers = remote or [read]
+        self._read = read
+        self._span = read.span() if prefetch and not workers else 1
+        self._span_batches: list[Batch] = []
+        self._readers: list[Callable[[int], Any]] = [worker.ask for worker in self._workers]
+        if self._span > 1:
+            self._readers = [functools.partial(read.read_span, count=self._span)]
+        elif not workers:
+            self._readers = [read]
         self._prefetch = prefetch
         self._lanes: list[Any] = []
         self._release = weakref.finalize(self, _release, self._workers, self._lanes)
@@ -42,8 +48,9 @@ class Stream:
         import grain  # Takes seconds, and imports JAX.
 
         self.step = self._start = start
+        stride = len(self._readers) * self._span
         for offset, read in enumerate(self._readers):
-            steps = grain.MapDataset.range(start + offset, sys.maxsize, len(self._readers))
+            steps = grain.MapDataset.range(start + offset, sys.maxsize, stride)
             # Grain's pool of read threads is not joined on close; its prefetch thread is.
             lane = steps.map(read).to_iter_dataset(grain.ReadOptions(0, 0))
             if self._prefetch:
@@ -61,12 +68,20 @@ class Stream:
         if self.closed:
             raise StopIteration
         try:
-            batch = next(self._lanes[(self.step - self._start) % len(self._lanes)])
+            batch = self._fetch(self.step - self._start)
         except BaseException:
             self.close()
             raise
         self.step += 1
         return batch
+
+    def _fetch(self, number: int) -> Batch:
+        if self._span == 1:
+            return next(self._lanes[number % len(self._lanes)])
+        place = number % self._span
+        if place == 0:
+            self._span_batches = next(self._lanes[0])
+        return self._span_batches[place] if self._span_batches else self._read(self.step)
 
     def close(self) -> None:
         """Ends every thread and worker process. Calling it again does nothing."""
