@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from jaxtrain.core import step as pure
 from jaxtrain.core.loss import Batch, Loss, LossFn, is_scalar
 from jaxtrain.core.model_def import Parts, named_leaves
-from jaxtrain.core.placement import place_batch, without_text
+from jaxtrain.core.packing import pack
+from jaxtrain.core.placement import is_plain, place_batch, place_plain_batch, without_text
 from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings, use_mesh
 from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.core.step import Gradients, Metrics
@@ -48,6 +49,9 @@ class _CompiledStep:
             self._result = jax.eval_shape(result, state, batch)
         return self._result
 
+    def _is_maskable(self, state: TrainState, batch: Batch) -> bool:
+        return not is_scalar(self._abstract_result(state, batch))
+
     def _place_state(self, state: TrainState) -> tuple[TrainState, Mesh | None]:
         check_state(state)
         if isinstance(state.step, jax.core.Tracer):
@@ -61,10 +65,11 @@ class _CompiledStep:
 
     def _place(self, state: TrainState, batch: Batch) -> tuple[TrainState, Batch, Mesh | None]:
         state, mesh = self._place_state(state)
-        # Such as the tensors of a PyTorch DataLoader.
-        batch = jax.tree.map(lambda x: x.numpy() if hasattr(x, "numpy") else x, without_text(batch))
-        maskable = not is_scalar(self._abstract_result(state, batch))
-        batch = place_batch(batch, mesh, maskable=maskable)
+        if mesh is not None and is_plain(batch, mesh):
+            batch = place_plain_batch(batch, mesh, maskable=self._is_maskable(state, batch))
+        else:
+            batch = jax.tree.map(_as_array, without_text(batch))
+            batch = place_batch(batch, mesh, maskable=self._is_maskable(state, batch))
         shapes = tuple(map(np.shape, jax.tree.leaves(batch)))
         if shapes not in self._shapes and len(self._shapes) <= _MANY_SHAPES:
             self._shapes.add(shapes)
@@ -78,15 +83,25 @@ class _CompiledStep:
         return state, batch, mesh
 
 
-class TrainStep(_CompiledStep):
-    """`train_step`, compiled whole and as its two halves. See `make_train_step`."""
+def _as_array(leaf: Any) -> Any:
+    """Converts tensors, such as those of a PyTorch DataLoader."""
+    return leaf.numpy() if hasattr(leaf, "numpy") else leaf
 
-    def __init__(self, loss_fn: LossFn, mesh: Mesh | None, donate: bool, **options: Any) -> None:
+
+class TrainStep(_CompiledStep):
+    """`train_step`, compiled whole and as its two halves. See `make_train_step`.
+
+    With `packed` and `per_row`, the metrics' `rows` is a `Packed` table for the trainer's meter.
+    """
+
+    def __init__(
+        self, loss_fn: LossFn, mesh: Mesh | None, donate: bool, packed: bool = False, **options: Any
+    ) -> None:
         super().__init__(loss_fn, mesh, options["compute_dtype"], train=True)
         options["loss_fn"] = loss_fn
-        self._whole = _jit(functools.partial(pure.train_step, **options), donate)
+        self._whole = _jit(functools.partial(pure.train_step, **options), donate, packed)
         self._first_half = _jit(functools.partial(pure.compute_gradients, **options), False)
-        self._second_half = _jit(pure.apply_gradients, donate)
+        self._second_half = _jit(pure.apply_gradients, donate, packed)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         state, batch, mesh = self._place(state, batch)
@@ -152,14 +167,20 @@ def make_eval_step(
     return EvalStep(loss_fn, mesh, compute_dtype=compute_dtype, per_row=per_row)
 
 
-def _jit(function: Callable[..., Any], donate: bool) -> Any:
+def _jit(function: Callable[..., Any], donate: bool, packed: bool = False) -> Any:
     """`function(state, ...)` as a jitted function of `(mesh, state, ...)`."""
+
+    def call(state: TrainState, *arguments: Any) -> Any:
+        if not packed:
+            return function(state, *arguments)
+        state, metrics = function(state, *arguments)
+        return state, {**metrics, "rows": pack(metrics)}
 
     def on_mesh(mesh: Mesh | None, state: TrainState, *arguments: Any) -> Any:
         if mesh is None:
-            return function(state, *arguments)
+            return call(state, *arguments)
         with use_mesh(mesh):
-            return _pin(function(state, *arguments), state_shardings(state, mesh), mesh)
+            return _pin(call(state, *arguments), state_shardings(state, mesh), mesh)
 
     on_mesh.__name__ = getattr(function, "func", function).__name__
     return jax.jit(on_mesh, static_argnums=0, donate_argnums=(1,) if donate else ())

@@ -64,6 +64,25 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     return jax.device_put(batch, shardings)
 
 
+def is_plain(batch: Batch, mesh: Mesh) -> bool:
+    """Whether a batch is a flat dict of NumPy numbers that one process can split evenly."""
+    if mesh.is_multi_process or type(batch) is not dict:
+        return False
+    if not all(type(x) is np.ndarray and x.ndim and not _is_text(x) for x in batch.values()):
+        return False
+    lengths = {len(x) for x in batch.values()}
+    return len(lengths) == 1 and lengths.pop() % row_shards(mesh) == 0
+
+
+def place_plain_batch(batch: Batch, mesh: Mesh, *, maskable: bool) -> Batch:
+    """A quicker `place_batch`, for a batch that `is_plain` and goes straight into `jit`."""
+    if not maskable and "task_id" in batch and batch["task_id"].min() < 0:
+        return place_batch(batch, mesh, maskable=False)
+    if mesh.size == 1:
+        return batch  # `jit` moves arrays to one device quickest itself.
+    return {name: _from_whole(x, _layout(mesh, True)) for name, x in batch.items()}
+
+
 def _is_local(leaf: Any) -> bool:
     if isinstance(leaf, jax.core.Tracer):
         return False

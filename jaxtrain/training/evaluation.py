@@ -74,7 +74,7 @@ class Evaluator:
         tally, unread = Tally(), []
 
         def read(rows: RowSums, names: list[str]) -> None:
-            tally.add(Tally.of(jax.device_get(rows), names))
+            tally.add(jax.device_get(rows), names)
 
         for metric in self.metrics.values():
             metric.reset()

@@ -235,6 +235,7 @@ class Loop:
     def fail(self, error: BaseException) -> None:
         """Tells the callbacks, and saves what is safe to save. `error` stays the one raised."""
         self.run.exception = error
+        self.meter.add_up()
         can_save = self.can_save_after(error)
         self.run.callbacks.fire_despite_errors("on_exception", error)
         try:

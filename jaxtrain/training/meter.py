@@ -1,18 +1,32 @@
 """Turns the steps' metrics into the figures that are logged, without making the host wait."""
 
+import itertools
 import logging
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxtrain.core.loss import RowSums
+from jaxtrain.core.packing import Layout, Packed, pack
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import NonFiniteError
 from jaxtrain.training.run import Run
 from jaxtrain.training.tally import Tally
 
 logger = logging.getLogger(__name__)
+
+# Summing many steps costs the host hardly more than summing one.
+_STEPS_PER_SUM = 64
+
+
+class _Read(NamedTuple):
+    """One step's metrics on the host."""
+
+    step: int
+    layout: Layout
+    table: np.ndarray
+    skipped: bool
 
 
 class Meter:
@@ -24,41 +38,66 @@ class Meter:
 
     def __init__(self, run: Run, loader: TaskLoader, max_skipped: int) -> None:
         self._run, self._loader, self._max_skipped = run, loader, max_skipped
-        self._unread: list[tuple[int, dict[str, Any]]] = []
+        self._unread: list[tuple[int, Packed]] = []
+        self._unsummed: list[_Read] = []
         self.skip_streak = 0
         self._start_clock()
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         """Queues the metrics of a step that may still be running."""
-        self._unread.append((step, metrics))
+        rows = metrics["rows"]
+        self._unread.append((step, rows if isinstance(rows, Packed) else pack(metrics)))
 
     def read(self, leave: int = 0) -> None:
-        """Waits for all queued steps but the newest `leave`, and adds up their metrics."""
+        """Waits for all queued steps but the newest `leave`.
+
+        The sums in `run.progress` are sure to be up to date only if none is left.
+        """
         while len(self._unread) > leave:
-            step, metrics = self._unread.pop(0)
-            self._record(step, jax.device_get(metrics))
+            self._record(*self._unread.pop(0))
+        if not leave or len(self._unsummed) >= _STEPS_PER_SUM:
+            self.add_up()
 
-    def _record(self, step: int, metrics: dict[str, Any]) -> None:
-        progress, task_names = self._run.progress, self._loader.task_names
-        task_ids = metrics["rows"].task_id
-        if task_ids is None:
-            task_ids, _ = self._loader.sampler.draw(step - 1)
-        drawn = np.bincount(task_ids[task_ids >= 0], minlength=len(task_names))
-        for name, count in zip(task_names, drawn.tolist(), strict=True):
-            progress.count(f"train/examples/{name}", count)
-
-        shown = ["lr"] if metrics["skipped"] else ["grad_norm", "lr"]
-        progress.last = {f"train/{name}": float(metrics[name]) for name in shown if name in metrics}
-        self.skip_streak = int(metrics["skip_streak"])
-        if metrics["skipped"]:
+    def _record(self, step: int, packed: Packed) -> None:
+        progress = self._run.progress
+        table = packed.table.__array__()  # `device_get`, without its walk over a tree.
+        scalars = packed.layout.read_scalars(table)
+        skipped = bool(scalars["skipped"])
+        self._unsummed.append(_Read(step, packed.layout, table, skipped))
+        shown = ["lr"] if skipped else ["grad_norm", "lr"]
+        progress.last = {f"train/{name}": scalars[name] for name in shown if name in scalars}
+        self.skip_streak = int(scalars["skip_streak"])
+        if skipped:
             logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
-            progress.count("train/skipped", 1)
+            self.add_up()
             self.check_finite(step, limit=self._max_skipped)
         else:
-            sums = Tally.of(metrics["rows"], task_names)
-            progress.window.add(sums)
-            progress.epoch.add(sums)
-            self._run.recent_loss = float(metrics["loss"])
+            self._run.recent_loss = scalars["loss"]
+
+    def add_up(self) -> None:
+        """Adds the steps that have been read to `run.progress`. It waits for nothing."""
+        progress, task_names = self._run.progress, self._loader.task_names
+        unsummed, self._unsummed = self._unsummed, []
+        alike = itertools.groupby(unsummed, lambda r: (r.layout, r.table.shape, r.skipped))
+        for (layout, _, skipped), group in alike:
+            reads = list(group)
+            rows = layout.read_rows(np.stack([read.table for read in reads]))
+            self._count_rows(rows, [read.step for read in reads])
+            if skipped:
+                progress.count("train/skipped", len(reads))
+            else:
+                progress.window.add(rows, task_names)
+                progress.epoch.add(rows, task_names)
+
+    def _count_rows(self, rows: RowSums, steps: list[int]) -> None:
+        task_ids: Any = rows.task_id
+        if task_ids is None:
+            draws = self._loader.sampler.draw_together(step - 1 for step in steps)
+            task_ids = np.concatenate([tasks for tasks, _ in draws])
+        names = self._loader.task_names
+        drawn = np.bincount(task_ids[task_ids >= 0], minlength=len(names))
+        for name, count in zip(names, drawn.tolist(), strict=True):
+            self._run.progress.count(f"train/examples/{name}", count)
 
     def check_finite(self, step: int, limit: int) -> None:
         """Raises a NonFiniteError if the `limit` steps up to `step` were all skipped."""

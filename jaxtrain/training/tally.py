@@ -14,26 +14,21 @@ class Tally:
 
     sums: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
 
-    @classmethod
-    def of(cls, rows: RowSums, task_names: Sequence[str]) -> "Tally":
-        """The sums of one batch that is on the host."""
-        groups: dict[str, np.ndarray | slice] = {"": slice(None)}
-        if rows.task_id is not None:
-            present = sorted(set(rows.task_id.tolist()) - {-1})
-            groups |= {task_names[i]: rows.task_id == i for i in present}
-        sums = {}
-        for name, pair in rows.sums.items():
-            both = np.array(pair, np.float64)
-            sums[name] = {task: both[:, chosen].sum(1).tolist() for task, chosen in groups.items()}
-        return cls(sums)
+    def add(self, rows: RowSums, task_names: Sequence[str]) -> None:
+        """Adds host arrays: `[rows]` of one batch, or `[batches, rows]` of several.
 
-    def add(self, other: "Tally") -> None:
-        """Adds `other`'s sums to these."""
-        for name, by_task in other.sums.items():
-            own = self.sums.setdefault(name, {})
-            for task, (total, weight) in by_task.items():
-                before = own.get(task, (0.0, 0.0))
-                own[task] = [before[0] + total, before[1] + weight]
+        Batches are added one after another, so how they are grouped never changes the rounding.
+        """
+        groups: dict[str, np.ndarray | bool] = {"": True}
+        if rows.task_id is not None:
+            present = [i for i in np.unique(rows.task_id).tolist() if i != -1]
+            groups |= {task_names[i]: rows.task_id == i for i in present}
+        for name, pair in rows.sums.items():
+            both, own = np.array(pair, np.float64), self.sums.setdefault(name, {})
+            for task, chosen in groups.items():
+                by_batch = np.where(chosen, both, 0).sum(-1)
+                running = np.column_stack([own.get(task, (0.0, 0.0)), by_batch]).cumsum(1)
+                own[task] = running[:, -1].tolist()
 
     @property
     def weight(self) -> float:

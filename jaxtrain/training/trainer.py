@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxtrain.core.compile import make_eval_step, make_train_step
+from jaxtrain.core.compile import TrainStep, make_eval_step
 from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.optimizers import logged_rate
@@ -146,7 +146,9 @@ class Trainer:
         self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), view)
 
         options: Any = {"mesh": self.mesh, "compute_dtype": compute_dtype, "per_row": True}
-        self.train_step = make_train_step(loss_fn, accumulation, **options)
+        self.train_step = TrainStep(
+            loss_fn, donate=True, packed=True, accumulation=accumulation, **options
+        )
         self.evaluator = None
         if val_loader:
             step = make_eval_step(loss_fn, **options)
