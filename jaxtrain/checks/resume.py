@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxtrain.checks.environment import without_paths
 from jaxtrain.checks.outcome import Outcome, verdict
 from jaxtrain.checks.workload import Sizes, Workload
 from jaxtrain.config.sources import resolve
@@ -43,7 +45,8 @@ def check_resume(sizes: Sizes) -> Outcome:
     if different:
         result = f"{len(different)} of {len(expected)} arrays differ, such as {different[0]}"
     summary = f"saved at step {_SAVED_AT}, resumed to {_STEPS}: {result}"
-    return verdict(not different, summary, arrays=len(expected), different=len(different))
+    flags = without_paths(os.environ.get("XLA_FLAGS", ""))
+    return verdict(not different, summary, different=len(different), xla_flags=flags)
 
 
 def _trainer(workload: Workload, run_dir: Path) -> tuple[Trainer, list[int]]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +23,29 @@ CHECKS: dict[str, Callable[[Sizes], Outcome]] = {
     "float32": check_float32,
     "bfloat16": check_bfloat16,
     "devices": check_devices,
-    "resume": check_resume,
     "speed": check_speed,
+    "resume": check_resume,  # Last, since its `train.deterministic` lasts for the process.
 }
 
 
-def run_checks(sizes: Sizes) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each check's name and result as it ends. It fails on all processes if it does on one."""
-    for name, check in CHECKS.items():
-        start = time.perf_counter()
-        try:
-            outcome = check(sizes)
-        except Exception as error:
-            outcome = Outcome("failed", _describe_error(error))
-        result = _first_failure(processes.gather(dataclasses.asdict(outcome)))
-        result["summary"] = without_paths(result["summary"])
-        result["figures"] = {key: _for_json(value) for key, value in result["figures"].items()}
-        yield name, result | {"seconds": round(time.perf_counter() - start, 1)}
+def run_check(name: str, sizes: Sizes) -> dict[str, Any]:
+    """The fields of the check's `Outcome`, and its `seconds`. An error is a failure."""
+    start = time.perf_counter()
+    try:
+        outcome = CHECKS[name](sizes)
+    except Exception as error:
+        outcome = Outcome("failed", _describe_error(error))
+    figures = {key: _for_json(value) for key, value in outcome.figures.items()}
+    seconds = round(time.perf_counter() - start, 1)
+    return dataclasses.asdict(outcome) | {"figures": figures, "seconds": seconds}
+
+
+def agreed(result: dict[str, Any]) -> dict[str, Any]:
+    """The result to report: the first failure among the processes, or else process 0's."""
+    results = processes.gather(result)
+    process = next((n for n, found in enumerate(results) if found["status"] == "failed"), 0)
+    where = f"on process {process}: " if process else ""
+    return results[process] | {"summary": where + without_paths(results[process]["summary"])}
 
 
 def _describe_error(error: Exception) -> str:
@@ -50,14 +56,6 @@ def _describe_error(error: Exception) -> str:
     place = f"{Path(last.filename).relative_to(package)}:{last.lineno}"
     message = " ".join(str(error).split())
     return f"{type(error).__name__} at {place}: {message:.600}"
-
-
-def _first_failure(results: list[dict[str, Any]]) -> dict[str, Any]:
-    for process, result in enumerate(results):
-        if result["status"] == "failed":
-            where = f"on process {process}: " if process else ""
-            return result | {"summary": where + result["summary"]}
-    return results[0]
 
 
 def _for_json(value: Any) -> Any:

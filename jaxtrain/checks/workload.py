@@ -95,8 +95,10 @@ class Gradients:
 
     def __init__(self, recipe: Recipe, precision: str, mesh: Mesh) -> None:
         config = assembly.work_out_schedule(resolve({"train": {"precision": precision}}), 1)
+        self._products = config.train.matmul_precision
         self._state = create_sharded(lambda: assembly.initial_state(config, recipe), mesh)
         self._step = make_train_step(recipe.loss_fn, compute_dtype=assembly.compute_dtype(config))
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, jax.Array]:
-        return named_leaves(self._step.compute_gradients(self._state, batch).grads)
+        with jax.default_matmul_precision(self._products):
+            return named_leaves(self._step.compute_gradients(self._state, batch).grads)

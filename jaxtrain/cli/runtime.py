@@ -86,6 +86,11 @@ def tune_cpu(config: Config) -> Config:
     return config.changed(cpu={"devices": devices})
 
 
+def may_use_gpu() -> bool:
+    """Whether JAX has a plugin for GPUs that it is free to use. This does not start JAX."""
+    return not _will_use_cpu() and importlib.util.find_spec("jax_plugins") is not None
+
+
 def _will_use_cpu() -> bool:
     """Known without starting JAX, after which the tuning would come too late."""
     if platforms := os.environ.get("JAX_PLATFORMS"):

@@ -17,6 +17,8 @@ from jaxtrain.checks import devices, suite, workload
 from jaxtrain.checks.environment import without_paths
 from jaxtrain.checks.outcome import Outcome, verdict
 from jaxtrain.checks.workload import Sizes, Workload
+from jaxtrain.cli import runtime
+from jaxtrain.core import compile as compiled
 from jaxtrain.main import main
 from jaxtrain.models import wide_sums
 from jaxtrain.models.attention import trial
@@ -24,6 +26,7 @@ from jaxtrain.models.attention.attend import attention
 from jaxtrain.models.attention.kernels import Kernel, Shape
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.recipes import assembly
+from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.training import trainer
 from jaxtrain.training.callbacks import diagnostics
 from jaxtrain.training.checkpoints import checkpoint
@@ -39,6 +42,7 @@ TINY = Sizes((Shape(1, 16, 2, 1, 8, "float32", packed=True),), MODEL, MODEL, sec
 def check(command, monkeypatch):
     """`check(name, status=1)` runs the command with that check alone, and gives its result."""
     checks = suite.CHECKS
+    monkeypatch.setattr(runtime, "may_use_gpu", lambda: False)
 
     def run(name, status, sizes=TINY):
         monkeypatch.setattr(workload, "sizes_for_device", lambda: sizes)
@@ -85,6 +89,18 @@ def test_float32_that_is_rounded_as_tf32_is_fails(check, monkeypatch):
     assert 1e-4 < check("float32", status=1)["figures"]["error"] < 1e-3
 
 
+def test_float32_is_checked_under_the_setting_that_training_gives_an_accelerator():
+    seen = set()
+
+    def loss_fn(model, batch, key):
+        seen.add(jax.config.jax_default_matmul_precision)
+        return model["w"] * batch["x"]
+
+    recipe = Recipe(lambda key: {"w": 1.0}, loss_fn, tasks={})
+    workload.Gradients(recipe, "float32", workload.one_device())({"x": jnp.ones(1)})
+    assert seen == {"float32"}
+
+
 def test_an_embedding_gradient_that_is_summed_in_16_bits_fails(check, monkeypatch):
     monkeypatch.setattr(wide_sums, "lookup", lambda table, ids: table[ids])
     sizes = dataclasses.replace(TINY, small=Workload(MODEL.shape, rows=128))
@@ -92,8 +108,6 @@ def test_an_embedding_gradient_that_is_summed_in_16_bits_fails(check, monkeypatc
 
 
 def test_idle_devices_and_rows_that_reach_no_device_fail(check, monkeypatch):
-    from jaxtrain.core import compile as compiled
-
     place = compiled.place_batch
 
     def first_rows_everywhere(batch, mesh, **options):
@@ -127,6 +141,24 @@ def test_a_resume_that_loses_the_last_bits_of_the_average_fails(check, monkeypat
 def test_a_run_that_starts_anew_is_no_resume_though_it_ends_alike(check, monkeypatch):
     monkeypatch.setattr(trainer, "restore_run", lambda *arguments: None)
     assert "took the steps [1, 2, 3, 4, 5, 6]" in check("resume", status=1)["summary"]
+
+
+@pytest.mark.slow
+def test_beside_a_gpu_the_resume_alone_runs_under_the_deterministic_flags(command, monkeypatch):
+    monkeypatch.setattr(runtime, "may_use_gpu", lambda: True)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.setattr(suite, "CHECKS", {"resume": None})  # Only the child has the real one.
+    report = json.loads(command("check", "--json").out)
+    assert "exclude_nondeterministic_ops" in report["checks"]["resume"]["figures"]["xla_flags"]
+    assert "deterministic" not in json.dumps(report["flags"])
+
+
+def test_a_child_that_is_killed_fails_the_resume(check, monkeypatch):
+    monkeypatch.setattr(runtime, "may_use_gpu", lambda: True)
+    killed = [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]
+    monkeypatch.setattr("jaxtrain.cli.check._CHILD", killed)
+    assert "status -9" in check("resume", status=1)["summary"]
 
 
 def test_the_speed_has_its_share_of_a_known_peak_and_a_rising_loss_fails(check, monkeypatch):
@@ -183,7 +215,7 @@ def test_two_processes_pass_every_check_and_print_one_report():
     statuses, (first, second) = launch("tests.cli.test_check")
     assert statuses == [0, 0], first + second
     passed = [line.split()[1] for line in first.splitlines() if line.startswith("ok ")]
-    assert passed == ["attention", "float32", "bfloat16", "devices", "resume", "speed"]
+    assert passed == ["attention", "float32", "bfloat16", "devices", "speed", "resume"]
     assert "4 x cpu, in 2 process(es)" in first and "4 of 4 take rows" in first
     assert "peak is unknown" in first and "Versions" not in second
 
