@@ -41,6 +41,7 @@ from .models.lm.generate import generate as generate
 from .models.lm.loss import language_model_loss as language_model_loss
 from .models.lm.transformer import Transformer as Transformer
 from .models.lora import add_lora as add_lora
+from .models.pretrained.torch_weights import load_torch as load_torch
 from .models.transformer_config import TransformerConfig as TransformerConfig
 from .recipes.diffusion.recipe import diffusion_recipe as diffusion_recipe
 from .recipes.lm.recipe import lm_recipe as lm_recipe
