@@ -44,6 +44,7 @@ from .models.lora import add_lora as add_lora
 from .models.pretrained.torch_weights import load_torch as load_torch
 from .models.transformer_config import TransformerConfig as TransformerConfig
 from .recipes.diffusion.recipe import diffusion_recipe as diffusion_recipe
+from .recipes.dpo.recipe import dpo_recipe as dpo_recipe
 from .recipes.lm.recipe import lm_recipe as lm_recipe
 from .recipes.loading import load as load
 from .recipes.recipe import Recipe as Recipe

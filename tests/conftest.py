@@ -45,6 +45,7 @@ SLOW = (
     "tests/cli/test_terminal.py",
     "tests/recipes/test_changed_recipes.py",
     "tests/recipes/test_diffusion_runs.py",
+    "tests/recipes/test_dpo_runs.py",
     "tests/recipes/test_multitask.py",
     "tests/training/test_saving_together.py",
 )

@@ -1,16 +1,16 @@
 """`jaxtrain init`."""
 
 import argparse
-import importlib.resources
 import shlex
 
 from jaxtrain.errors import ConfigError, printable
+from jaxtrain.recipes.registry import starter_config
 from jaxtrain.storage import as_path, is_remote
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Writes the starter config, unless something has that name already."""
-    starter = (importlib.resources.files("jaxtrain.cli") / "starter.yaml").read_bytes()
+    """Writes a recipe's starter config, unless something has that name already."""
+    starter = starter_config(arguments.recipe)
     path = as_path(arguments.file).expanduser()
     if is_remote(path):
         raise ConfigError(f"{path} is in a bucket, but init writes a file to edit on a disk.")

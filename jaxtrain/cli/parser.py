@@ -34,6 +34,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers["init"].add_argument(
         "file", nargs="?", default="train.yaml", metavar="FILE", help="default: train.yaml"
     )
+    parsers["init"].add_argument(
+        "--recipe", default="lm", metavar="NAME", help="a built-in recipe; default: lm"
+    )
     _add_config(parsers["train"])
     _add_config(parsers["inspect"])
     parsers["inspect"].epilog = "For a stored run: jaxtrain inspect RUN."

@@ -20,6 +20,7 @@ class Topic(enum.StrEnum):
 
     LANGUAGE = "language"
     TOKENIZER = "tokenizer"
+    PREFERENCE = "preference"
     DENOISING = "denoising"
     PICTURES = "pictures"
     LATENTS = "latents"

@@ -80,6 +80,8 @@ class Fields(Section):
     text: Column | list[Column] | None = None
     prompt: Column | list[Column] | None = None
     completion: Column | list[Column] | None = None
+    chosen: Column | list[Column] | None = None
+    rejected: Column | list[Column] | None = None
     messages: Column | list[Column] | None = None
     system: Column | list[Column] | None = None
     history: Column | None = None
@@ -174,6 +176,10 @@ class Diffusion(Section):
         Literal["cosine", "linear", "scaled_linear"] | None, Mark.FIXED, Topic.DENOISING
     ] = None
     caption_dropout: Annotated[Fraction, Topic.DENOISING] = 0.1
+
+
+class Dpo(Section):
+    beta: Annotated[Positive, Mark.FIXED, Topic.PREFERENCE] = 0.1
 
 
 class Optimizer(Section):
@@ -280,6 +286,7 @@ class Config(Section):
     tokenizer: Tokenizer = Tokenizer()
     model: Model = Model()
     diffusion: Diffusion = Diffusion()
+    dpo: Dpo = Dpo()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     checkpoint: Checkpoint = Checkpoint()

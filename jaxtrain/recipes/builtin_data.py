@@ -26,6 +26,15 @@ def _sums() -> str:
     return _json_lines((f"{a} + {b}", str(a + b)) for a in range(30) for b in range(30))
 
 
+def _sum_pairs() -> str:
+    pairs = (
+        {"prompt": f"{a} + {b}", "chosen": str(a + b), "rejected": str(a + b + 10)}
+        for a in range(30)
+        for b in range(30)
+    )
+    return "".join(json.dumps(pair) + "\n" for pair in pairs)
+
+
 def _digits() -> str:
     names = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
     return _json_lines(
@@ -36,6 +45,7 @@ def _digits() -> str:
 _MAKERS: dict[str, tuple[str, Callable[[], str]]] = {
     "python-manual": (".txt", _python_manual),
     "sums": (".jsonl", _sums),
+    "sum-pairs": (".jsonl", _sum_pairs),
     "digits": (".jsonl", _digits),
 }
 

@@ -1,11 +1,12 @@
 """Finds the recipe that a config names. Imports no JAX, so that mistakes are reported at once.
 
-A built-in recipe is a folder here with `recipe.py`, which has `NAME_recipe(config)`, and
+A built-in recipe is a folder here with `recipe.py`, which has `NAME_recipe(config)`;
 `settings.py`, which has `configure(config)` and, if the recipe opens model folders,
-`folder_config(folder, name)`.
+`folder_config(folder, name)`; and `starter.yaml`, which `jaxtrain init` writes.
 """
 
 import importlib
+import importlib.resources
 from types import ModuleType
 
 from jaxtrain.config.schema import Config
@@ -15,7 +16,7 @@ from jaxtrain.recipes.origins import folder_of, inherit_from_run
 from jaxtrain.recipes.run_files import stored_config
 from jaxtrain.training.run_folder import is_run
 
-BUILT_IN = ("lm", "diffusion")
+BUILT_IN = ("lm", "diffusion", "dpo")
 
 
 def target_of(config: Config) -> str:
@@ -37,6 +38,13 @@ def configure(config: Config) -> Config:
         )
     check_module(name, "recipe")
     return inherit_from_run(config)
+
+
+def starter_config(name: str) -> bytes:
+    """A built-in recipe's commented config, which trains as it is."""
+    if name not in BUILT_IN:
+        raise ConfigError(f"--recipe is {name!r}. Use one of: {', '.join(BUILT_IN)}.")
+    return (importlib.resources.files(f"jaxtrain.recipes.{name}") / "starter.yaml").read_bytes()
 
 
 def source_config(source: str) -> Config:

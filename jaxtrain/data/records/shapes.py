@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jaxtrain.data.records.assembly import Assembly, Shape, Side
 from jaxtrain.data.records.fields import (
@@ -70,9 +70,16 @@ _OPTIONAL = ("context", "input", *_SETTING)
 _USUAL_NAMES = {name for shape in _MAIN_SHAPES for names in shape.values() for name in names}
 _USUAL_NAMES |= {"id", "task", "label", "category", "source", "target", "response"}
 _KNOWN_HEADERS = 256
+# What `fields` may name, beside a text alone or the parts of `_SETTING`.
+_NAMED_PARTS = [
+    *(set(), {"messages"}, {"prompt", "completion"}),
+    *({*_PAIR}, {"prompt", *_PAIR}, {"messages", *_PAIR}),
+]
+
+Kind = TypeVar("Kind")
 
 
-class Reading(NamedTuple):
+class Reading(NamedTuple, Generic[Kind]):
     """What became of a row.
 
     Attributes:
@@ -84,7 +91,7 @@ class Reading(NamedTuple):
     """
 
     task: str
-    record: Record | None
+    record: Kind | None
     read: frozenset[Column]
     unused: set[str]
     left_out: str = ""
@@ -130,10 +137,11 @@ class Layout:
             if names not in (None, [])
         }
         main = given.keys() - _SETTING.keys()
-        if set(given) != {"text"} and main not in (set(), {"messages"}, {"prompt", "completion"}):
+        if set(given) != {"text"} and main not in _NAMED_PARTS:
             raise ConfigError(
                 f"fields has {' and '.join(given)}. Give text alone, messages, or prompt and "
-                "completion, such as {prompt: question, completion: answer}."
+                "completion, such as {prompt: question, completion: answer}; for a preference, "
+                "give chosen and rejected too, in the place of completion."
             )
         task = None if task_field is None else plain_name(task_field)
         named = [column for columns in given.values() for column in columns]
@@ -165,7 +173,7 @@ class Layout:
         shapes = _MAIN_SHAPES if len(self.shapes) == len(_SHAPES) else self.shapes
         return " or ".join("+".join(map(str, _needed(shape))) for shape in shapes)
 
-    def read(self, value: Any, side: Side = "chosen") -> Reading | None:
+    def read(self, value: Any, side: Side = "chosen") -> Reading[Record] | None:
         """A row's record, with the answer `side` of a preference. None if its fields are empty.
 
         Raises:
@@ -232,7 +240,7 @@ class Layout:
         if plan := self._plans.get(tuple(row)):
             return plan
         if (shape := self._match(set(row))) is None:
-            problem = self._missing(row)
+            problem = self.missing(row)
             reach(row, _paths(c for shape in self.shapes for c in _needed(shape)), keep=())
             if (shape := self._match(set(row))) is None:
                 raise BadRecord(problem)
@@ -253,7 +261,8 @@ class Layout:
                 return shape
         return None
 
-    def _missing(self, row: Mapping[Column, Any]) -> str:
+    def missing(self, row: Mapping[Column, Any]) -> str:
+        """What a row that fits no shape lacks, for a message."""
         shape = self.shapes[0] if len(self.shapes) == 1 else _begun(_MAIN_SHAPES, row)
         if shape is None:
             return f"has none of {self.describe()} {it_has(row)}. {FIELDS_ADVICE}"

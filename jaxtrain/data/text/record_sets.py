@@ -2,7 +2,7 @@
 
 import array
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,14 @@ from jaxtrain.data.records.media import HasMedia
 from jaxtrain.data.records.notices import Notices, with_counts
 from jaxtrain.data.records.readers import read_rows
 from jaxtrain.data.records.record import Record
-from jaxtrain.data.records.shapes import Layout
+from jaxtrain.data.records.shapes import Kind, Layout, Reading
 from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.data.text.record_text import render
 from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.errors import DataError
 
 # Part of the cache's key. Raise it when a row would now be read differently.
-_READING = 2
+READING = 2
 _MAX_TASKS = 1000
 _SHOWN_BAD = 3
 # A record's number in the store, and the size of its text.
@@ -102,7 +102,7 @@ def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordFiles:
     layout = Layout.create(spec.fields, spec.task_field, spec.ignore_image)
     unchanged = watch(files)
     contents = [[format_suffix(file), file_digest(file)] for file in files]
-    key = [_READING, contents, spec.encoding, repr(layout), spec.skip_bad]
+    key = [READING, contents, spec.encoding, repr(layout), spec.skip_bad]
     entry = cached("records", key, lambda folder: _build(folder, files, spec, layout), unchanged)
     store = RecordStore(entry.folder, files)
     tasks = {
@@ -117,13 +117,9 @@ def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) 
     indexes: dict[str, array.array[int]] = {}
     hashes = {}
     with RecordWriter(folder) as writer:
-        for file, place, task, record in _records(files, spec, layout, notices):
+        for file, place, task, record in read_records(files, spec, layout, layout.read, notices):
             if task not in indexes:
-                if len(indexes) == _MAX_TASKS:
-                    raise DataError(
-                        f"{files[file]} {place} names task number {_MAX_TASKS + 1:,}, which is too "
-                        f"many. Is task_field, {spec.task_field!r}, the right field?"
-                    )
+                check_task_count(len(indexes) + 1, f"{files[file]} {place}", spec)
                 indexes[task], hashes[task] = array.array("q"), hashlib.sha256()
             if record.format == "completion" and not record.content[0]:
                 notices.no_prompt += 1
@@ -132,10 +128,7 @@ def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) 
             content = writer.add(file, place, record.stored)
             hashes[task].update(content)
     if not indexes:
-        reasons = "".join(f" {files[file]} {why}" for file, why in notices.reasons[:1])
-        if notices.left_out:
-            reasons += f" Marked as not to be trained on: {with_counts(notices.left_out)}."
-        raise DataError(f"{name_files(files)} holds no usable record.{reasons}")
+        raise no_records(files, notices)
     for number, index in enumerate(indexes.values()):
         np.save(folder / f"{number}.npy", np.frombuffer(index, _INDEX))
     return {
@@ -144,9 +137,30 @@ def _build(folder: Path, files: Sequence[Path], spec: TaskSpec, layout: Layout) 
     }
 
 
-def _records(
-    files: Sequence[Path], spec: TaskSpec, layout: Layout, notices: Notices
-) -> Iterator[tuple[int, str, str, Record]]:
+def check_task_count(count: int, where: str, spec: TaskSpec) -> None:
+    """Raises a DataError if the record at `where`, the first of task `count`, starts too many."""
+    if count > _MAX_TASKS:
+        raise DataError(
+            f"{where} names task number {count:,}, which is too many. Is task_field, "
+            f"{spec.task_field!r}, the right field?"
+        )
+
+
+def no_records(files: Sequence[Path], notices: Notices) -> DataError:
+    """The error for files of which nothing is left."""
+    reasons = "".join(f" {files[file]} {why}" for file, why in notices.reasons[:1])
+    if notices.left_out:
+        reasons += f" Marked as not to be trained on: {with_counts(notices.left_out)}."
+    return DataError(f"{name_files(files)} holds no usable record.{reasons}")
+
+
+def read_records(
+    files: Sequence[Path],
+    spec: TaskSpec,
+    layout: Layout,
+    read: Callable[[Any], Reading[Kind] | None],
+    notices: Notices,
+) -> Iterator[tuple[int, str, str, Kind]]:
     """Each good record's file number, place and task. What is left out is noted in `notices`."""
     absent = list(layout.named)
     for file, path in enumerate(files):
@@ -157,7 +171,7 @@ def _records(
                 notices.guessed.setdefault(codec, file)
         for place, value in read_rows(path, codec, layout):
             try:
-                found = layout.read(value)
+                found = read(value)
             except BadRecord as problem:
                 if isinstance(problem, HasMedia):
                     raise DataError(f"{path} {place} {problem}") from None

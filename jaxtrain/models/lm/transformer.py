@@ -103,11 +103,12 @@ class Transformer(nnx.Module):
         segment_ids: jax.Array | None = None,
         positions: jax.Array | None = None,
         key: jax.Array | None = None,
-        attends: Sequence[Attend] | None = None,
+        attends: Attend | Sequence[Attend] | None = None,
     ) -> jax.Array:
         """The `[batch, length, d_model]` input of `output_matrix`. Arguments are as in a call.
 
-        `attends` replaces causal attention, with one function a layer; a KV cache enters here.
+        `attends` replaces causal attention, with one function for all layers or with one a layer.
+        A KV cache enters here.
         """
         config, length = self.config, tokens.shape[1]
         if positions is None:
@@ -129,8 +130,9 @@ class Transformer(nnx.Module):
             x = wide_sums.add(x, wide_sums.lookup(self.embed_positions[...], positions))
         x = keep_rows_split(dropout(x, config.dropout, next(keys)))
         if attends is None:
-            attend = make_attend(config, causal=True, segment_ids=segment_ids)
-            x = run_blocks(config, self.blocks, x, attend, rotation, keys=keys)
+            attends = make_attend(config, causal=True, segment_ids=segment_ids)
+        if callable(attends):
+            x = run_blocks(config, self.blocks, x, attends, rotation, keys=keys)
         else:
             for block, attend in zip(self.blocks, attends, strict=True):
                 x = block(x, attend, rotation, keys=(next(keys), next(keys)))

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -35,6 +37,8 @@ from jaxtrain.recipes.sizes import mlp_width
 from jaxtrain.recipes.tokenizer_files import tokenizer_in
 from jaxtrain.recipes.tokenizers import choose_tokenizer
 
+logger = logging.getLogger(__name__)
+
 
 def lm_recipe(config: Config) -> Recipe:
     """The built-in language model, as `recipe: lm` makes it.
@@ -51,7 +55,7 @@ def lm_recipe(config: Config) -> Recipe:
     if config.purpose == "train":
         return _for_training(config)
     tokenizer = tokenizer_in(config.run_dir)
-    recipe = _without_data(config, tokenizer)
+    recipe = without_data(config, tokenizer)
     if config.purpose == "load":
         return recipe
     shape = _model_shape(config)
@@ -64,7 +68,7 @@ def lm_recipe(config: Config) -> Recipe:
     return dataclasses.replace(recipe, tasks=tasks, val_tasks=tasks, callbacks=callbacks)
 
 
-def _without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
+def without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
     """All that needs no data, for a config whose sizes have been worked out."""
     return Recipe(
         functools.partial(Transformer, _model_shape(config)),
@@ -92,13 +96,18 @@ def _for_training(config: Config) -> Recipe:
     )
     prepared = prepare_tasks(specs, tokenizer, seq_len=data.seq_len, **split)
     _require_one_batch(config, prepared)
-    recipe = _without_data(_worked_out(config, prepared), tokenizer)
+    if any(info.records and "rejected" in info.records.unused for info in prepared.info.values()):
+        logger.warning("Only the chosen answers are learned. To learn from pairs, set recipe=dpo.")
+    format = samples.trained_format(prepared)
+    sized = worked_out(config, prepared.vocab_size, prepared.seq_len, format)
+    recipe = without_data(sized, tokenizer)
 
     fingerprints = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
     for name, info in prepared.info.items():
         fingerprints[f"data.tasks.{name}.path"] = info.fingerprint
         fingerprints[f"data.tasks.{name}.val_path"] = info.val_fingerprint
     tasks = {name: _strided(rows, data.stride) for name, rows in prepared.train.items()}
+    sources = {name: info.source for name, info in prepared.info.items()}
     has_samples = tokenizer is not None and config.samples.every
     return dataclasses.replace(
         recipe,
@@ -107,7 +116,7 @@ def _for_training(config: Config) -> Recipe:
         sample_fn=recipe.sample_fn if tokenizer else None,
         prompts=samples.default_prompts(prepared, config.samples.count) if has_samples else None,
         callbacks=exact_match_callbacks(prepared.val, tokenizer, config.train.exact_match),
-        loader_options={"weights": _weights(config, prepared)},
+        loader_options={"weights": task_weights(config, sources)},
         fingerprints=fingerprints,
         summary=[report.summary(name, info) for name, info in prepared.info.items()],
         inspect_fn=functools.partial(report.inspect_tasks, tasks, prepared.info, tokenizer),
@@ -135,11 +144,14 @@ def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = T
     return language_model_loss(model, batch, key, accuracy=not train)
 
 
-def _weights(config: Config, prepared: PreparedTasks) -> dict[str, Any]:
-    """By the tasks' final names. Each task of a `task_field` has its own, or else its file's."""
+def task_weights(config: Config, sources: Mapping[str, str]) -> dict[str, Any]:
+    """By the tasks' final names, which `sources` maps to their names in the config.
+
+    Each task of a `task_field` has its own weight, or else its file's.
+    """
     weights: dict[str, Any] = {}
     for source, task in config.data.tasks.items():
-        names = [name for name, info in prepared.info.items() if info.source == source]
+        names = [name for name in sources if sources[name] == source]
         if unknown := [name for name in task.task_weights if name not in names]:
             raise ConfigError(
                 f"data.tasks.{one_line(source)}.task_weights has {unknown[0]!r}, but the tasks "
@@ -171,21 +183,21 @@ def _strided(rows: Any, stride: int | None) -> Any:
     return dataclasses.replace(rows, stride=stride)
 
 
-def _worked_out(config: Config, prepared: PreparedTasks) -> Config:
+def worked_out(config: Config, vocab_size: int, seq_len: int, format: str) -> Config:
     """`config` with the values that the data decides."""
     model = config.model
     for key, least, what in (
-        ("vocab_size", prepared.vocab_size, "the data's vocabulary has"),
-        ("max_len", prepared.seq_len, "a row (data.seq_len) has"),
+        ("vocab_size", vocab_size, "the data's vocabulary has"),
+        ("max_len", seq_len, "a row (data.seq_len) has"),
     ):
         if (given := getattr(model, key)) is not None and given < least:
             raise ConfigError(f"model.{key} is {given}, but {what} {least} tokens. Raise it.")
     return config.changed(
-        data={"seq_len": prepared.seq_len},
+        data={"seq_len": seq_len},
         model={
-            "vocab_size": model.vocab_size or prepared.vocab_size,
-            "max_len": model.max_len or prepared.seq_len,
+            "vocab_size": model.vocab_size or vocab_size,
+            "max_len": model.max_len or seq_len,
             "d_ff": mlp_width(config),
         },
-        samples={"format": config.samples.format or samples.trained_format(prepared)},
+        samples={"format": config.samples.format or format},
     )

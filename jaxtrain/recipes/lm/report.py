@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxtrain.data.records.notices import with_counts
@@ -58,12 +58,13 @@ def _lines(task: Figures) -> dict[str, str]:
         lengths = ", ".join(f"{key} {count:,}" for key, count in task["lengths"].items())
         lines["lengths"] = f"{lengths} tokens"
     lines["packing"] = f"rows are {task['packing_efficiency']:.1%} full"
-    lines["example"] = "".join(map(_marked, task["example"]))
+    lines["example"] = "".join(map(marked, task["example"]))
     lines["scored"] = "what stands in double brackets"
     return lines
 
 
-def _marked(piece: Mapping[str, Any]) -> str:
+def marked(piece: Mapping[str, Any]) -> str:
+    """One of `scored_pieces` on a line, in double brackets if it is scored."""
     text, half = piece["text"].replace("\n", "\\n"), _SHOWN_CHARS // 2
     text = text if len(text) <= _SHOWN_CHARS else f"{text[:half]} ... {text[-half:]}"
     return f"[[{text}]]" if piece["scored"] else text
@@ -91,10 +92,14 @@ def _example(rows: Rows, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
     """The first record or window, decoded from the very row that the model would get."""
     row = dataclasses.replace(rows, segmented=True)[0]
     first = row["segment_ids"] == 1
-    tokens = [
-        (row["inputs"][0], False),
-        *zip(row["targets"][first], row["mask"][first], strict=True),
-    ]
+    return scored_pieces(row["inputs"][0], row["targets"][first], row["mask"][first], tokenizer)
+
+
+def scored_pieces(
+    start: int, targets: Iterable[int], mask: Iterable[bool], tokenizer: Tokenizer | None
+) -> list[dict[str, Any]]:
+    """The `text` of a first token and its targets, in stretches that are `scored` or not."""
+    tokens = [(start, False), *zip(targets, mask, strict=True)]
     pieces, before = [], list[int]()
     for scored, run in itertools.groupby(tokens, key=lambda token: bool(token[1])):
         ids = [int(id_) for id_, _ in run]

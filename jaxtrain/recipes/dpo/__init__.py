@@ -1,0 +1,1 @@
+"""Direct preference optimization: tuning on pairs of a better and a worse answer."""
