@@ -21,12 +21,12 @@ class Stream:
     def __init__(self, read: BatchReader, start: int, workers: int, prefetch: int) -> None:
         self._workers = start_workers(read, workers) if workers else []
         self._read = read
-        self._span = read.span() if prefetch and not workers else 1
+        self._span = read.span() if prefetch and not self._workers else 1
         self._span_batches: list[Batch] = []
         self._readers: list[Callable[[int], Any]] = [worker.ask for worker in self._workers]
         if self._span > 1:
             self._readers = [functools.partial(read.read_span, count=self._span)]
-        elif not workers:
+        elif not self._workers:
             self._readers = [read]
         self._prefetch = prefetch
         self._lanes: list[Any] = []
