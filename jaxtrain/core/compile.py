@@ -153,7 +153,7 @@ def make_train_step(
     With several processes, each passes its own rows. String fields stay on the host.
     """
     options = {"accumulation": accumulation, "compute_dtype": compute_dtype, "per_row": per_row}
-    return TrainStep(loss_fn, mesh, donate, **options)
+    return TrainStep(loss_fn, mesh, donate, packed=False, **options)
 
 
 def make_eval_step(
