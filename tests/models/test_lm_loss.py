@@ -63,6 +63,31 @@ def test_rows_sum_their_scored_targets_and_padding_rows_count_for_nothing(tiny, 
     np.testing.assert_array_equal(loss.metrics["accuracy"], hits.sum(1))
 
 
+@pytest.mark.parametrize("scored", [[], [0], [10], [1, 4, 5, 9], [0, 2, 3, 7, 10]])
+def test_chunks_without_a_target_are_not_computed(scored):
+    rng = np.random.default_rng(0)
+    hidden, matrix = rng.normal(size=(2, 11, 8)).astype("f"), rng.normal(size=(8, 37)).astype("f")
+    targets, weights = rng.integers(0, 37, (2, 11)), np.zeros((2, 11), "f")
+    weights[0, scored] = weights[1, scored[:1]] = 1
+    nats = optax.softmax_cross_entropy_with_integer_labels(hidden @ matrix, targets) * weights
+    # In chunks of 4 positions, the last unscored one is never reached. Else NaN would show.
+    hidden[:, np.flatnonzero(weights[0] == 0)[-1]] = np.nan
+    hidden[1] = np.nan_to_num(hidden[1])
+
+    rows = jax.jit(cross_entropy, static_argnums=4)(hidden, matrix, targets, weights, 4)[1]
+    np.testing.assert_allclose(rows, nats.sum(1), rtol=1e-5)
+
+
+def test_a_frozen_output_matrix_gets_no_gradient():
+    arrays = np.ones((2, 8, 4), "f"), np.ones((4, 5), "f"), np.ones((2, 8), int), np.ones((2, 8))
+
+    def products(argnums):
+        gradient = jax.grad(lambda *given: cross_entropy(*given, *arrays[2:], 4)[0], argnums)
+        return str(jax.make_jaxpr(gradient)(*arrays[:2])).count("dot_general")
+
+    assert (products(0), products((0, 1))) == (2, 3)
+
+
 def test_evaluation_does_not_pay_for_gradients():
     arrays = np.ones((2, 8, 4), "f"), np.ones((4, 5), "f"), np.ones((2, 8), int), np.ones((2, 8))
     assert str(jax.make_jaxpr(lambda: cross_entropy(*arrays, 4))()).count("dot_general") == 1

@@ -26,7 +26,8 @@ def language_model_loss(
 ) -> Loss:
     """Next-token cross-entropy, as a `Loss` whose mean is in nats a scored token.
 
-    The logits are computed a few positions at a time, so they never fill memory.
+    The logits are computed a few positions at a time, so they never fill memory, and positions
+    that are not scored are passed over.
 
     Args:
         batch: `inputs`, `targets` and the bool `mask` of scored targets, each `[rows, length]`.
@@ -96,7 +97,7 @@ def cross_entropy(
     Returns:
         The scalar sum, the `[rows]` sums, and the `[rows]` weight of targets with the top logit.
     """
-    rows, correct, _ = _score_chunks(hidden, matrix, targets, weights, chunk, gradients=False)
+    rows, correct, _ = _score_chunks(hidden, matrix, targets, weights, chunk, (False, False))
     return rows.sum(), rows, correct
 
 
@@ -108,21 +109,24 @@ def _forward(
     chunk: int,
 ) -> tuple[tuple, tuple]:
     inputs = hidden.value, matrix.value, targets.value, weights.value
-    rows, correct, grads = _score_chunks(*inputs, chunk, gradients=True)
+    wanted = hidden.perturbed, matrix.perturbed
+    rows, correct, grads = _score_chunks(*inputs, chunk, wanted)
     return (rows.sum(), rows, correct), (inputs, grads)
 
 
 def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
-    (hidden, matrix, targets, weights), (d_hidden, d_matrix) = saved
+    (hidden, matrix, targets, weights), grads = saved
     d_total, d_rows, _ = cotangents
     scale = 0.0 if isinstance(d_total, SymbolicZero) else d_total
     if not isinstance(d_rows, SymbolicZero):
         weights, scale = weights * (d_rows[:, None] + scale), 1.0
-        _, _, (d_hidden, d_matrix) = _score_chunks(
-            hidden, matrix, targets, weights, chunk, gradients=True
-        )
-    d_hidden, d_matrix = scale * d_hidden, scale * d_matrix
-    return d_hidden.astype(hidden.dtype), d_matrix.astype(matrix.dtype), None, None
+        wanted = grads[0] is not None, grads[1] is not None
+        _, _, grads = _score_chunks(hidden, matrix, targets, weights, chunk, wanted)
+    d_hidden, d_matrix = (
+        None if grad is None else (scale * grad).astype(value.dtype)
+        for grad, value in zip(grads, (hidden, matrix), strict=True)
+    )
+    return d_hidden, d_matrix, None, None
 
 
 cross_entropy.defvjp(_forward, _backward, symbolic_zeros=True)
@@ -134,10 +138,9 @@ def _score_chunks(
     targets: jax.Array,
     weights: jax.Array,
     chunk: int,
-    *,
-    gradients: bool,
+    wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, jax.Array, tuple]:
-    """Per-row losses and correct targets and, if asked, the gradients for `hidden` and `matrix`."""
+    """Per-row losses and correct targets, and the `wanted` gradients, of `hidden` and `matrix`."""
     rows, length, width = hidden.shape
     count = math.ceil(length / chunk)
     size = math.ceil(length / count)
@@ -148,32 +151,54 @@ def _score_chunks(
         replicas = mesh.shape["data"]
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
+    # Each row's scored positions go first, and the chunks that then hold none are left out.
+    order, needed = None, count
+    if count > 1:
+        order = jnp.argsort(weights == 0, axis=1, stable=True)
+        needed = ((weights != 0).sum(1).max() + size - 1) // size
+
     def to_chunks(x: jax.Array) -> jax.Array:
         # Chunks cut across positions, so the rows stay on the devices that hold them.
+        x = x if order is None else _reordered(x, order)
         x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
         x = x.reshape(rows, count, size, -1).swapaxes(0, 1)
         return x.reshape(count, replicas, rows // replicas * size, -1)
 
-    def score(d_matrix: jax.Array | None, inputs: tuple) -> tuple[jax.Array | None, tuple]:
-        h, target, weight = inputs
+    chunks = to_chunks(hidden), to_chunks(targets), to_chunks(weights)
+
+    def add_chunk(index: jax.Array, sums: tuple) -> tuple:
+        row_losses, row_correct, d_hidden, d_matrix = sums
+        h, target, weight = (x[index] for x in chunks)
         logits = product(h, matrix)
         max_logit = logits.max(-1, keepdims=True)
         exps = jnp.exp(logits - max_logit)
         sum_exps = exps.sum(-1, keepdims=True)
         losses = max_logit + jnp.log(sum_exps) - jnp.take_along_axis(logits, target, axis=-1)
         correct = logits.argmax(-1, keepdims=True) == target
-        sums = tuple((x * weight).reshape(rows, size).sum(1) for x in (losses, correct))
-        if d_matrix is None:
-            return None, (*sums, None)
+        row_losses += (losses * weight).reshape(rows, size).sum(1)
+        row_correct += (correct * weight).reshape(rows, size).sum(1)
         is_target = jnp.arange(matrix.shape[1]) == target
         d_logits = (exps * (weight / sum_exps) - jnp.where(is_target, weight, 0)).astype(h.dtype)
-        d_matrix += product(tuning.transposed(h), d_logits)
-        return d_matrix, (*sums, product(d_logits, matrix.T))
+        if d_hidden is not None:
+            d_hidden = d_hidden.at[index].set(product(d_logits, matrix.T))
+        if d_matrix is not None:
+            d_matrix += product(tuning.transposed(h), d_logits)
+        return row_losses, row_correct, d_hidden, d_matrix
 
-    start = jnp.zeros_like(matrix, jnp.float32, (replicas, *matrix.shape)) if gradients else None
-    chunks = to_chunks(hidden), to_chunks(targets), to_chunks(weights)
-    d_matrix, (losses, correct, d_hidden) = jax.lax.scan(score, start, chunks)
-    if d_matrix is not None:
+    def zeros(*shape: int) -> jax.Array:
+        return jnp.zeros_like(hidden, jnp.float32, shape)  # Under `shard_map`, varying like it.
+
+    d_hidden = zeros(*chunks[0].shape) if wanted[0] else None
+    d_matrix = zeros(replicas, *matrix.shape) if wanted[1] else None
+    start = zeros(rows), zeros(rows), d_hidden, d_matrix
+    losses, correct, d_hidden, d_matrix = jax.lax.fori_loop(0, needed, add_chunk, start)
+    if d_hidden is not None:
         d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
-        d_hidden, d_matrix = d_hidden.reshape(rows, -1, width)[:, :length], d_matrix.sum(0)
-    return losses.sum(0), correct.sum(0), (d_hidden, d_matrix)
+        d_hidden = d_hidden.reshape(rows, -1, width)[:, :length]
+        d_hidden = d_hidden if order is None else _reordered(d_hidden, jnp.argsort(order, axis=1))
+    return losses, correct, (d_hidden, None if d_matrix is None else d_matrix.sum(0))
+
+
+def _reordered(x: jax.Array, order: jax.Array) -> jax.Array:
+    """`[rows, length, ...]` with each row's positions in its `order`."""
+    return jax.vmap(lambda row, indices: jnp.asarray(row)[indices])(x, order)
