@@ -5,7 +5,6 @@ run_dir: runs/finetune_lora
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 8, alpha: 16}
-  scan_layers: true
 data:
   tasks:
     chats: {path: chats.jsonl}

@@ -76,7 +76,8 @@ def tune_cpu(config: Config) -> Config:
         fixed = abs(math.prod(sizes)) or 1
         devices = devices if devices and devices % fixed == 0 else min(fixed, cpu.usable_cores())
     elif devices is None or batch_size % (devices * accumulation):
-        devices = cpu.pick_device_count(batch_size, accumulation)
+        # Each device would hold its own copy of the frozen weights.
+        devices = 1 if config.model.lora else cpu.pick_device_count(batch_size, accumulation)
     import jax
 
     try:

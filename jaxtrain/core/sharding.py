@@ -126,6 +126,16 @@ def shard_state(state: TrainState, mesh: Mesh) -> TrainState:
     return jax.device_put(state, state_shardings(state, mesh))
 
 
+def bare_state(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
+    """What `create` would give, as bare shapes, each with its place on `mesh`."""
+    shapes = jax.eval_shape(create)
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        state_shardings(shapes, mesh),
+    )
+
+
 def create_sharded(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
     """Runs `create` so that each device only ever holds its own part of the state."""
 

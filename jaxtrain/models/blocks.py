@@ -185,11 +185,13 @@ def run_blocks(
         block, block_keys = layer
         return block(x, *inputs, keys=block_keys), None
 
-    if config.remat:
-        run = jax.checkpoint(run, prevent_cse=not config.scan_layers)
     keys = keys or itertools.repeat(None)
     layers = [(block, (next(keys), next(keys))) for block in blocks]
-    if config.scan_layers:
+    # A scan would copy the frozen weights at every step, which takes the memory that LoRA saves.
+    is_scanned = config.scan_layers and not any(_has_adapter(block) for block, _ in layers)
+    if config.remat:
+        run = jax.checkpoint(run, prevent_cse=not is_scanned)
+    if is_scanned:
         # Stacked here and not in storage, so that checkpoints do not depend on the option.
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
         x, _ = jax.lax.scan(run, x, stacked)
@@ -197,3 +199,7 @@ def run_blocks(
     for layer in layers:
         x, _ = run(x, layer)
     return x
+
+
+def _has_adapter(block: nnx.Module) -> bool:
+    return any(getattr(layer, "lora_scale", 0) for _, layer in nnx.iter_modules(block))

@@ -14,7 +14,6 @@ from flax import nnx
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.layers import Linear
 from jaxtrain.models.lm.transformer import Transformer
-from jaxtrain.models.transformer_config import TransformerConfig
 
 Model = TypeVar("Model")
 
@@ -77,7 +76,6 @@ def add_lora(
         )
     layers = linear_layers(model)
     sizes = _adaptable(layers, _match(layers, targets))
-    _check_scanned_blocks(model, [layers[path] for path in sizes])
 
     # One draw for all: on a CPU, each call of `jax.random` takes long to compile.
     noise = jax.random.uniform(key, (sum(size.rows for size in sizes.values()), rank), minval=-1)
@@ -191,22 +189,6 @@ def _adaptable(layers: dict[str, Any], chosen: list[str]) -> dict[str, _Size]:
             raise ConfigError(f"{problem} Choose other model.lora.targets, or remove model.lora.")
         warnings.warn(f"{problem} These get no adapter.", stacklevel=3)
     return sizes
-
-
-def _check_scanned_blocks(model: nnx.Module, chosen: list[Any]) -> None:
-    """`scan_layers` stacks a transformer's blocks, so all must hold the same parameters."""
-    chosen_ids = set(map(id, chosen))
-    for _, module in nnx.iter_modules(model):
-        config = getattr(module, "config", None)
-        if isinstance(config, TransformerConfig) and config.scan_layers:
-            adapted = [
-                {path for path, layer in linear_layers(block).items() if id(layer) in chosen_ids}
-                for block in getattr(module, "blocks", ())
-            ]
-            if any(paths != adapted[0] for paths in adapted):
-                raise ConfigError(
-                    "model.scan_layers needs the same model.lora.targets in every block."
-                )
 
 
 @functools.cache  # One class for each, so that equal models have equal graphs and compile once.

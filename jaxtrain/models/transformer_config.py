@@ -35,7 +35,8 @@ class TransformerConfig:
             than `low` times in that length are slowed by `factor`; those above `high` are kept.
         attention: the kernel. `auto` takes the fastest that passes a trial on the device.
         remat: keeps only each block's input for the backward pass, and computes the rest again.
-        scan_layers: compiles one block for all layers. The stored weights are the same.
+        scan_layers: compiles one block for all layers, unless they have LoRA adapters. The stored
+            weights are the same.
 
     Raises:
         ConfigError: a value is out of range or does not fit another.

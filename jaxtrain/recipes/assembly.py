@@ -1,5 +1,6 @@
 """From a config and its recipe to a `Trainer`. The same for every recipe."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +14,11 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core import kernel_choices
 from jaxtrain.core.optimizers import optimizer
-from jaxtrain.core.sharding import check_batch_size, create_sharded
+from jaxtrain.core.sharding import bare_state, check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
+from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.run_record import RunRecord
 from jaxtrain.training.callbacks.callback import Callback
@@ -34,7 +36,7 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
     config = work_out_schedule(config, len(loader))
     callbacks = _callbacks(config, recipe)
     return Trainer(
-        create_sharded(lambda: initial_state(config, recipe), mesh),
+        first_state(config, recipe, mesh),
         recipe.loss_fn,
         loader,
         val_loader(config, recipe, recipe.val_tasks) if recipe.val_tasks else None,
@@ -118,6 +120,25 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
         freeze=config.model.freeze,
     )
     return state.replace(frozen=optax.tree.cast(state.frozen, config.model.frozen_dtype))
+
+
+def first_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """The `initial_state` on `mesh`. In a new run, it has been through the `pretrained_fn`."""
+    create = functools.partial(initial_state, config, recipe)
+    if not config.model.pretrained or recipe.pretrained_fn is None or is_resume(config.run_dir):
+        return create_sharded(create, mesh)
+    # Drawing weights takes long to compile, so frozen ones are only drawn if nothing replaces them.
+    state = create_sharded(lambda: create().replace(frozen=None), mesh)
+    state = state.replace(frozen=bare_state(create, mesh).frozen)
+    state = recipe.pretrained_fn(state, str(config.model.pretrained))
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state.frozen)):
+        return state
+
+    def fill(given: Any, drawn: jax.Array) -> Any:
+        return drawn if isinstance(given, jax.ShapeDtypeStruct) else given
+
+    drawn = create_sharded(create, mesh).frozen
+    return state.replace(frozen=jax.tree.map(fill, state.frozen, drawn))
 
 
 def compute_dtype(config: Config) -> Any:

@@ -43,6 +43,11 @@ def warn_of_unread_keys(config: Config, recipe: Recipe) -> None:
             "With recipe %s and this data, the %s keys have no effect: %s",
             *(config.recipe, topic, one_line(", ".join(keys))),
         )
+    if config.model.lora and config.model.scan_layers:
+        logger.warning(
+            "model.scan_layers has no effect on blocks with adapters: it would copy their frozen "
+            "weights at every step."
+        )
 
 
 def with_adapters(config: Config, recipe: Recipe) -> Recipe:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
-from jaxtrain.core.sharding import make_mesh, state_shardings
+from jaxtrain.core.sharding import bare_state, make_mesh
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.weights import fill_state, merged_weights
@@ -102,20 +102,18 @@ def run_state(run_dir: Path, mesh: Mesh) -> TrainState:
 
 
 def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
-    """Gives a new run the weights of `model.pretrained`."""
+    """Starts a new run from `model.pretrained`. A `pretrained_fn` has read it into the state."""
     source = str(config.model.pretrained)
-    if recipe.pretrained_fn:
-        trainer.state = recipe.pretrained_fn(trainer.state, source)
-    elif not is_run(as_path(source)):
-        raise ConfigError(
-            f"model.pretrained is {source}, but the recipe {config.recipe} needs a run folder."
-        )
-    elif config.model.lora or read_stored(as_path(source)).model.lora:
+    if recipe.pretrained_fn is None:
+        if not is_run(as_path(source)):
+            raise ConfigError(
+                f"model.pretrained is {source}, but the recipe {config.recipe} needs a run folder."
+            )
+        if not (config.model.lora or read_stored(as_path(source)).model.lora):
+            return trainer.load_model(source)
         theirs = run_state(as_path(source), trainer.mesh)
         state = fill_state(trainer.state, merged_weights(theirs.model))
         trainer.state = state.replace(model_state=theirs.model_state)
-    else:
-        return trainer.load_model(source)
     trainer.callbacks.fire("on_load_model")
 
 
@@ -158,14 +156,8 @@ def _blank(
             trainable=lambda name: name not in frozen,
         )
 
-    shapes = jax.eval_shape(create)
-    placed = jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        shapes,
-        state_shardings(shapes, mesh),
-    )
     number = jax.numpy.asarray
-    return placed.replace(
+    return bare_state(create, mesh).replace(
         key=jax.random.key_data(jax.random.key(seed)),
         step=number(0, "int32"),
         lr_scale=number(1, "float32"),

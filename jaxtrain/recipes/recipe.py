@@ -47,7 +47,9 @@ class Recipe:
         reads: the topics of config keys that it reads, or None for all. A key of another topic
             that is set is named in a warning.
         pretrained_fn: `pretrained_fn(state, source)` gives `state` with the weights of a run, a
-            model's folder or a hub name. Without it, only a run of the same model can be read.
+            model's folder or a hub name. Weights may reach it as bare shapes; in training, those
+            that it leaves get their initial values. Without it, only a run of the same model can
+            be read.
         export_fn: `export_fn(model, folder, dtype)` fills an empty folder, and gives a few words
             on what opens it.
         export_adapter_fn: the same for `export --adapter`, which writes the adapters alone.

@@ -22,6 +22,17 @@ def test_cpu_tuning_never_applies_to_an_accelerator(monkeypatch):
     assert runtime.tune_cpu(Config()).cpu.devices is None
 
 
+@pytest.mark.parametrize("lora, stored, devices", [(None, None, 4), ({}, None, 1), ({}, 2, 2)])
+def test_a_new_lora_run_takes_one_cpu_device(monkeypatch, lora, stored, devices):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    monkeypatch.setattr(cpu, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 4)
+    monkeypatch.setattr(jax.config, "update", lambda name, value: None)
+    config = Config(model={"lora": lora}, data={"batch_size": 8}, cpu={"devices": stored})
+    assert runtime.tune_cpu(config).cpu.devices == devices
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the hint is for JAX on a CPU")
 @pytest.mark.parametrize("has_card", [False, True])
 def test_an_unused_nvidia_card_gets_the_install_line(monkeypatch, tmp_path, caplog, has_card):

@@ -105,7 +105,7 @@ def test_targets_are_names_or_patterns_and_a_transformers_head_is_never_one():
     assert adapted_paths(transformer) == {f"blocks/{n}/{name}" for n in "01" for name in names}
 
 
-def test_a_diffusion_transformer_takes_adapters_in_scanned_blocks():
+def test_a_diffusion_transformer_takes_adapters():
     context = {"text_tokens": np.zeros(4, "int32"), "text_mask": np.ones(4, bool)}
     config = TransformerConfig(16, 4, 8, 2, 2, 8, scan_layers=True)
 
@@ -117,8 +117,15 @@ def test_a_diffusion_transformer_takes_adapters_in_scanned_blocks():
     assert {"head", "blocks/1/block/q", "text_encoder/blocks/0/up"} < adapted_paths(build)
     x, rows = np.zeros((1, 4, 4, 1)), jax.tree.map(lambda x: x[None], context)
     assert jax.eval_shape(lambda: add_lora(build(), KEY)(x, np.zeros(1), rows)).shape == x.shape
-    with pytest.raises(jaxtrain.ConfigError, match=r"same model.lora.targets in every block"):
-        adapted_paths(build, targets=["blocks/0/block/q"])
+
+
+@pytest.mark.parametrize("targets", [None, ["blocks/0/q"]])
+def test_frozen_weights_are_never_stacked_for_a_scan(targets):
+    def scans(model):
+        return "scan[" in str(jax.make_jaxpr(lambda: model()(np.zeros((1, 4), "int32")))())
+
+    assert scans(lambda: transformer(scan_layers=True))
+    assert not scans(lambda: add_lora(transformer(scan_layers=True), KEY, targets=targets))
 
 
 def einsum():
@@ -145,7 +152,6 @@ def test_layers_that_cannot_be_adapted_are_named_in_one_warning():
         (transformer, {"targets": []}, "model.lora.targets is empty"),
         (einsum, {"rank": 0}, "model.lora.rank is 0"),
         (einsum, {"alpha": 0}, "model.lora.alpha is 0"),
-        (lambda: transformer(scan_layers=True), {"targets": ["blocks/0/q"]}, "scan_layers"),
     ],
 )
 def test_what_cannot_work_is_refused(build, options, message):

@@ -128,6 +128,21 @@ def test_lora_on_a_users_model_trains_the_adapters_and_what_the_recipe_names(com
     np.testing.assert_allclose(jaxtrain.load("third")(x), after(x), rtol=1e-5)
 
 
+def test_weights_that_a_pretrained_fn_leaves_keep_their_initial_values(command, mine):
+    def first_kernel_of_ones(state, source):
+        def fill(leaf):
+            return jax.device_put(np.ones((2, 4), "f"), leaf.sharding) if leaf.size == 8 else leaf
+
+        return state.replace(frozen=jax.tree.map(fill, state.frozen))
+
+    mine.make = line_recipe(two_layers, trainable="*/bias", pretrained_fn=first_kernel_of_ones)
+    command(*OWN, "run_dir=drawn")
+    command(*OWN, "model.pretrained=drawn")
+    drawn, given = jaxtrain.load("drawn").layers, jaxtrain.load(RUN).layers
+    np.testing.assert_array_equal(given[0].kernel[...], 1)
+    np.testing.assert_array_equal(given[1].kernel[...], drawn[1].kernel[...])
+
+
 def test_lora_is_refused_where_there_is_no_linear_layer(command, mine):
     mine.make = line_recipe(lambda key: {"w": jax.random.normal(key, (2, 1))})
     assert "model.lora" in command(*OWN, "model.lora={}", status=2).err
