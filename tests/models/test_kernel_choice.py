@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +136,32 @@ def test_a_stored_kernel_that_fails_here_is_replaced_with_a_word(device, caplog)
     kernel_choices.restore({str(CALL): "failing"})
     assert chosen() == "quick"
     assert "This run used failing attention" in caplog.text
+
+
+@pytest.mark.parametrize("order", [("quick", "failing"), ("failing", "quick")])
+def test_hosts_never_part_ways_over_a_stored_kernel_that_fails_on_one(device, monkeypatch, order):
+    monkeypatch.setattr(kernel_choices, "first_proposal", {}.setdefault)
+
+    def resume_on_a_host(where_it_is):
+        device(quick=1, failing=1)
+        trial.FUSED["cpu"] = {"fused": KERNELS[where_it_is]}
+        kernel_choices.restore({str(CALL): "fused"})
+        return chosen()
+
+    resume_on_a_host(order[0])
+    with pytest.raises(jaxtrain.ConfigError, match="Give all hosts the same devices"):
+        resume_on_a_host(order[1])
+
+
+def test_a_trial_gives_the_time_of_one_call(monkeypatch):
+    calls = []
+
+    def seven_seconds(q, k, v, **options):
+        jax.debug.callback(lambda: calls.append(1))
+        return attention(q, k, v, **options)
+
+    monkeypatch.setattr(trial, "time", types.SimpleNamespace(perf_counter=lambda: 7 * len(calls)))
+    assert trial.try_kernel(Kernel(seven_seconds), CALL).seconds == 7
 
 
 def test_a_model_without_a_config_gets_a_kernel_tried_on_each_devices_part(device):

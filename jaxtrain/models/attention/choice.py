@@ -16,6 +16,8 @@ from jaxtrain.models.attention.trial import PORTABLE, Trial
 
 logger = logging.getLogger(__name__)
 
+_UNLIKE_HOSTS = "Give all hosts the same devices and drivers, or set model.attention to portable."
+
 
 def chosen_attention(
     wanted: str,
@@ -82,6 +84,10 @@ def choose_kernel(wanted: str, shape: Shape) -> Kernel:
             *(name, shape, problem),
         )
         name = _choose(offered, shape, instead_of=name)
+    elif _first_proposal(name, shape, instead_of=name) != name:
+        raise ConfigError(
+            f"This run's {name} attention ({shape}) does not pass on another host. {_UNLIKE_HOSTS}"
+        )
     kernel_choices.kept[str(shape)] = name
     _say_once(logging.INFO, f"Attention ({shape}): {name}")
     return offered[name]
@@ -122,13 +128,18 @@ def _choose(offered: dict[str, Kernel], shape: Shape, instead_of: str | None) ->
             passed.append(name)
     is_timed = kernel_choices.may_time()
     best = _fastest({name: offered[name] for name in passed}, shape) if is_timed else passed[0]
-    name = kernel_choices.first_proposal(f"{shape}, {is_timed}, {instead_of}", best)
+    name = _first_proposal(best, shape, instead_of)
     if name not in passed:
         raise ConfigError(
             f"Another host chose {name} attention ({shape}), which does not pass on this one. "
-            "Give all hosts the same devices and drivers, or set model.attention to portable."
+            + _UNLIKE_HOSTS
         )
     return name
+
+
+def _first_proposal(name: str, shape: Shape, instead_of: str | None) -> str:
+    question = f"{shape}, {kernel_choices.may_time()}, {instead_of}"
+    return kernel_choices.first_proposal(question, name)
 
 
 def _fastest(passed: dict[str, Kernel], shape: Shape) -> str:
