@@ -112,16 +112,16 @@ class Block(Attention, MLP):
         rotation: Rotation | None = None,
         *,
         keys: BlockKeys = (None, None),
+        dtype: Any = None,
     ) -> jax.Array:
-        """Maps `[batch, length, d_model]` to the same shape."""
+        """Maps `[batch, length, d_model]` to the same shape. The two parts compute in `dtype`."""
         batch, length, width = x.shape
         attention_key, mlp_key = keys
         # XLA's CPU backend is much quicker on matrices than on arrays with more axes.
         x = x.reshape(batch * length, width)
-        x += dropout(
-            self.attention(x, length, attend, rotation), self.config.dropout, attention_key
-        )
-        x += dropout(self.mlp(x), self.config.dropout, mlp_key)
+        attended = self.attention(x.astype(dtype or x.dtype), length, attend, rotation)
+        x += dropout(attended, self.config.dropout, attention_key)
+        x += dropout(self.mlp(x.astype(dtype or x.dtype)), self.config.dropout, mlp_key)
         return keep_rows_split(x.reshape(batch, length, width))
 
 

@@ -64,8 +64,10 @@ class ModulatedBlock(nnx.Module):
     ) -> jax.Array:
         """`x` is `[batch, length, d_model]`, and `condition` `[batch, d_model]`."""
         scale, shift, gate = _modulation(self.modulation, condition, 3)
-        h = (x * (1 + scale) + shift).astype(x.dtype)
-        return (x + (1 + gate) * (self.block(h, attend, rotation, keys=keys) - h)).astype(x.dtype)
+        # `h` stays in float32: a small change would not survive being added and taken off again.
+        h = x * (1 + scale) + shift
+        change = self.block(h, attend, rotation, keys=keys, dtype=x.dtype) - h
+        return (x + (1 + gate) * change).astype(x.dtype)
 
 
 class DiffusionTransformer(nnx.Module):
