@@ -31,5 +31,5 @@ def verdict(is_right: bool, summary: str, **figures: Any) -> Outcome:
 def relative_error(found: Any, expected: Any) -> float:
     """The norm of the difference over that of `expected`. A NaN gives infinity, so `max` works."""
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
-    error = float(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30))
+    error = float(np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1e-30))
     return error if math.isfinite(error) else math.inf

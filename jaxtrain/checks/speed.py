@@ -31,7 +31,7 @@ class _Windows(Logger):
         if len(self.by_step) == 1:
             self._end = time.perf_counter() + self._seconds
         elif time.perf_counter() >= self._end:
-            trainer.stop()
+            trainer.stop("the time is up")
 
 
 def check_speed(sizes: Sizes) -> Outcome:

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     environment, sizes = describe_environment(), workload.sizes_for_device()
     show([*suite.environment_lines(environment), ""])
     for name in suite.CHECKS:
-        results[name] = suite.agreed(results.pop(name, None) or suite.run_check(name, sizes))
+        results[name] = suite.agreed(results.pop(name, {}) or suite.run_check(name, sizes))
         show(suite.result_lines(name, results[name]))
     failed = [name for name, result in results.items() if result["status"] == "failed"]
     show(["", f"Failed: {', '.join(failed)}." if failed else "No check failed."])

@@ -163,7 +163,7 @@ def _problem(kernel: Kernel, shape: Shape) -> str | None:
 
 
 def _tried(kernel: Kernel, shape: Shape) -> Trial:
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     return _tried_once(kernel, shape, kernel_choices.may_time(), precision)
 
 

@@ -72,7 +72,7 @@ def try_kernel(kernel: Kernel, shape: Shape, *, timed: bool = True) -> Trial:
     """Runs `kernel` on random inputs on one local device. It may be called while JAX is tracing."""
     if need := kernel.needs(shape):
         return Trial(f"it needs {need}")
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     # JAX keeps the trace in progress and its mesh for each thread, so a new thread has neither.
     with ThreadPoolExecutor(1) as thread:
         try:
