@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.tuple_batch import TupleBatch
+
 Batch = Any
 """A pytree of arrays that share their first axis, the rows."""
 
@@ -69,6 +71,8 @@ def count_rows(batch: Batch) -> int:
 
 def task_ids(batch: Batch) -> Any:
     """`[rows]`: each row's task, or -1 for padding. None if the batch does not say."""
+    if isinstance(batch, TupleBatch):
+        return batch.task_id
     return batch.get("task_id") if isinstance(batch, Mapping) else None
 
 

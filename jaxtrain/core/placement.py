@@ -15,9 +15,17 @@ from jaxtrain.core.sharding import ROW_AXES, row_shards
 
 def without_text(batch: Batch) -> Batch:
     """The batch less the fields that cannot go to a device: strings and other objects."""
+    if isinstance(batch, tuple | list):  # Their items keep their places.
+        return jax.tree.map(lambda x: None if _is_text(x) else x, batch)
     if not isinstance(batch, Mapping):
         return batch
     return {name: without_text(value) for name, value in batch.items() if not _is_text(value)}
+
+
+def real_rows(batch: Batch) -> np.ndarray:
+    """`[rows]`: which rows of a host batch are no padding."""
+    tasks = task_ids(batch)
+    return np.ones(count_rows(without_text(batch)), bool) if tasks is None else tasks >= 0
 
 
 def _is_text(value: Any) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.core.compile import EvalStep
-from jaxtrain.core.loss import RowSums
-from jaxtrain.core.placement import place_batch, without_text
+from jaxtrain.core.loss import RowSums, count_rows
+from jaxtrain.core.placement import place_batch, real_rows, without_text
 from jaxtrain.core.sharding import use_mesh
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes
+from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.tally import Tally, perplexity
 
 
@@ -38,7 +38,7 @@ class Evaluator:
     def __init__(
         self,
         step: EvalStep,
-        loaders: TaskLoader | Mapping[str, TaskLoader],
+        loaders: Loader | Mapping[str, Loader],
         mesh: Mesh,
         predict_fn: Callable[[Any, Any], Any] | None,
         metrics: Mapping[str, Metric],
@@ -113,10 +113,10 @@ class Evaluator:
     def _update_metrics(self, state: TrainState, batch: dict[str, Any]) -> None:
         placed = place_batch(without_text(batch), self._mesh, maskable=True)
         predictions = jax.device_get(self._predict(state, placed))
-        parts = processes.gather(batch)
+        leaves, structure = jax.tree.flatten(batch)
+        parts = [jax.tree.unflatten(structure, part) for part in processes.gather(leaves)]
         whole = jax.tree.map(lambda *x: np.concatenate(x), *parts) if len(parts) > 1 else batch
-        real = whole["task_id"] >= 0
-        rows = len(placed["task_id"])
+        real, rows = real_rows(whole), count_rows(placed)
 
         def unpadded(values: Any) -> np.ndarray:
             if np.shape(values)[:1] != (rows,):
@@ -126,7 +126,7 @@ class Evaluator:
                 )
             # Each process's rows may have been padded further, to divide by its devices.
             by_process = values.reshape(len(parts), -1, *values.shape[1:])
-            return np.concatenate(by_process[:, : len(batch["task_id"])])[real]
+            return np.concatenate(by_process[:, : len(real) // len(parts)])[real]
 
         predictions = jax.tree.map(unpadded, predictions)
         whole = jax.tree.map(

@@ -12,13 +12,13 @@ import jax
 
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError, StorageError, is_disk_full
 from jaxtrain.terminal import lossy_output
 from jaxtrain.training import processes
 from jaxtrain.training.agreement import Agreement
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.meter import Meter
 from jaxtrain.training.resume import save_run
 from jaxtrain.training.run import Run
@@ -42,7 +42,7 @@ class Loop:
     def __init__(
         self,
         run: Run,
-        loader: TaskLoader,
+        loader: Loader,
         train_step: TrainStep,
         schedule: Schedule,
         meter: Meter,

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxtrain.core.loss import RowSums
 from jaxtrain.core.packing import Layout, Packed, pack
-from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import NonFiniteError
+from jaxtrain.training.iterables.loader import IterableLoader, Loader
 from jaxtrain.training.run import Run
 from jaxtrain.training.tally import Tally
 
@@ -36,7 +36,7 @@ class Meter:
         skip_streak: how many steps in a row, up to the latest one read, were not finite.
     """
 
-    def __init__(self, run: Run, loader: TaskLoader, max_skipped: int) -> None:
+    def __init__(self, run: Run, loader: Loader, max_skipped: int) -> None:
         self._run, self._loader, self._max_skipped = run, loader, max_skipped
         self._unread: list[tuple[int, Packed]] = []
         self._unsummed: list[_Read] = []
@@ -91,7 +91,9 @@ class Meter:
 
     def _count_rows(self, rows: RowSums, steps: list[int]) -> None:
         task_ids: Any = rows.task_id
-        if task_ids is None:
+        if isinstance(self._loader, IterableLoader):
+            task_ids = np.zeros(rows.sums["loss"][0].size, int) if task_ids is None else task_ids
+        elif task_ids is None:
             draws = self._loader.sampler.draw_together(step - 1 for step in steps)
             task_ids = np.concatenate([tasks for tasks, _ in draws])
         names = self._loader.task_names

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.training.callbacks.functions import FunctionCallback
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
 from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.iterables.loader import Loader
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def logged_keys(
     state: TrainState,
     step: int,
     train_step: TrainStep,
-    loader: TaskLoader,
+    loader: Loader,
     evaluator: Evaluator | None,
 ) -> list[str]:
     """The keys that the loop itself logs, and that are worth monitoring."""

@@ -17,7 +17,6 @@ from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.optimizers import logged_rate
 from jaxtrain.core.state import TrainState, check_state
-from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.storage import as_path
@@ -32,6 +31,7 @@ from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.determinism import resume_caveat
 from jaxtrain.training.devices import adopt_state, choose_mesh
 from jaxtrain.training.evaluation import Evaluator, Metric
+from jaxtrain.training.iterables.loader import ENDLESS, IterableLoader, as_loaders
 from jaxtrain.training.loop import Loop
 from jaxtrain.training.meter import Meter
 from jaxtrain.training.monitored_keys import check_monitors, default_key, logged_keys
@@ -65,7 +65,7 @@ class Trainer:
     Args:
         state: the state to start from. One that is on `mesh` already is donated, not copied.
         loss_fn: as for `train_step`.
-        loader: the training batches.
+        loader: a `TaskLoader`, or any iterable of batches, whose first is read at once.
         val_loader: one loader, or several by name.
         callbacks: None means `default_callbacks()`. With a `run_dir`, a `ModelCheckpoint` and a
             `JSONLLogger` are added unless the list has them.
@@ -110,8 +110,8 @@ class Trainer:
         self,
         state: TrainState,
         loss_fn: LossFn,
-        loader: TaskLoader,
-        val_loader: TaskLoader | Mapping[str, TaskLoader] | None = None,
+        loader: Iterable[Any],
+        val_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         callbacks: Iterable[Callback] | None = None,
         run_dir: PathLike | None = None,
         *,
@@ -127,21 +127,14 @@ class Trainer:
         perplexity: bool = True,
     ) -> None:
         check_state(state)
-        validation = val_loader.values() if isinstance(val_loader, Mapping) else [val_loader]
-        for given in (loader, *filter(None, validation)):
-            if not isinstance(given, TaskLoader):
-                raise ConfigError(
-                    f"A loader is a {type(given).__name__}. Exact resume needs batches by step: "
-                    "wrap the dataset as jaxtrain.TaskLoader(dataset, batch_size=...)."
-                )
-        self.loader = loader
+        self.loader, validation = as_loaders(loader, val_loader)
         self.run_dir = None if run_dir is None else as_path(run_dir).expanduser().absolute()
         self.log_every = Interval.parse(log_every, "log_every")
         self.eval_every = Interval.parse(eval_every, "eval_every")
         self.sanity_batches, self.max_skipped = sanity_batches, max_skipped
         self.perplexity = perplexity
         self.process_index, self.is_main_process = jax.process_index(), jax.process_index() == 0
-        self.mesh = choose_mesh(mesh, state, loader.batch_size, accumulation)
+        self.mesh = choose_mesh(mesh, state, self.loader.batch_size, accumulation)
         view: TrainerView = self  # Has the type checker confirm what the callbacks rely on.
         self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), view)
 
@@ -150,10 +143,10 @@ class Trainer:
             loss_fn, donate=True, packed=True, accumulation=accumulation, **options
         )
         self.evaluator = None
-        if val_loader:
+        if validation:
             step = make_eval_step(loss_fn, **options)
             self.evaluator = Evaluator(
-                step, val_loader, self.mesh, predict_fn, metrics or {}, perplexity
+                step, validation, self.mesh, predict_fn, metrics or {}, perplexity
             )
         for monitor in self.callbacks.of_type(Monitor):
             monitor.monitor = monitor.monitor or default_key(self.evaluator)
@@ -185,7 +178,7 @@ class Trainer:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The length of the loader."""
+        """The length of the loader; `sys.maxsize` if it has none."""
         return len(self.loader)
 
     @property
@@ -211,6 +204,8 @@ class Trainer:
         has_both = steps is not None and epochs is not None
         if length is None or has_both or length < 0 or length % 1:
             raise ConfigError(f"Give fit one whole number: steps ({steps}) or epochs ({epochs}).")
+        if epochs is not None and self.steps_per_epoch == ENDLESS:
+            raise ConfigError("The loader has no length, so it has no epochs. Give fit its steps.")
         self.total_steps = int(length) * (1 if epochs is None else self.steps_per_epoch)
         self.stop_reason = self.exception = self.grads = None
         with memory_advice(), contextlib.ExitStack() as held:
@@ -248,6 +243,8 @@ class Trainer:
         def find_keys() -> list[str]:
             return logged_keys(self.state, self.step, self.train_step, self.loader, self.evaluator)
 
+        if isinstance(self.loader, IterableLoader):
+            self.loader.announce(is_saved=bool(self.run_dir), is_evaluated=bool(self.evaluator))
         check_monitors(self.callbacks, self.evaluator, find_keys)
         is_new_run = not self.progress.epochs_begun
         if is_new_run and self.evaluator and self.sanity_batches:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.loader.collate import Collator
+from jaxtrain.data.loader.columns import as_fields
 from jaxtrain.data.loader.permutation import Shuffles
 from jaxtrain.data.loader.samplers import Draw, TaskSampler
 from jaxtrain.data.loader.sources import Source, blame, is_batched
@@ -110,7 +111,7 @@ class BatchReader:
         read = {place: self._row(*place) for place in dict.fromkeys(drawn)}
         values = [read[place] for place in drawn]
         if self.collate_fn is None:
-            return self._collator(values, [self._place(*place) for place in drawn])
+            return self._collator([*map(as_fields, values)], [self._place(*at) for at in drawn])
         with blame("collate_fn failed"):
             batch = self.collate_fn(values)
         if not isinstance(batch, Mapping):
@@ -142,5 +143,5 @@ class BatchReader:
             # Scattered, because evenly spaced rows can fall in step with a pattern in the data.
             for row in Shuffles([size], [0]).at(np.zeros(count, int), np.arange(count)).tolist():
                 with contextlib.suppress(DataError):  # Reported when the row is drawn.
-                    sample.append(self._row(task, row))
+                    sample.append(as_fields(self._row(task, row)))
         return Collator(sample, self.pad_to, self.pad_value, self.sampler.process_count)

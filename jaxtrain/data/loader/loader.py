@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxtrain.data.loader.batches import Batch, BatchReader
 from jaxtrain.data.loader.collate import check_padding
+from jaxtrain.data.loader.columns import as_given, with_columns
 from jaxtrain.data.loader.differences import order_differences
 from jaxtrain.data.loader.quotas import Weights, read_schedules
 from jaxtrain.data.loader.samplers import (
@@ -39,7 +40,8 @@ class TaskLoader:
     array([0, 1, 0, 1], dtype=int32)
 
     Args:
-        tasks: Named sources of dict rows. A lone source is the task "default".
+        tasks: Named sources of dict or tuple rows. A lone source is the task "default". Without a
+            `collate_fn`, a tuple or a dict of numeric arrays is one source, by columns.
         batch_size: Rows in a batch, over all processes.
         strategy: "balanced", "round_robin" or "random".
         weights: For "balanced": a number or a schedule `{first step: weight}` by task; 1 if absent.
@@ -76,6 +78,7 @@ class TaskLoader:
         pad_to: int | Mapping[str, int] | None = None,
         pad_value: float | Mapping[str, float] = 0,
     ) -> None:
+        tasks = tasks if collate_fn else with_columns(tasks)
         named = dict(tasks) if isinstance(tasks, Mapping) else {"default": tasks}
         if strategy not in list(_SAMPLERS):
             raise ConfigError(
@@ -122,7 +125,7 @@ class TaskLoader:
 
         "task_id" (int32) indexes `task_names`, and is -1 for padding rows.
         """
-        return self._reader(step)
+        return as_given(self._reader(step))
 
     def indices(self, step: int) -> np.ndarray:
         """The row numbers of `batch(step)` within their tasks, int64 [local rows]; -1 pads."""
@@ -141,7 +144,7 @@ class TaskLoader:
         total = self.sampler.total_rows
         for first in range(0, total, self.batch_size):
             keys = np.arange(first, min(first + self.batch_size, total))
-            yield self._reader.read(self.sampler.locate(keys))
+            yield as_given(self._reader.read(self.sampler.locate(keys)))
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch that iteration gives."""

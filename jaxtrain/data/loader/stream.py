@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from jaxtrain.data.loader.batches import Batch, BatchReader
+from jaxtrain.data.loader.columns import as_given
 from jaxtrain.data.loader.workers import Worker, start_workers
 
 
@@ -68,7 +69,7 @@ class Stream:
         if self.closed:
             raise StopIteration
         try:
-            batch = self._fetch(self.step - self._start)
+            batch = as_given(self._fetch(self.step - self._start))
         except BaseException:
             self.close()
             raise

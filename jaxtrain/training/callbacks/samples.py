@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtrain.core.placement import real_rows
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.storage import as_path
@@ -135,7 +136,7 @@ def _first_rows(trainer: TrainerView, count: int) -> list[dict[str, Any]]:
     loader = next(iter(trainer.evaluator.loaders.values())) if trainer.evaluator else trainer.loader
     rows: list[dict[str, Any]] = []
     for batch in loader.sweep():
-        for row in np.flatnonzero(batch["task_id"] >= 0):
+        for row in np.flatnonzero(real_rows(batch)):
             rows.append(jax.tree.map(lambda x, row=row: x[row] if np.ndim(x) else x, batch))
         if len(rows) >= count:
             break

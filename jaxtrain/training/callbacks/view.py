@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.core.state import TrainState
-from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.progress import Progress
 
 
@@ -20,7 +20,7 @@ class TrainerView(Protocol):
     """A type only: hooks get the `Trainer` itself, which describes these members."""
 
     callbacks: CallbackHandler
-    loader: TaskLoader
+    loader: Loader
     evaluator: Evaluator | None
     saver: Saver
     run_dir: Path | None

@@ -82,7 +82,8 @@ def test_raggedness_that_the_sample_missed_is_masked_and_said_aloud(caplog):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"x": 1}, (1, 2)], {}, "'default' row 1 is a tuple, not a dict"),
+        ([{"x": 1}, [1, 2]], {}, "'default' row 1 is a list, not a dict"),
+        ([{"x": 1}, (1, 2)], {}, "'default' row 1 has the fields"),
         ([{"x": 1}, {"y": 1}], {}, r"row 1 has the fields \['y'\], but task 'default' row 0"),
         ([{"x": 1}, {"x": None}], {}, "row 1 has None in 'x'"),
         ([{"x": 1}, {"x": "1"}], {}, "row 1 has '1' in 'x'"),
