@@ -79,7 +79,7 @@ def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation
     logger.info(
         "Batches: %d of %s rows a step, in %d microbatch(es); %s steps an epoch",
         config.data.batch_size,
-        f"{trainer.loader.sampler.total_rows:,}",
+        f"{trainer.loader.sampler.total_rows:,}",  # type: ignore[union-attr]
         accumulation,
         f"{trainer.steps_per_epoch:,}",
     )
