@@ -12,12 +12,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxtrain.core import step as pure
-from jaxtrain.core.loss import Batch, Loss, LossFn, is_scalar
+from jaxtrain.core.custom_step import StepFn, custom_step, ignoring_lr_scale
+from jaxtrain.core.loss import Batch, LossFn, is_scalar, metric_names
 from jaxtrain.core.model_def import Parts, named_leaves
 from jaxtrain.core.packing import pack
 from jaxtrain.core.placement import is_plain, place_batch, place_plain_batch, without_text
 from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings, use_mesh
 from jaxtrain.core.state import TrainState, check_state
+from jaxtrain.core.states import States, check_states
 from jaxtrain.core.step import Gradients, Metrics
 
 _MANY_SHAPES = 12
@@ -35,8 +37,7 @@ class _CompiledStep:
 
     def metric_names(self, state: TrainState, batch: Batch) -> list[str]:
         """The names of the loss's own metrics, found without computing anything."""
-        result = self._abstract_result(state, without_text(batch))
-        return list(result.metrics) if isinstance(result, Loss) else []
+        return metric_names(self._abstract_result(state, without_text(batch)))
 
     def _abstract_result(self, state: TrainState, batch: Batch) -> Any:
         def result(state: TrainState, batch: Batch) -> Any:
@@ -123,6 +124,37 @@ class TrainStep(_CompiledStep):
         """The whole step traced and not run, to `.lower()` it or read its costs."""
         state, batch, mesh = self._place(state, batch)
         return self._whole.trace(mesh, state, batch)
+
+
+class CustomStep(_CompiledStep):
+    """A user's `step_fn`, compiled for the trainer, which keeps the states on `mesh`."""
+
+    def __init__(self, step_fn: StepFn, mesh: Mesh) -> None:
+        super().__init__(step_fn, mesh, None, train=True)
+        self._step_fn = step_fn
+        self._whole = _jit(functools.partial(custom_step, step_fn=step_fn), True, packed=True)
+
+    def __call__(self, states: States, batch: Batch) -> tuple[States, Metrics]:
+        states, batch, mesh = self._place(states, batch)
+        return self._whole(mesh, states, batch)
+
+    def metric_names(self, state: States, batch: Batch) -> list[str]:
+        """The names of all that is logged of the step, `loss` too if it has one."""
+        states, batch, mesh = self._place(state, batch)
+        metrics = self._whole.eval_shape(mesh, states, batch)[1]
+        return sorted(metrics.keys() - {"weight", "skipped", "skip_streak", "rows"})
+
+    def ignoring_lr_scale(self, states: States, batch: Batch) -> list[str]:
+        """The names of the states whose `lr_scale` has no effect."""
+        states, batch, _ = self._place(states, batch)
+        return ignoring_lr_scale(states, batch, self._step_fn)
+
+    def _is_maskable(self, state: States, batch: Batch) -> bool:
+        return False  # Nothing says that the step masks padding, so it gets none.
+
+    def _place_state(self, state: States) -> tuple[States, Mesh | None]:
+        check_states(state)
+        return state, self._mesh
 
 
 class EvalStep(_CompiledStep):

@@ -14,9 +14,12 @@ Batch = Any
 """A pytree of arrays that share their first axis, the rows."""
 
 LossFn = Callable[..., Any]
-"""`loss_fn(model, batch, key)`: gives a loss per row, a scalar mean, or a `Loss`."""
+"""`loss_fn(model, batch, key)`: gives a loss per row, a scalar mean or a `Loss`.
 
-_RESERVED = frozenset(
+It may also give `loss, metrics`: a dict whose values are means, or have a value per row.
+"""
+
+RESERVED = frozenset(
     {"loss", "weight", "grad_norm", "lr", "skipped", "skip_streak", "rows"}
     | {"epoch_loss", "examples", "tokens", "perplexity"}
 )
@@ -77,8 +80,45 @@ def task_ids(batch: Batch) -> Any:
 
 
 def is_scalar(result: Any) -> bool:
-    """Whether what a `loss_fn` returned has no row axis, so that padding cannot be masked."""
+    """Whether what a `loss_fn` returned lacks a row axis, so that padding cannot be masked."""
+    if _is_pair(result):
+        loss, metrics = result
+        return is_scalar(loss) or any(map(_is_mean, metrics.values()))
     return np.shape(result.total if isinstance(result, Loss) else result) == ()
+
+
+def metric_names(result: Any) -> list[str]:
+    """The names of the metrics in what a `loss_fn` returned."""
+    if _is_pair(result):
+        return [*metric_names(result[0]), *result[1]]
+    return list(result.metrics) if isinstance(result, Loss) else []
+
+
+def _is_pair(result: Any) -> bool:
+    return isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+
+
+def _is_mean(metric: Any) -> bool:
+    return not isinstance(metric, tuple) and not np.ndim(metric)
+
+
+def _as_loss(result: Any, rows: int) -> Loss:
+    """Any form of result as a `Loss`. In `loss, metrics`, every row weighs the same in a metric."""
+    if _is_pair(result):
+        loss = _as_loss(result[0], rows)
+        metrics = dict(loss.metrics)
+        for name, metric in result[1].items():
+            if name in metrics or isinstance(metric, Mapping):
+                raise ValueError(f"The metric {name!r} is given twice, or is a dict of more.")
+            values = jnp.broadcast_to(metric, rows) if _is_mean(metric) else metric
+            metrics[name] = metric if isinstance(metric, tuple) else (values, jnp.ones(rows))
+        return dataclasses.replace(loss, metrics=metrics)
+    if not isinstance(result, Loss | jax.Array | np.ndarray | float):
+        raise ValueError(
+            f"loss_fn returned a {type(result).__name__}. Return one loss per row, a scalar mean "
+            "or a jaxtrain.Loss; to report metrics too, `return loss, {name: value}`."
+        )
+    return result if isinstance(result, Loss) else Loss(jnp.asarray(result))
 
 
 def to_sums(result: Any, batch: Batch) -> tuple[jax.Array, RowSums]:
@@ -88,25 +128,20 @@ def to_sums(result: Any, batch: Batch) -> tuple[jax.Array, RowSums]:
         ValueError: if the result or one of its metrics has the wrong type or shape.
     """
     rows, tasks = count_rows(batch), task_ids(batch)
-    if not isinstance(result, Loss | jax.Array | np.ndarray | float):
-        raise ValueError(
-            f"loss_fn returned a {type(result).__name__}. Return one loss per row, a scalar "
-            "mean, or jaxtrain.Loss(total, weight, metrics={...}) to report metrics too."
-        )
     real = jnp.ones(rows, bool) if tasks is None else tasks >= 0
-    loss = result if isinstance(result, Loss) else Loss(jnp.asarray(result))
+    loss = _as_loss(result, rows)
+    has_scalar_total = is_scalar(loss)
     if loss.weight is None:
 
         def spread(value: Any) -> Any:
-            is_mean = is_scalar(result) and not isinstance(value, tuple) and not np.ndim(value)
-            return jnp.broadcast_to(value, rows) if is_mean else value
+            return jnp.broadcast_to(value, rows) if has_scalar_total and _is_mean(value) else value
 
         metrics = {name: spread(metric) for name, metric in loss.metrics.items()}
         loss = Loss(spread(loss.total), jnp.ones(rows), metrics, loss.fused_total)
 
     def by_row(name: str, value: Any) -> jax.Array:
         value = jnp.asarray(value, jnp.float32)
-        if value.shape == () and is_scalar(result):
+        if value.shape == () and has_scalar_total:
             return jnp.where((jnp.arange(rows) == 0) & real.any(), value, 0)
         if value.shape != (rows,):
             raise ValueError(
@@ -118,7 +153,7 @@ def to_sums(result: Any, batch: Batch) -> tuple[jax.Array, RowSums]:
     weight = by_row("a weight", loss.weight)
     sums = {"loss": (by_row("a loss", loss.total), weight)}
     for name, metric in loss.metrics.items():
-        if name in _RESERVED:
+        if name in RESERVED or name.startswith("lr/"):
             raise ValueError(f"The metric name {name!r} is one of jaxtrain's own. Choose another.")
         what = f"the metric {name!r}"
         if isinstance(metric, tuple):

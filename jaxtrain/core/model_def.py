@@ -15,6 +15,7 @@ Trainable = str | Sequence[str] | Callable[[str], bool] | type[nnx.Variable] | N
 """Which parameters learn: glob patterns or a test on paths like `a/0/kernel`, or an NNX type."""
 
 _LINEN_STATE = ("batch_stats", "cache", "intermediates")
+_EVAL_FLAGS = ("deterministic", "use_running_average")  # What `nnx.Module.eval` sets.
 
 
 class Parts(NamedTuple):
@@ -107,7 +108,27 @@ class ModuleDef:
         return nnx.merge(graph, nnx.traversals.unflatten_mapping(values), copy=True)
 
 
-ModelDef = PytreeDef | ModuleDef
+@dataclasses.dataclass(frozen=True)
+class GroupDef:
+    """A pytree of models. Each part is a list, with an entry for each model."""
+
+    treedef: Any
+    members: tuple["ModelDef", ...]
+    tensor_axes: tuple[tuple[str, int], ...] = ()
+
+    def split(self, model: Any) -> Parts:
+        pairs = zip(self.members, self.treedef.flatten_up_to(model), strict=True)
+        return Parts(*map(list, zip(*(member.split(own) for member, own in pairs), strict=True)))
+
+    def merge(self, parts: Parts, key: jax.Array, *, train: bool) -> Any:
+        keys = jax.random.split(key, len(self.members))
+        return self.treedef.unflatten(
+            member.merge(Parts(*own), own_key, train=train)
+            for member, own_key, *own in zip(self.members, keys, *parts, strict=True)
+        )
+
+
+ModelDef = PytreeDef | ModuleDef | GroupDef
 
 
 def _is_float(leaf: Any) -> bool:
@@ -127,10 +148,30 @@ def _describe_module(model: nnx.Module, selected: Callable[[str, Any], bool]) ->
         else:
             kinds.append((path, "model_state"))
     clone = nnx.clone(model)
+    fixed = _frozen_in_eval(clone, {path for path, kind in kinds if kind == "frozen"})
     clone.train()
+    for module in fixed:
+        module.eval()
     train_graph = nnx.graphdef(clone)
     clone.eval()
     return ModuleDef(train_graph, nnx.graphdef(clone), tuple(kinds), tuple(streams), tuple(axes))
+
+
+def _frozen_in_eval(model: nnx.Module, frozen_paths: set[tuple]) -> list[nnx.Module]:
+    """The submodules, such as a teacher, that are in eval mode and have only frozen parameters."""
+    if not frozen_paths:
+        return []
+    variables = nnx.to_flat_state(nnx.state(model))
+    frozen = {id(variable) for path, variable in variables if path in frozen_paths}
+
+    def is_fixed(module: nnx.Module) -> bool:
+        nodes = [node for _, node in nnx.iter_graph(module)]
+        modules = [node for node in nodes if isinstance(node, nnx.Module)]
+        flags = [getattr(m, flag) for m in modules for flag in _EVAL_FLAGS if hasattr(m, flag)]
+        params = {id(x) for x in nodes if isinstance(x, nnx.Param) and _is_float(x.get_value())}
+        return bool(flags and params) and all(flags) and params <= frozen
+
+    return [module for _, module in nnx.iter_modules(model) if is_fixed(module)]
 
 
 def _describe_pytree(model: Any, selected: Callable[[str, Any], bool]) -> PytreeDef:

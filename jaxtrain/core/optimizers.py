@@ -94,11 +94,33 @@ def optimizer(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def logged_rate(opt_state: optax.OptState) -> jax.Array | None:
-    """The rate of the last update, if exactly one `optimizer` is part of this state."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, ScheduledState))
-    rates = [node.rate for node in nodes if isinstance(node, ScheduledState)]
-    return rates[0] if len(rates) == 1 else None
+def logged_rates(opt_state: optax.OptState) -> dict[str, jax.Array]:
+    """The rates of the last update: `lr` if there is one, and `lr/GROUP` for each of several.
+
+    A group has its label in `optax.partition` as its name, or else its number.
+    """
+    rates, labels = [], []
+    for path, node in jax.tree.leaves_with_path(opt_state, lambda x: _rate(x) is not None):
+        if (rate := _rate(node)) is not None:
+            rates.append(rate)
+            labels.append(path_name([k for k in path if isinstance(k, jax.tree_util.DictKey)]))
+    if len(rates) == 1:
+        return {"lr": rates[0]}
+    if not all(labels) or len(set(labels)) < len(labels):
+        labels = [str(number) for number in range(len(rates))]
+    return {f"lr/{label}": rate for label, rate in zip(labels, rates, strict=True)}
+
+
+def is_rate(name: str) -> bool:
+    """Whether a step's metric is one of `logged_rates`."""
+    return name == "lr" or name.startswith("lr/")
+
+
+def _rate(node: Any) -> Any:
+    if isinstance(node, optax.InjectStatefulHyperparamsState):
+        rate = node.hyperparams.get("learning_rate")
+        return rate if getattr(rate, "shape", None) == () else None
+    return node.rate if isinstance(node, ScheduledState) else None
 
 
 def _direction(

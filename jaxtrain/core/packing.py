@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.loss import RowSums
+from jaxtrain.core.optimizers import is_rate
 
-_SCALARS = ("loss", "skipped", "skip_streak", "grad_norm", "lr")
+_SCALARS = ("loss", "skipped", "skip_streak", "grad_norm")
 
 
 class Layout(NamedTuple):
@@ -43,8 +44,9 @@ class Packed:
 def pack(metrics: dict[str, Any]) -> Packed:
     """The metrics of a training step that has `per_row` set."""
     sums, task_id = metrics["rows"]
-    scalars = tuple(name for name in _SCALARS if name in metrics)
-    lines = [metrics[name] for name in scalars] + [line for pair in sums.values() for line in pair]
+    scalars = tuple(name for name in metrics if name in _SCALARS or is_rate(name))
+    lines = [metrics[name] for name in scalars]
+    lines += [line for pair in sums.values() for line in pair]
     if task_id is not None:
         lines.append(task_id)
     # Flags, streaks and task ids are small whole numbers, which a float holds exactly.

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.core.model_def import path_name
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.states import States, map_states
 from jaxtrain.errors import ConfigError
 
 AXES = ("data", "fsdp", "tensor")
@@ -101,8 +102,12 @@ def check_batch_size(batch_size: int, accumulation: int, mesh: Any) -> None:
         )
 
 
-def state_shardings(state: TrainState, mesh: Any) -> TrainState:
+def state_shardings(states: States, mesh: Any) -> States:
     """A `NamedSharding` for each leaf. Only shapes are read, and the mesh may be abstract."""
+    return map_states(lambda state: _shardings(state, mesh), states)
+
+
+def _shardings(state: TrainState, mesh: Any) -> TrainState:
     tensor_axes = dict(state.model_def.tensor_axes)
 
     def sharding(path: Any, leaf: Any) -> NamedSharding:

@@ -63,13 +63,14 @@ class TrainState:
 
         Args:
             model: an NNX module, or any pytree of arrays.
-            tx: an Optax optimizer. One that takes `value` gets the batch's loss.
+            tx: an Optax optimizer. It may take the batch's loss as `value`, `grad` and `value_fn`.
             seed: the source of every key that `loss_fn` and the model's own streams get.
             ema_decay: keeps an average of the parameters, which evaluation then uses.
             ema_warmup: caps that decay at `(1 + step) / (10 + step)`.
             trainable: glob patterns over paths such as `blocks/0/mlp/kernel`, a function of
                 such a path, or an NNX variable type. Other parameters are frozen.
-            freeze: glob patterns of parameters that are frozen even so.
+            freeze: glob patterns of parameters that are frozen even so. A submodule that is
+                wholly frozen and in `eval()` mode, such as a teacher, stays in that mode.
         """
         if ema_decay is not None and not 0 <= ema_decay < 1:
             raise ConfigError(f"ema_decay is {ema_decay}. It must be at least 0 and less than 1.")

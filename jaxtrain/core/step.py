@@ -1,7 +1,9 @@
 """The training and evaluation steps: pure functions of a state and a batch."""
 
+import functools
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +14,10 @@ from jax.typing import DTypeLike
 from jaxtrain.core.accumulation import accumulate
 from jaxtrain.core.loss import Batch, LossFn, RowSums, to_sums
 from jaxtrain.core.model_def import Parts, Tree
-from jaxtrain.core.optimizers import logged_rate
+from jaxtrain.core.optimizers import logged_rates
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.tuning import either
+from jaxtrain.core.value_fn import NeedsValueFn, ValueFn, missing_value_fn, to_value_fn
 
 Metrics = dict[str, Any]
 _TRAINING, _EVALUATION = 0, 1
@@ -49,8 +52,9 @@ def train_step(
     Args:
         state: the state before the step.
         batch: a pytree of `[rows, ...]` arrays. Rows whose `task_id` is -1 get no weight.
-        loss_fn: `loss_fn(model, batch, key)` gives `[rows]` losses, a scalar mean or a `Loss`.
-            If it has a parameter named `train`, that is True here and False in evaluation.
+        loss_fn: `loss_fn(model, batch, key)` gives `[rows]` losses, a scalar mean or a `Loss`,
+            alone or with a dict of metrics. If it has a parameter named `train`, that is True
+            here and False in evaluation.
         accumulation: how many microbatches the rows are split into, to save memory.
         compute_dtype: the dtype that `loss_fn` gets the parameters in, such as bfloat16.
         axis_name: the `pmap` or `shard_map` axis that the rows are split over.
@@ -58,18 +62,23 @@ def train_step(
 
     Returns:
         The next state, and scalars: `loss`, `weight`, `grad_norm`, `skipped`, `skip_streak`,
-        the loss's own metrics, and `lr` if the optimizer came from `jaxtrain.optimizer`.
+        the loss's own metrics, and `lr`, or each group's `lr/GROUP`, if the optimizer tells it.
     """
-    gradients = compute_gradients(
-        state,
-        batch,
+    gradients_of = functools.partial(
+        compute_gradients,
+        batch=batch,
         loss_fn=loss_fn,
         accumulation=accumulation,
         compute_dtype=compute_dtype,
         axis_name=axis_name,
         per_row=per_row,
     )
-    return apply_gradients(state, gradients)
+    gradients = gradients_of(state)
+    try:
+        return apply_gradients(state, gradients)
+    except NeedsValueFn:  # The optimizer calls the loss itself, as in a line search.
+        value_fn = to_value_fn(lambda params: gradients_of(state.replace(params=params)))
+        return _apply(state, gradients, functools.partial(_update, value_fn=value_fn))
 
 
 def compute_gradients(
@@ -132,6 +141,12 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
     A non-finite loss or gradient, or a batch of no weight, advances `step` and leaves the
     parameters, the model's state, the optimizer and the average as they were.
     """
+    return _apply(state, gradients, _updated)
+
+
+def _apply(
+    state: TrainState, gradients: Gradients, update: Callable[..., TrainState]
+) -> tuple[TrainState, Metrics]:
     grads, model_state, metrics = gradients
     # The norm is taken again because the caller may have replaced the gradients.
     finite = jnp.isfinite(metrics["loss"] + metrics["weight"] + optax.tree.norm(grads))
@@ -141,23 +156,30 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
     moving = state.replace(frozen=None)  # Frozen weights stay out, so that nothing copies them.
     arguments = (moving, grads, model_state, metrics["loss"])
-    if logged_rate(state.opt_state) is not None:
+    if logged_rates(state.opt_state):
         # A skipped step has a rate too. The compiler drops the rest of this call.
-        rate: Any = logged_rate(_updated(*arguments).opt_state)
-        metrics["lr"] = rate * state.lr_scale
-    moved = either(finite & ~empty, _updated, _unchanged, *arguments)
+        rates = logged_rates(update(*arguments).opt_state)
+        metrics |= {name: rate * state.lr_scale for name, rate in rates.items()}
+    moved = either(finite & ~empty, update, _unchanged, *arguments)
     return moved.replace(step=state.step + 1, frozen=state.frozen, skip_streak=streak), metrics
 
 
-@jax.jit  # Traced once for both uses.
-def _updated(state: TrainState, grads: Tree, model_state: Tree, loss: jax.Array) -> TrainState:
+def _update(
+    state: TrainState,
+    grads: Tree,
+    model_state: Tree,
+    loss: jax.Array,
+    value_fn: ValueFn = missing_value_fn,
+) -> TrainState:
     tx = optax.with_extra_args_support(state.tx)
-    updates, opt_state = tx.update(
-        grads, state.opt_state, state.params, step=state.step, value=loss
-    )
+    extras = {"step": state.step, "value": loss, "grad": grads, "value_fn": value_fn}
+    updates, opt_state = tx.update(grads, state.opt_state, state.params, **extras)
     params = optax.apply_updates(state.params, optax.tree.scale(state.lr_scale, updates))
     opt_state, ema = _cast_like(opt_state, state.opt_state), _average(state, params)
     return state.replace(params=params, model_state=model_state, opt_state=opt_state, ema=ema)
+
+
+_updated = jax.jit(_update)  # Traced once for both uses.
 
 
 def _unchanged(state: TrainState, *_: Any) -> TrainState:

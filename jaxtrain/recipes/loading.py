@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
+from jaxtrain.core.model_def import path_name
 from jaxtrain.core.sharding import bare_state, make_mesh
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
@@ -21,7 +22,12 @@ from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import store
-from jaxtrain.training.checkpoints.checkpoint import read_info, read_layout, restore_weights
+from jaxtrain.training.checkpoints.checkpoint import (
+    layout_within,
+    read_info,
+    read_layout,
+    restore_weights,
+)
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
 
@@ -44,13 +50,32 @@ def load(
         checkpoint: `latest`, `best` or a step.
         model: a model of the right shape, for a run that was trained from Python: code is never
             stored. Without it, a run of the user's own recipe imports and calls that recipe.
+            For a run of several states, some or all of their models, as in `{"g": generator}`.
         ema: takes the averaged weights if the run has any, as its evaluation did.
     """
     if model is None:
         config = source_config(os.fspath(run_dir)).with_purpose("load")
         return open_model(*make_recipe(config), checkpoint, ema=ema)
     source = as_path(run_dir).expanduser()
-    return _off_mesh(_stored(source, checkpoint, lambda _: _with_arrays(model), _one_device()), ema)
+    return store.read(source, checkpoint, lambda folder: _models_in(folder, model, ema))
+
+
+def _models_in(folder: Path, models: Any, ema: bool) -> Any:
+    """The model, or the tree of models, with the weights of a checkpoint."""
+    names = read_info(folder).get("states", [""])
+
+    def filled(path: Any, model: Any) -> Any:
+        if (name := path_name(path)) not in names:
+            raise ConfigError(
+                f"{folder} holds the states {', '.join(names)}. Give model= in the form that the "
+                f"Trainer got them in, such as {{{names[0]!r}: model}}."
+            )
+        blank = functools.partial(_blank, lambda _: _with_arrays(model), _one_device(), 0)
+        return _off_mesh(_restored(folder, blank, name), ema)
+
+    return jax.tree.map_with_path(
+        filled, models, is_leaf=lambda path, _: path_name(path) in names, is_leaf_takes_path=True
+    )
 
 
 def open_model(config: Config, recipe: Recipe, checkpoint: int | str, *, ema: bool = True) -> Any:
@@ -131,12 +156,18 @@ def _stored(
     def restore(folder: Path) -> TrainState:
         if check:
             check(folder)
-        step, names = read_info(folder)["step"], read_layout(folder)
-        has_ema = any(name.startswith("ema/") for name in names)
-        frozen = frozenset(n.removeprefix("frozen/") for n in names if n.startswith("frozen/"))
-        return restore_weights(folder, blank(has_ema, frozen)).replace(step=step)
+        return _restored(folder, blank)
 
     return store.read(source, checkpoint, restore)
+
+
+def _restored(folder: Path, blank: Callable[..., TrainState], name: str = "") -> TrainState:
+    """`blank(ema, frozen)` with a checkpoint's weights: those of `name`, if it has several."""
+    paths = layout_within(read_layout(folder), name)
+    has_ema = any(path.startswith("ema/") for path in paths)
+    frozen = frozenset(p.removeprefix("frozen/") for p in paths if p.startswith("frozen/"))
+    state = restore_weights(folder, {name: blank(has_ema, frozen)})[name]
+    return state.replace(step=read_info(folder)["step"])
 
 
 def _blank(

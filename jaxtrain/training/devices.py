@@ -9,14 +9,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.core.sharding import check_batch_size, make_mesh, mesh_of, state_shardings
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.states import States, joined
 
 logger = logging.getLogger(__name__)
 
 
-def choose_mesh(mesh: Mesh | None, state: TrainState, batch_size: int, accumulation: int) -> Mesh:
+def choose_mesh(mesh: Mesh | None, state: States, batch_size: int, accumulation: int) -> Mesh:
     """The given mesh, else the state's, else data parallelism over all that the batch allows."""
-    mesh = mesh or mesh_of(state)
+    mesh = mesh or mesh_of(joined(state))
     if mesh is None:
         count = available = jax.device_count()
         if jax.process_count() == 1:
@@ -34,7 +34,7 @@ def choose_mesh(mesh: Mesh | None, state: TrainState, batch_size: int, accumulat
     return mesh
 
 
-def adopt_state(state: TrainState, mesh: Mesh, placed: TrainState | None) -> TrainState:
+def adopt_state(state: States, mesh: Mesh, placed: States | None) -> States:
     """The state laid out on `mesh` and safe to donate: no array in it stands twice.
 
     `placed` is an earlier result, whose layout is reused: a callback may do this on every step.

@@ -13,6 +13,7 @@ from jaxtrain.core.loss import RowSums, count_rows
 from jaxtrain.core.placement import place_batch, real_rows, without_text
 from jaxtrain.core.sharding import use_mesh
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.states import States, joined
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes
 from jaxtrain.training.iterables.loader import Loader
@@ -60,18 +61,18 @@ class Evaluator:
         """The names that figures by task are logged under."""
         return [name for group in self.loaders for name in self._names(group)]
 
-    def metric_names(self, state: TrainState) -> list[str]:
+    def metric_names(self, states: States) -> list[str]:
         """The names of the loss's own metrics in evaluation."""
-        return self._step.metric_names(state, next(self._batches())[1])
+        return self._step.metric_names(joined(states), next(self._batches())[1])
 
     def run(
         self,
-        state: TrainState,
+        states: States,
         limit: int | None = None,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> dict[str, float] | None:
         """The `val/` figures of the first `limit` batches; None if it was `interrupted`."""
-        tally, unread = Tally(), []
+        state, tally, unread = joined(states), Tally(), []
 
         def read(rows: RowSums, names: list[str]) -> None:
             tally.add(jax.device_get(rows), names)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxtrain.core.compile import TrainStep
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.compile import CustomStep, TrainStep
+from jaxtrain.core.states import States
 from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError, StorageError, is_disk_full
 from jaxtrain.terminal import lossy_output
 from jaxtrain.training import processes
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 class SafePoint(NamedTuple):
     """A moment at which the state and all callbacks agreed on where the run stood."""
 
-    state: TrainState
+    state: States
     stateful_calls: int
     logged: list[str]
 
@@ -43,7 +43,7 @@ class Loop:
         self,
         run: Run,
         loader: Loader,
-        train_step: TrainStep,
+        train_step: TrainStep | CustomStep,
         schedule: Schedule,
         meter: Meter,
         evaluator: Evaluator | None,
@@ -55,7 +55,7 @@ class Loop:
         self.agreed = Agreement(run)
         self.safe_point: SafePoint | None = None
 
-    def fit(self) -> TrainState:
+    def fit(self) -> States:
         """Trains, and gives the state from before `on_train_end`, whose changes are not saved."""
         with deferred_signals(self.agreed.note_signal), lossy_output():
             try:
@@ -121,6 +121,7 @@ class Loop:
 
     def step_in_halves(self) -> None:
         """The step as two compiled calls, so that hooks can see and replace the gradients."""
+        assert isinstance(self.train_step, TrainStep)
         run = self.run
         self.fire("on_before_backward")
         gradients = self.train_step.compute_gradients(run.state, run.batch)
@@ -135,7 +136,7 @@ class Loop:
         run.grads = None
         self.fire("on_after_zero_grad")
 
-    def advance(self, state: TrainState, metrics: dict[str, Any]) -> None:
+    def advance(self, state: States, metrics: dict[str, Any]) -> None:
         """Takes what a step returned."""
         progress = self.progress
         self.safe_point = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.core.loss import RowSums
+from jaxtrain.core.optimizers import is_rate
 from jaxtrain.core.packing import Layout, Packed, pack
 from jaxtrain.errors import NonFiniteError
 from jaxtrain.training.iterables.loader import IterableLoader, Loader
@@ -64,15 +65,15 @@ class Meter:
         scalars = packed.layout.read_scalars(table)
         skipped = bool(scalars["skipped"])
         self._unsummed.append(_Read(step, packed.layout, table, skipped))
-        shown = ["lr"] if skipped else ["grad_norm", "lr"]
-        progress.last = {f"train/{name}": scalars[name] for name in shown if name in scalars}
+        shown = [name for name in scalars if is_rate(name) or (name == "grad_norm" and not skipped)]
+        progress.last = {f"train/{name}": scalars[name] for name in shown}
         self.skip_streak = int(scalars["skip_streak"])
         if skipped:
             logger.warning("Step %d was skipped: its loss or gradient is not finite.", step)
             self.add_up()
             self.check_finite(step, limit=self._max_skipped)
         else:
-            self._run.recent_loss = scalars["loss"]
+            self._run.recent_loss = scalars.get("loss")
 
     def add_up(self) -> None:
         """Adds the steps that have been read to `run.progress`. It waits for nothing."""
@@ -92,7 +93,8 @@ class Meter:
     def _count_rows(self, rows: RowSums, steps: list[int]) -> None:
         task_ids: Any = rows.task_id
         if isinstance(self._loader, IterableLoader):
-            task_ids = np.zeros(rows.sums["loss"][0].size, int) if task_ids is None else task_ids
+            totals, _ = next(iter(rows.sums.values()))
+            task_ids = np.zeros(totals.size, int) if task_ids is None else task_ids
         elif task_ids is None:
             draws = self._loader.sampler.draw_together(step - 1 for step in steps)
             task_ids = np.concatenate([tasks for tasks, _ in draws])

@@ -5,8 +5,9 @@ import logging
 import re
 from collections.abc import Callable
 
-from jaxtrain.core.compile import TrainStep
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.compile import CustomStep, TrainStep
+from jaxtrain.core.optimizers import logged_rates
+from jaxtrain.core.states import States
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.training.callbacks.functions import FunctionCallback
 from jaxtrain.training.callbacks.handler import CallbackHandler
@@ -70,9 +71,9 @@ def _is_score(key: str) -> bool:
 
 
 def logged_keys(
-    state: TrainState,
+    state: States,
     step: int,
-    train_step: TrainStep,
+    train_step: TrainStep | CustomStep,
     loader: Loader,
     evaluator: Evaluator | None,
 ) -> list[str]:
@@ -83,8 +84,12 @@ def logged_keys(
         return [f"{prefix}/{name}{suffix}" for name in ["loss", *names] for suffix in suffixes]
 
     names = train_step.metric_names(state, loader.batch(step))
-    keys = by_task("train", names, loader.task_names)
-    keys += ["train/epoch_loss", "train/grad_norm", "train/lr"]
+    if isinstance(train_step, CustomStep):
+        keys = [f"train/{name}" for name in names]
+    else:
+        keys = by_task("train", names, loader.task_names)
+        keys += [f"train/{name}" for name in ("grad_norm", *logged_rates(state.opt_state))]
+    keys += ["train/epoch_loss"] if "train/loss" in keys else []
     if evaluator:
         keys += by_task("val", evaluator.metric_names(state), evaluator.task_names())
         keys += [f"val/{name}" for name in evaluator.metrics]

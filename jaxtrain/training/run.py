@@ -5,10 +5,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.states import States, check_states
 from jaxtrain.errors import one_line
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.devices import adopt_state
@@ -28,7 +29,7 @@ class Run:
         save_is_due: every process wants a save at this step, and knows that the others do.
     """
 
-    state: TrainState
+    state: States
     progress: Progress
     callbacks: CallbackHandler
     mesh: Mesh | None = None
@@ -50,9 +51,20 @@ class Run:
     save_is_due: bool = False
     _logged_twice: set[str] = dataclasses.field(default_factory=set)
 
-    def replace_state(self, state: TrainState) -> None:
+    def replace_state(self, state: States) -> None:
         """Takes a state from a hook or a checkpoint, and lays it out on the mesh."""
         self.state = state if self.mesh is None else adopt_state(state, self.mesh, self.state)
+
+    def copy_state(self) -> None:
+        """Gives the run its own arrays to donate. An old one that nobody holds goes at once."""
+        check_states(self.state)
+        leaves, structure = jax.tree.flatten(self.state)
+        del self.state
+        try:
+            for index, leaf in enumerate(leaves):
+                leaves[index] = jax.block_until_ready(jax.device_put(leaf, may_alias=False))
+        finally:
+            self.state = jax.tree.unflatten(structure, leaves)
 
     def stop(self, reason: str) -> None:
         """Asks the loop to end after this step. The first reason stands."""

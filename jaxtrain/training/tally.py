@@ -32,8 +32,10 @@ class Tally:
 
     @property
     def weight(self) -> float:
-        """The summed weight of the loss."""
-        return self.sums["loss"][""][1] if self.sums else 0.0
+        """The summed weight of the loss. A `step_fn` may have none; all its metrics weigh alike."""
+        if not self.sums:
+            return 0.0
+        return self.sums.get("loss", next(iter(self.sums.values())))[""][1]
 
     def means(self, prefix: str) -> dict[str, float]:
         """`PREFIX/NAME` and `PREFIX/NAME/TASK`, for all that has any weight."""

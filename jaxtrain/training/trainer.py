@@ -12,15 +12,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxtrain.core.compile import TrainStep, make_eval_step
+from jaxtrain.core.compile import CustomStep, TrainStep, make_eval_step
+from jaxtrain.core.custom_step import StepFn
 from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
-from jaxtrain.core.optimizers import logged_rate
-from jaxtrain.core.state import TrainState, check_state
+from jaxtrain.core.states import States, named_states, only_rate
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.storage import as_path
-from jaxtrain.training import processes, run_folder
+from jaxtrain.training import own_step, processes, run_folder
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
@@ -63,8 +63,8 @@ class Trainer:
     """Runs the compiled step over a loader, with evaluation, callbacks and exact resume.
 
     Args:
-        state: the state to start from. One that is on `mesh` already is donated, not copied.
-        loss_fn: as for `train_step`.
+        state: the state to start from. An untrained one that is on `mesh` already is donated.
+        loss_fn: as for `train_step`. With a `step_fn` it only evaluates, and may be None.
         loader: a `TaskLoader`, or any iterable of batches, whose first is read at once.
         val_loader: one loader, or several by name.
         callbacks: None means `default_callbacks()`. With a `run_dir`, a `ModelCheckpoint` and a
@@ -79,6 +79,8 @@ class Trainer:
         sanity_batches: validation batches that run before a new run's first step.
         max_skipped: this many non-finite steps in a row end the run with a NonFiniteError.
         perplexity: whether `exp(loss)` is worth reporting.
+        step_fn: a pure `step_fn(states, batch) -> (states, metrics)` in place of `train_step`.
+            `state` is then any pytree of states, and what takes a model gets that tree of models.
 
     Attributes:
         step: steps taken. `epoch` and `batch_idx`, the place within it, count from 0.
@@ -108,8 +110,8 @@ class Trainer:
 
     def __init__(
         self,
-        state: TrainState,
-        loss_fn: LossFn,
+        state: States,
+        loss_fn: LossFn | None,
         loader: Iterable[Any],
         val_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         callbacks: Iterable[Callback] | None = None,
@@ -125,25 +127,31 @@ class Trainer:
         sanity_batches: int = 2,
         max_skipped: int = 5,
         perplexity: bool = True,
+        step_fn: StepFn | None = None,
     ) -> None:
-        check_state(state)
+        own_step.check_arguments(state, loss_fn, step_fn, val_loader, accumulation, compute_dtype)
         self.loader, validation = as_loaders(loader, val_loader)
         self.run_dir = None if run_dir is None else as_path(run_dir).expanduser().absolute()
         self.log_every = Interval.parse(log_every, "log_every")
         self.eval_every = Interval.parse(eval_every, "eval_every")
         self.sanity_batches, self.max_skipped = sanity_batches, max_skipped
-        self.perplexity = perplexity
+        self.perplexity, self.step_fn = perplexity, step_fn
         self.process_index, self.is_main_process = jax.process_index(), jax.process_index() == 0
         self.mesh = choose_mesh(mesh, state, self.loader.batch_size, accumulation)
         view: TrainerView = self  # Has the type checker confirm what the callbacks rely on.
         self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), view)
 
         options: Any = {"mesh": self.mesh, "compute_dtype": compute_dtype, "per_row": True}
-        self.train_step = TrainStep(
-            loss_fn, donate=True, packed=True, accumulation=accumulation, **options
-        )
+        self.train_step: TrainStep | CustomStep
+        if step_fn is not None:
+            own_step.check_callbacks(self.callbacks)
+            self.train_step = CustomStep(step_fn, self.mesh)
+        elif loss_fn is not None:
+            self.train_step = TrainStep(
+                loss_fn, donate=True, packed=True, accumulation=accumulation, **options
+            )
         self.evaluator = None
-        if validation:
+        if validation and loss_fn is not None:
             step = make_eval_step(loss_fn, **options)
             self.evaluator = Evaluator(
                 step, validation, self.mesh, predict_fn, metrics or {}, perplexity
@@ -152,9 +160,11 @@ class Trainer:
             monitor.monitor = monitor.monitor or default_key(self.evaluator)
 
         self.saver = Saver(self.run_dir)
-        self._run = run = Run(state, Progress(step=int(state.step)), self.callbacks)
+        steps = [int(member.step) for member in named_states(state).values()]
+        self._run = run = Run(state, Progress(step=min(steps)), self.callbacks)
         self._meter: Meter | None = None  # There is one only during `fit`.
         self._is_current = False  # Whether memory, and not the run folder, says where the run is.
+        self._is_shared = any(steps)  # Whether the caller may hold the state, from a `fit`.
 
         self.callbacks.fire("on_setup_parallel_model")
         run.state, run.mesh = adopt_state(run.state, self.mesh, None), self.mesh
@@ -162,12 +172,12 @@ class Trainer:
         self.callbacks.fire("on_after_trainer_initialized")
 
     @property
-    def state(self) -> TrainState:
+    def state(self) -> States:
         """The current state, which may be replaced. Its arrays die at the next step."""
         return self._run.state
 
     @state.setter
-    def state(self, state: TrainState) -> None:
+    def state(self, state: States) -> None:
         self._run.replace_state(state)
         self._is_as_given = False
 
@@ -188,12 +198,13 @@ class Trainer:
 
     @property
     def lr(self) -> float | None:
-        """The latest step's rate times `state.lr_scale`, if the optimizer tells it."""
-        rate = logged_rate(self.state.opt_state)
-        return None if rate is None else float(np.asarray(rate) * np.asarray(self.state.lr_scale))
+        """The latest step's rate times `state.lr_scale`, if the optimizer tells just one."""
+        return only_rate(self.state)
 
-    def fit(self, steps: int | None = None, epochs: int | None = None) -> TrainState:
+    def fit(self, steps: int | None = None, epochs: int | None = None) -> States:
         """Trains until `steps` or `epochs` in total, going on from any checkpoint in `run_dir`.
+
+        The state that it gives stays usable: a further `fit` works on a copy.
 
         Raises:
             Interrupted: after a signal such as SIGTERM, once the step is finished and saved.
@@ -213,6 +224,9 @@ class Trainer:
                 processes.on_main(lambda: bool(held.enter_context(run_folder.claim(folder))))
                 if not self._is_current or self.saver.has_later_than(self.step):
                     self._resume()
+            if self._is_shared:
+                self._run.copy_state()
+                self._is_shared = False
             self._check_before_training()
             run, loader = self._run, self.loader
             schedule = Schedule(self.steps_per_epoch, self.log_every, self.eval_every)
@@ -226,6 +240,7 @@ class Trainer:
         # A further `fit` goes on from memory, with any changes made to `state` meanwhile. But not
         # from what `on_train_end` put there, nor in a script that is catching up with its run.
         self._is_current = self.state is trained and self.step <= self.total_steps
+        self._is_shared = True
         return self.state
 
     def _resume(self) -> None:
@@ -235,7 +250,7 @@ class Trainer:
 
     def _restore(self, folder: Path) -> None:
         restore_run(self._run, self.loader, folder)
-        self._is_as_given = False
+        self._is_as_given = self._is_shared = False
 
     def _check_before_training(self) -> None:
         """Finds now what would otherwise fail at the first evaluation."""
@@ -245,6 +260,9 @@ class Trainer:
 
         if isinstance(self.loader, IterableLoader):
             self.loader.announce(is_saved=bool(self.run_dir), is_evaluated=bool(self.evaluator))
+        if isinstance(self.train_step, CustomStep):
+            batch = self.loader.batch(self.step)
+            own_step.check_traced(self.callbacks, self.train_step, self.state, batch)
         check_monitors(self.callbacks, self.evaluator, find_keys)
         is_new_run = not self.progress.epochs_begun
         if is_new_run and self.evaluator and self.sanity_batches:

@@ -118,7 +118,7 @@ class ThroughputMonitor(Logger):
     Args:
         flops_per_token: the model's FLOPs, forward and backward, for one unit of the loss's
             weight. By default 6 for each trained parameter and 4 for each frozen one, which
-            suits dense layers and leaves attention out.
+            suits dense layers and leaves attention out. A `step_fn` has no default.
         peak_tflops: of one device. By default the bfloat16 peak of a known GPU or TPU; for other
             chips `perf/mfu` is left out.
     """
@@ -131,14 +131,16 @@ class ThroughputMonitor(Logger):
     def log(self, trainer: TrainerView, values: Mapping[str, float]) -> None:
         if "perf/step_ms" not in values:
             return
-        sizes, devices = trainer.state.sizes(), trainer.mesh.devices
-        flops = self.flops_per_token or 6 * sizes["trained"] + 4 * sizes["frozen"]
-        figures = {
-            "perf/rows_per_second": 1000 * trainer.loader.batch_size / values["perf/step_ms"],
-            "perf/tflops": flops * values["perf/tokens_per_second"] / 1e12,
-        }
-        if peak := self.peak_tflops or known_peak_tflops(devices.flat[0].device_kind):
-            figures["perf/mfu"] = figures["perf/tflops"] / (peak * devices.size)
+        flops, devices = self.flops_per_token, trainer.mesh.devices
+        if not flops and trainer.step_fn is None:
+            sizes = trainer.state.sizes()
+            flops = 6 * sizes["trained"] + 4 * sizes["frozen"]
+        rows_per_second = 1000 * trainer.loader.batch_size / values["perf/step_ms"]
+        figures = {"perf/rows_per_second": rows_per_second}
+        if flops:
+            figures["perf/tflops"] = flops * values["perf/tokens_per_second"] / 1e12
+            if peak := self.peak_tflops or known_peak_tflops(devices.flat[0].device_kind):
+                figures["perf/mfu"] = figures["perf/tflops"] / (peak * devices.size)
         trainer.log(figures)
 
 

@@ -85,9 +85,9 @@ class CallbackHandler:
             number += 1
             name = f"{wanted}#{number}"
         self._named[name] = callback
-        is_stateful = _implements(callback, "on_save_checkpoint")
+        is_stateful = implements(callback, "on_save_checkpoint")
         for hook in (*HOOKS, "log") if isinstance(callback, Logger) else HOOKS:
-            if _implements(callback, hook):
+            if implements(callback, hook):
                 check_arguments(getattr(callback, hook), hook, f"{kind}.{hook}")
                 self._methods[hook].append((getattr(callback, hook), is_stateful))
 
@@ -131,10 +131,11 @@ class CallbackHandler:
         for name, callback in self._named.items():
             if name in states:
                 callback.on_load_checkpoint(self._trainer, plain_data.decode(states[name]))
-            elif not _implements(callback, "on_save_checkpoint"):
+            elif not implements(callback, "on_save_checkpoint"):
                 callback.on_load_checkpoint(self._trainer, None)
 
 
-def _implements(callback: Callback, hook: str) -> bool:
+def implements(callback: Callback, hook: str) -> bool:
+    """Whether `callback` does anything in `hook`."""
     method = getattr(callback, hook)
     return getattr(method, "__func__", method) is not getattr(Logger, hook)

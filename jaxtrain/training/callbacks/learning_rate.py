@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jaxtrain.core.states import map_states
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.monitor import Monitor
@@ -19,7 +20,9 @@ from jaxtrain.training.callbacks.view import TrainerView
 logger = logging.getLogger(__name__)
 
 
-class _Scaler(Callback):
+class RateScaler(Callback):
+    """Has a factor. The product of all such callbacks' factors is every state's `lr_scale`."""
+
     scale = 1.0
 
     def set_scale(self, trainer: TrainerView, scale: float) -> None:
@@ -29,11 +32,11 @@ class _Scaler(Callback):
             )
         if scale != self.scale:
             self.scale = scale
-            product = math.prod(other.scale for other in trainer.callbacks.of_type(_Scaler))
-            trainer.state = trainer.state.replace(lr_scale=product)
+            product = math.prod(other.scale for other in trainer.callbacks.of_type(RateScaler))
+            trainer.state = map_states(lambda state: state.replace(lr_scale=product), trainer.state)
 
 
-class LearningRateScheduler(_Scaler):
+class LearningRateScheduler(RateScaler):
     """Multiplies the rate by `factor_fn(n)`, like PyTorch's `LambdaLR`.
 
     Args:
@@ -61,7 +64,7 @@ class LearningRateScheduler(_Scaler):
         self.scale = state
 
 
-class ReduceLROnPlateau(Monitor, _Scaler):
+class ReduceLROnPlateau(Monitor, RateScaler):
     """Lowers the rate when more than `patience` values in a row are no better, as PyTorch's does.
 
     Args:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from typing import Any
@@ -10,6 +11,10 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.training.callbacks.monitor import Monitor
 from jaxtrain.training.callbacks.view import TrainerView
+
+logger = logging.getLogger(__name__)
+
+_CLEARLY_WORSE = 0.05  # A share of the best value. Less may be noise.
 
 
 class ModelCheckpoint(Monitor):
@@ -102,8 +107,32 @@ class ModelCheckpoint(Monitor):
                 trainer.request_save()
 
     def on_train_end(self, trainer: TrainerView) -> None:
-        if self.load_best and self._ranking and trainer.run_dir and trainer.exception is None:
+        if trainer.exception is not None:
+            return
+        if self.load_best and self._ranking and trainer.run_dir:
             trainer.load_model(trainer.run_dir, self.best_steps[0])
+        elif trainer.is_main_process and self is trainer.callbacks.of_type(ModelCheckpoint)[0]:
+            self._warn_if_past_best(trainer)
+
+    def _warn_if_past_best(self, trainer: TrainerView) -> None:
+        """Says so if the last weights, which commands take by default, are not the ones to use."""
+        last, best = trainer.val_results.get(str(self.monitor)), self.best
+        if last is None or best is None:
+            return
+        if self.cost(last) - self.cost(best) <= _CLEARLY_WORSE * abs(best):
+            return
+        advice = "No best checkpoint is kept: set keep_best, or train for fewer steps."
+        if self._ranking:
+            folder = f"{trainer.run_dir}/checkpoints/{self.best_steps[0]}"
+            advice = (
+                f'The best checkpoint is {folder}: use --checkpoint best, or load(run, "best").'
+            )
+        epochs = trainer.step // trainer.steps_per_epoch
+        cause = f"after {epochs} epochs, it seems to overfit" if epochs > 1 else "it has got worse"
+        logger.warning(
+            "The run's %s ended at %.4g, but its best was %.4g: %s. %s",
+            *(self.monitor, last, best, cause, advice),
+        )
 
     def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:
         own = {"ranking": [list(entry) for entry in self._ranking], "for_good": self._for_good}

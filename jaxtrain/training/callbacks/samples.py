@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxtrain.core.placement import real_rows
+from jaxtrain.core.states import joined
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.storage import as_path
@@ -64,7 +65,8 @@ class SampleGenerator(Callback):
         """Samples now."""
         if self.prompts is None:
             self.prompts = _first_rows(trainer, self.count)
-        samples = self.sample_fn(trainer.state.ema_model, self.prompts, jax.random.key(self.seed))
+        model = joined(trainer.state).ema_model
+        samples = self.sample_fn(model, self.prompts, jax.random.key(self.seed))
         samples = [samples] if isinstance(samples, str) else list(jax.device_get(samples))
         folder = self.sample_dir or (trainer.run_dir and trainer.run_dir / "samples")
         if not trainer.is_main_process:

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.custom_step import StepFn
+from jaxtrain.core.states import States
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.evaluation import Evaluator
@@ -27,13 +28,15 @@ class TrainerView(Protocol):
     mesh: Mesh
     is_main_process: bool
     perplexity: bool
+    step_fn: StepFn | None
 
-    state: TrainState
+    state: States
     progress: Progress
     total_steps: int
     epoch: int
     grads: Any
     recent_loss: float | None
+    val_results: dict[str, float]
     stop_reason: str | None
     exception: BaseException | None
     save_is_due: bool

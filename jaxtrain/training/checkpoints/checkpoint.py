@@ -12,7 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxtrain.core.model_def import named_leaves, path_name
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.states import States, is_state, named_states, within
 from jaxtrain.errors import CheckpointError, ConfigError
 from jaxtrain.training.checkpoints import folders, format_1
 from jaxtrain.training.checkpoints.layout import INFO, SUMS, check_format, existing
@@ -69,11 +69,36 @@ def read_info(folder: Path) -> dict[str, Any]:
     return json.loads((folder / INFO).read_bytes())
 
 
-def select(state: TrainState, fields: Sequence[str] | None) -> dict[str, Any]:
+def _named_arrays(states: States) -> dict[str, Any]:
+    """By path. The field comes first, as in `params/g/w` for the state `g`."""
+    return {
+        within(name, path): array
+        for name, state in named_states(states).items()
+        for path, array in named_leaves(state).items()
+    }
+
+
+def describe_states(states: States) -> dict[str, Any]:
+    """What a checkpoint's JSON says of a tree of states. Of a lone state it says nothing."""
+    names = list(named_states(states))
+    return {} if names == [""] else {"states": names}
+
+
+def layout_within(layout: Mapping[str, Any], name: str) -> list[str]:
+    """The paths of one state's arrays, as they would be if it were stored alone."""
+    starts = {path: within(name, path.split("/")[0]) for path in layout}
+    return [
+        path.split("/")[0] + path.removeprefix(start)
+        for path, start in starts.items()
+        if f"{path}/".startswith(f"{start}/")
+    ]
+
+
+def select(state: States, fields: Sequence[str] | None) -> dict[str, Any]:
     """A state's arrays by path: all of them, or those under `fields`."""
     return {
         name: jax.random.key_data(x) if _is_key(x) else x
-        for name, x in named_leaves(state).items()
+        for name, x in _named_arrays(state).items()
         if fields is None or name.split("/")[0] in fields
     }
 
@@ -82,7 +107,7 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def restore(folder: Path, state: TrainState) -> TrainState:
+def restore(folder: Path, state: States) -> States:
     """A whole state from a checkpoint, laid out like `state`, whose values are not read."""
     layout = read_layout(folder)
     wanted = select(state, None)
@@ -90,9 +115,15 @@ def restore(folder: Path, state: TrainState) -> TrainState:
     return _filled(state, _read(folder, wanted))
 
 
-def restore_weights(folder: Path, state: TrainState) -> TrainState:
-    """`state` with a checkpoint's weights, whichever of them were frozen there or are here."""
-    layout = read_layout(folder)
+def restore_weights(folder: Path, state: States) -> States:
+    """`state` with a checkpoint's weights, whichever of them were frozen there or are here.
+
+    Of several stored states, it may hold just some.
+    """
+    layout, names = read_layout(folder), named_states(state)
+    if names.keys() <= set(read_info(folder).get("states", ())):
+        chosen = [within(name, path) for name in names for path in layout_within(layout, name)]
+        layout = {path: layout[path] for path in chosen}
     stored = {n.partition("/")[2]: n for n in layout if n.split("/")[0] in WEIGHTS[:3]}
     own = {name.partition("/")[2]: x for name, x in select(state, WEIGHTS[:3]).items()}
     _check_fit(folder, {path: layout[name] for path, name in stored.items()}, own, dtypes=False)
@@ -106,14 +137,18 @@ def restore_weights(folder: Path, state: TrainState) -> TrainState:
     )
 
 
-def _filled(state: TrainState, values: Mapping[str, Any]) -> TrainState:
-    def fill(path: Any, old: Any) -> Any:
-        new = values.get(path_name(path), old)
+def _filled(state: States, values: Mapping[str, Any]) -> States:
+    def fill(name: str, old: Any) -> Any:
+        new = values.get(name, old)
         if _is_key(old) and new is not old:
             return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
         return new
 
-    return jax.tree.map_with_path(fill, state)
+    def fill_state(path: Any, member: Any) -> Any:
+        name = path_name(path)
+        return jax.tree.map_with_path(lambda own, x: fill(within(name, path_name(own)), x), member)
+
+    return jax.tree.map_with_path(fill_state, state, is_leaf=is_state)
 
 
 def _check_fit(

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxtrain.core.state import TrainState
+from jaxtrain.core.states import States
 from jaxtrain.errors import CheckpointError, ConfigError
 from jaxtrain.training import processes, run_folder
 from jaxtrain.training.checkpoints import checkpoint, folders, layout, store
@@ -28,7 +28,7 @@ class Saver:
         self.check, self.wait = self._writer.check, self._writer.wait
         self._frozen_folder: Path | None = None
 
-    def save(self, state: TrainState, info: Mapping[str, Any], retention: Retention | None) -> None:
+    def save(self, state: States, info: Mapping[str, Any], retention: Retention | None) -> None:
         """Starts a checkpoint in the run folder, and returns once `state` may be donated.
 
         When it is whole, those that `retention` does not keep are deleted. None keeps all.
@@ -42,7 +42,7 @@ class Saver:
             store.prune_frozen(run_dir)
 
         processes.on_main(lambda: _raise_format(run_dir))
-        arrays = checkpoint.select(state, None)
+        arrays, info = checkpoint.select(state, None), {**info, **checkpoint.describe_states(state)}
         if frozen := checkpoint.select(state, ["frozen"]):
             info = {**info, "frozen": self._save_frozen(folder.parent, frozen, info["step"])}
         changing = {name: array for name, array in arrays.items() if name not in frozen}
@@ -67,11 +67,11 @@ class Saver:
         return folder
 
     def save_to(
-        self, folder: Path, state: TrainState, info: Mapping[str, Any], *, weights_only: bool
+        self, folder: Path, state: States, info: Mapping[str, Any], *, weights_only: bool
     ) -> None:
         """Writes a checkpoint that stands alone to a `destination`, and waits for it."""
         arrays = checkpoint.select(state, checkpoint.WEIGHTS if weights_only else None)
-        self._writer.save(folder, arrays, info)
+        self._writer.save(folder, arrays, {**info, **checkpoint.describe_states(state)})
         self.wait()
 
     def saved_steps(self) -> list[int]:

@@ -60,8 +60,8 @@ class ProgressBar(Logger):
             self._bar.update(self._bar.task_ids[0], completed=trainer.step, description=status)
 
     def log(self, trainer: TrainerView, values: Mapping[str, float]) -> None:
-        if "train/loss" in values and not self._bar:
-            self._print(trainer, self._status(trainer, values["train/loss"]))
+        if ("train/loss" in values or "perf/step_ms" in values) and not self._bar:
+            self._print(trainer, self._status(trainer, values.get("train/loss")))
         if "train/epoch_loss" in values:
             loss, took = (
                 _loss(trainer, values["train/epoch_loss"]),
