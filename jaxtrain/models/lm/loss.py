@@ -152,7 +152,8 @@ def _score_chunks(
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
     # Each row's scored positions go first, and the chunks that then hold none are left out.
-    order, needed = None, count
+    order = None
+    needed: int | jax.Array = count
     if count > 1:
         order = jnp.argsort(weights == 0, axis=1, stable=True)
         needed = ((weights != 0).sum(1).max() + size - 1) // size
