@@ -73,7 +73,7 @@ def before(monkeypatch, target, action):
         ("a.txt", text, "tokenizer.corpus._scan", "scans"),
         ("a.txt", text, "text.text_task.encode_chunks", "tokens"),
         ("a.txt", vocabulary, "tokenizer.vocabulary._cached_tokenizer", "tokenizers"),
-        ("rows.jsonl", records, "text.record_sets._records", "records"),
+        ("rows.jsonl", records, "text.record_sets.read_records", "records"),
         ("rows.jsonl", JSONLSource, "records.jsonl_source._records", "jsonl"),
         ("ids.npy", lambda file: open_tokens([file], "auto"), "text.token_files._load", "tokens"),
         ("a.png", pictures, "images.picture_store._write_pixels", "pictures"),
