@@ -48,6 +48,7 @@ from .recipes.dpo.recipe import dpo_recipe as dpo_recipe
 from .recipes.lm.recipe import lm_recipe as lm_recipe
 from .recipes.loading import load as load
 from .recipes.recipe import Recipe as Recipe
+from .recipes.vlm.recipe import vlm_recipe as vlm_recipe
 from .training.callbacks.callback import Callback as Callback
 from .training.callbacks.callback import Logger as Logger
 from .training.callbacks.defaults import default_callbacks as default_callbacks

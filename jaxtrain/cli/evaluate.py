@@ -8,6 +8,7 @@ from jaxtrain.cli import runtime
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes.registry import source_config
+from jaxtrain.storage import as_path
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,7 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     from jaxtrain.recipes.scoring import evaluate
 
-    results = evaluate(config, arguments.checkpoint, arguments.data, arguments.task)
+    out = None if arguments.predictions is None else as_path(arguments.predictions).expanduser()
+    results = evaluate(config, arguments.checkpoint, arguments.data, arguments.task, out)
     if jax.process_index() != 0:
         return
     if arguments.json:

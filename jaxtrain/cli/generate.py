@@ -40,7 +40,14 @@ def run(arguments: argparse.Namespace) -> None:
     config, recipe = make_recipe(config)
     _warn_of_unread_flags(config, recipe.reads, settings.sampling_flags(arguments))
     key = jax.random.key(arguments.seed)
-    request = Request(arguments.prompt, arguments.num_samples, key, arguments.embeddings, bool(out))
+    request = Request(
+        arguments.prompt,
+        arguments.num_samples,
+        key,
+        arguments.embeddings,
+        to_files=bool(out),
+        images=arguments.image or (),
+    )
     samples = [
         _shown(sample, number)
         for number, sample in enumerate(samples_of(config, recipe, arguments.checkpoint, request))

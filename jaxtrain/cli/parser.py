@@ -88,6 +88,7 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="PATH", help="evaluate on all of this instead")
     add("--task", metavar="NAME", help="read --data with the fields of this task of the run")
+    add("--predictions", metavar="FILE", help="write the model's answers there, as JSONL")
     add(
         "--exact-match",
         type=int,
@@ -124,6 +125,7 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue, or to draw")
+    add("--image", action="append", metavar="FILE", help="a picture to ask about; may be repeated")
     add("--max-new-tokens", type=int, metavar="N", help="default: the run's samples.max_new_tokens")
     _add_token_choice(parser)
     add(

@@ -21,6 +21,7 @@ class Topic(enum.StrEnum):
     LANGUAGE = "language"
     TOKENIZER = "tokenizer"
     PREFERENCE = "preference"
+    VISION = "vision"
     DENOISING = "denoising"
     PICTURES = "pictures"
     LATENTS = "latents"

@@ -104,6 +104,9 @@ class Task(Section):
     task_weights: Annotated[dict[Text, Weight], Topic.LANGUAGE] = {}
     skip_bad: Annotated[bool, Topic.LANGUAGE] = False
     ignore_image: Annotated[bool, Topic.LANGUAGE] = False
+    image_root: Annotated[Text | None, Mark.PATH, Topic.VISION] = None
+    image_field: Annotated[Text | None, Topic.VISION] = None
+    caption_prompt: Annotated[Text, Topic.VISION] = "Describe the image."
     layout: Annotated[Literal["auto", "channels_first", "channels_last"], Topic.DENOISING] = "auto"
     latent_scale: Annotated[Positive, Topic.DENOISING] = 1.0
     unconditional: Annotated[Text | None, Mark.PATH, Topic.DENOISING] = None
@@ -130,6 +133,7 @@ class Tokenizer(Section):
     kind: Annotated[Literal["bpe", "char", "byte"], Mark.FIXED, Topic.TOKENIZER] = "bpe"
     vocab_size: Annotated[Count, Mark.FIXED, Topic.TOKENIZER] = 4096
     path: Annotated[Text | None, Mark.PATH, Topic.TOKENIZER] = None
+    add: Annotated[list[Text], Mark.FIXED, Topic.LANGUAGE] = []
 
 
 class Lora(Section):
@@ -180,6 +184,12 @@ class Diffusion(Section):
 
 class Dpo(Section):
     beta: Annotated[Positive, Mark.FIXED, Topic.PREFERENCE] = 0.1
+
+
+class Vlm(Section):
+    max_size: Annotated[Count | None, Mark.FIXED, Topic.VISION] = None
+    max_tiles: Annotated[Count | None, Mark.FIXED, Topic.VISION] = None
+    train_encoder: Annotated[bool, Mark.FIXED, Topic.VISION] = False
 
 
 class Optimizer(Section):
@@ -287,6 +297,7 @@ class Config(Section):
     model: Model = Model()
     diffusion: Diffusion = Diffusion()
     dpo: Dpo = Dpo()
+    vlm: Vlm = Vlm()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     checkpoint: Checkpoint = Checkpoint()

@@ -20,6 +20,7 @@ from jaxtrain.locks import locked
 logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
+ITEM_SUFFIX = ".item"
 _DEFAULT_LIMIT = "50GB"
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.partial|\.replaced)?")
 
@@ -132,6 +133,7 @@ def _entries(root: Path) -> list[tuple[float, int, Path]]:
         for path in root.glob("*/*")
         if _ENTRY.fullmatch(path.name) and (path.suffix or os.path.exists(path / MANIFEST))
     ]
+    paths += root.glob("*/" + "[0-9a-f]" * 32 + ITEM_SUFFIX)
     paths += root.glob("compiled/*-cache")  # As JAX itself stores programs.
     entries = []
     for path in paths:

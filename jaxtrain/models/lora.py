@@ -17,7 +17,8 @@ from jaxtrain.models.lm.transformer import Transformer
 
 Model = TypeVar("Model")
 
-ADAPTERS = ("lora_a", "lora_b", "*/lora_a", "*/lora_b")
+_NAMES = ("lora_a", "lora_b", "lora_tokens", "lora_head")
+ADAPTERS = (*_NAMES, *(f"*/{name}" for name in _NAMES))
 """The `trainable=` patterns that train the adapters alone."""
 
 _LINEAR_TYPES = (Linear, nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
@@ -41,6 +42,7 @@ def add_lora(
     `nnx.MultiHeadAttention`) and their subclasses. A layer that `nnx.vmap` stacked on leading axes
     gets adapters with those axes. An adapter acts when its layer is called, so code that only reads
     a layer's `kernel` does not see it. That is why a `Transformer`'s `head` gets none.
+    The rows of its `new_tokens` train whole, in its embedding and in its head.
 
     Args:
         model: an NNX module. It is changed in place.
@@ -89,12 +91,26 @@ def add_lora(
         # Changing its class, where a wrapper would move the kernel, keeps every parameter's path.
         object.__setattr__(layer, "__class__", _adapted_class(layer.__class__))
         start += size.rows
+    for module in with_new_tokens(model).values():
+        shape = len(module.new_tokens), module.config.d_model
+        module.lora_tokens = nnx.LoRAParam(jnp.zeros(shape))
+        if module.head is not None:
+            module.lora_head = nnx.LoRAParam(jnp.zeros(shape))
     return model
+
+
+def with_new_tokens(model: nnx.Module) -> dict[str, Transformer]:
+    """A model's transformers that have `new_tokens`, by what their parameters' paths start with."""
+    return {
+        "".join(f"{name}/" for name in path): module
+        for path, module in nnx.iter_modules(model)
+        if isinstance(module, Transformer) and module.new_tokens
+    }
 
 
 def is_adapter(path: str) -> bool:
     """Whether the parameter at `path` is part of an adapter."""
-    return path.rpartition("/")[2] in ("lora_a", "lora_b")
+    return path.rpartition("/")[2] in _NAMES
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
-from jaxtrain.models.lora import adapted_layers, is_adapter
+from jaxtrain.models.lora import adapted_layers, is_adapter, with_new_tokens
 
 Read = Callable[[str], np.ndarray]
 """Gives the parameter at a path."""
@@ -30,8 +30,12 @@ class Weights:
 
 def parameter_shapes(shape: TransformerConfig) -> dict[str, tuple[int, ...]]:
     """The paths and shapes of a transformer's parameters. Nothing is allocated."""
-    model = nnx.eval_shape(lambda: Transformer(shape, jax.random.key(0)))
-    return {path: leaf.shape for path, leaf in _arrays(model).items()}
+    return shapes_in(nnx.eval_shape(lambda: Transformer(shape, jax.random.key(0))))
+
+
+def shapes_in(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    """The paths and shapes of any model's parameters, without its adapters."""
+    return {path: leaf.shape for path, leaf in _arrays(model).items() if not is_adapter(path)}
 
 
 def _arrays(model: nnx.Module) -> dict[str, Any]:
@@ -50,19 +54,27 @@ def stored_weights(model: nnx.Module) -> Read:
     def read(path: str) -> np.ndarray:
         if path not in arrays:
             raise ConfigError(f"The pretrained model has no {path}, which this model needs.")
-        array = arrays[path]
-        if not getattr(array, "is_fully_addressable", True):
-            array = multihost_utils.process_allgather(array, tiled=True)
-        return np.asarray(array).astype(np.float32)
+        return on_host(arrays[path]).astype(np.float32)
 
     return read
 
 
+def on_host(array: Any) -> np.ndarray:
+    """All of an array. If it spans processes, each of them must ask."""
+    if not getattr(array, "is_fully_addressable", True):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
 def merged_weights(model: nnx.Module) -> Read:
     """Any model's weights in float32, with its adapters merged in. The model may be sharded."""
-    fetch, layers = stored_weights(model), adapted_layers(model)
+    fetch, layers, tables = stored_weights(model), adapted_layers(model), token_tables(model)
 
     def read(path: str) -> np.ndarray:
+        if layers and (table := tables.get(path)):
+            merged = fetch(path)
+            table.by_token(merged)[table.ids] += fetch(table.adapter)
+            return merged
         layer, slash, leaf = path.rpartition("/")
         if leaf != "kernel" or layer not in layers:
             return fetch(path)
@@ -71,6 +83,45 @@ def merged_weights(model: nnx.Module) -> Read:
         return kernel + layers[layer].lora_scale * change.reshape(kernel.shape)
 
     return read
+
+
+class TokenTable(NamedTuple):
+    """An embedding or a head that has new tokens: their ids, and the path of their adapter."""
+
+    ids: list[int]
+    adapter: str
+    vocab_size: int
+    is_head: bool
+
+    def by_token(self, array: np.ndarray) -> np.ndarray:
+        """A view of the parameter as `[tokens, d_model]`, or of that as the parameter."""
+        return array.T if self.is_head else array
+
+
+def token_tables(model: nnx.Module) -> dict[str, TokenTable]:
+    """Any model's parameters that have rows for `new_tokens`, by path."""
+    tables = {}
+    for prefix, module in with_new_tokens(model).items():
+        ids, size = list(module.new_tokens), module.config.vocab_size
+        tables[f"{prefix}embed_tokens"] = TokenTable(ids, f"{prefix}lora_tokens", size, False)
+        if module.head is not None:
+            tables[f"{prefix}head/kernel"] = TokenTable(ids, f"{prefix}lora_head", size, True)
+    return tables
+
+
+def with_new_rows(read: Read, tables: Mapping[str, TokenTable], known: int | None) -> Read:
+    """`read`, grown to the `tables`. A token past the `known` ones starts as their mean."""
+
+    def grown(path: str) -> np.ndarray:
+        if (table := tables.get(path)) is None:
+            return read(path)
+        old = table.by_token(read(path)).astype(np.float32)
+        mean = old[:known].mean(0, np.float64).astype(np.float32)
+        rows = np.vstack([old, np.tile(mean, (max(table.vocab_size - len(old), 0), 1))])
+        rows[[id_ for id_ in table.ids if id_ >= (known or len(old))]] = mean
+        return table.by_token(rows)
+
+    return grown
 
 
 def fill_state(

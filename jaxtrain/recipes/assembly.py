@@ -48,6 +48,7 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
         predict_fn=recipe.predict_fn,
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
+        batch_fn=recipe.batch_fn,
         **config.train.model_dump(include={"log_every", "eval_every", "max_skipped"}),
     )
 

@@ -24,6 +24,10 @@ def samples_of(
             "--embeddings takes the place of --prompt, for a run that was trained on text "
             "embeddings. Pass only one, and --prompt for any other run."
         )
+    if request.images and not (
+        hasattr(sample_fn, "generate") and Topic.VISION in (recipe.reads or Topic)
+    ):
+        raise ConfigError("This model cannot see pictures. Leave --image out.")
     model = open_model(config, recipe, checkpoint)
     if hasattr(sample_fn, "generate"):
         return sample_fn.generate(model, request)

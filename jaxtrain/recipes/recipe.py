@@ -1,7 +1,7 @@
 """`Recipe`: what a config turns into. The commands use it without asking which recipe it is."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.samples import SampleFn
-from jaxtrain.training.evaluation import Metric
+from jaxtrain.training.evaluation import BatchFn, Metric
 
 Figures = dict[str, Any]
 InspectFn = Callable[[Mapping[str, Figures]], Mapping[str, tuple[Figures, Mapping[str, str]]]]
@@ -36,7 +36,7 @@ class Recipe:
             `chat` needs a method `chat(model, messages, key)`, which yields an answer's pieces.
         prompts: used unless `samples.prompts` is set. By default, validation rows.
         trainable: as for `TrainState.create`. Under `model.lora`, what trains beside the adapters.
-        predict_fn, metrics, perplexity: as for `Trainer`.
+        predict_fn, metrics, perplexity, batch_fn: as for `Trainer`.
         callbacks: added to those of the config.
         loader_options: more arguments of `TaskLoader`, such as `collate_fn` or `pad_to`.
         row_tokens: tokens in a row. Setting it lets CPU tuning split a batch into microbatches.
@@ -55,6 +55,8 @@ class Recipe:
         export_adapter_fn: the same for `export --adapter`, which writes the adapters alone.
         inspect_fn: takes the figures that `inspect` has for each task. Gives for each task more
             figures, and lines of text by label.
+        predictions_fn: `predictions_fn(model)` yields a dict for each validation record, which
+            `eval --predictions` writes as a line of JSON.
     """
 
     init_model: Callable[[jax.Array], Any]
@@ -80,6 +82,8 @@ class Recipe:
     export_fn: Callable[[Any, Path, str], str] | None = None
     export_adapter_fn: Callable[[Any, Path, str], str] | None = None
     inspect_fn: InspectFn | None = None
+    batch_fn: BatchFn | None = None
+    predictions_fn: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +98,7 @@ class Request:
         count: how many samples each prompt is to get.
         embeddings: the file of `--embeddings`.
         to_files: whether the samples will be written to files, and not only printed.
+        images: the files of `--image`.
     """
 
     prompt: str
@@ -101,6 +106,7 @@ class Request:
     key: jax.Array
     embeddings: str | None = None
     to_files: bool = False
+    images: Sequence[str] = ()
 
     def require_files(self) -> None:
         """For samples that cannot be printed."""

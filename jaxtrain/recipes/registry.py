@@ -2,7 +2,8 @@
 
 A built-in recipe is a folder here with `recipe.py`, which has `NAME_recipe(config)`;
 `settings.py`, which has `configure(config)` and, if the recipe opens model folders,
-`folder_config(folder, name)`; and `starter.yaml`, which `jaxtrain init` writes.
+`folder_config(folder, name)`, which gives None for a model of another kind; and `starter.yaml`,
+which `jaxtrain init` writes.
 """
 
 import importlib
@@ -16,7 +17,7 @@ from jaxtrain.recipes.origins import folder_of, inherit_from_run
 from jaxtrain.recipes.run_files import stored_config
 from jaxtrain.training.run_folder import is_run
 
-BUILT_IN = ("lm", "diffusion", "dpo")
+BUILT_IN = ("lm", "diffusion", "dpo", "vlm")
 
 
 def target_of(config: Config) -> str:
@@ -52,17 +53,18 @@ def source_config(source: str) -> Config:
     folder = folder_of(source, weights=False)
     if is_run(folder):
         return stored_config(folder)
-    refusals = []
+    refusal = None
     for settings in map(_settings, BUILT_IN):
         if hasattr(settings, "folder_config"):
             try:
                 config = settings.folder_config(folder, source)
-            except ConfigError as refusal:
-                refusals.append(str(refusal))
-            else:
+            except ConfigError as error:
+                refusal = error  # A later recipe that has tried is the closer one.
+                continue
+            if config is not None:
                 weights = folder_of(source, weights=True).absolute()
                 return config.model_copy(update={"run_dir": str(weights)})
-    raise ConfigError("\n".join(refusals))
+    raise refusal or ConfigError(f"No recipe opens {source}.")
 
 
 def _settings(name: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """Evaluates a stored model, for `jaxtrain eval`."""
 
 import functools
+import json
 import logging
 import math
 from pathlib import Path
@@ -14,17 +15,27 @@ from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly, same_data
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
+from jaxtrain.recipes.recipe import require
 from jaxtrain.storage import as_path
-from jaxtrain.training.run_folder import is_run
+from jaxtrain.training.run_folder import is_run, write_file
 from jaxtrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    config: Config, checkpoint: int | str, data: str | None, task: str | None
+    config: Config,
+    checkpoint: int | str,
+    data: str | None,
+    task: str | None,
+    predictions: Path | None = None,
 ) -> dict[str, float]:
-    """The `val/` figures on the run's held-out part, or on all of `data`, read as `task` is."""
+    """The `val/` figures on the run's held-out part, or on all of `data`, read as `task` is.
+
+    The model's answers go to the new file `predictions`.
+    """
+    if predictions and (predictions.exists() or not predictions.parent.is_dir()):
+        raise ConfigError(f"--predictions {predictions} must be a new file in an existing folder.")
     if data is not None:
         config = _with_only(config, data, task).with_purpose("eval")
     elif not is_run(as_path(config.run_dir)):
@@ -34,6 +45,8 @@ def evaluate(
     config, recipe = make_recipe(config)
     if not recipe.val_tasks:
         raise ConfigError(f"{config.run_dir} has no validation data. Pass --data PATH.")
+    if predictions:
+        require(config, recipe, "predictions_fn", "write predictions")
     check = functools.partial(same_data.check_evaluation, recipe) if data is None else None
 
     # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
@@ -42,7 +55,7 @@ def evaluate(
         count = jax.device_count()
     mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
     loader = assembly.val_loader(config, recipe, recipe.val_tasks)
-    return Trainer(
+    trainer = Trainer(
         open_state(config, recipe, checkpoint, mesh, check),
         recipe.loss_fn,
         loader,
@@ -52,7 +65,15 @@ def evaluate(
         predict_fn=recipe.predict_fn,
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
-    ).evaluate()
+        batch_fn=recipe.batch_fn,
+    )
+    results = trainer.evaluate()
+    if predictions and recipe.predictions_fn:
+        found = recipe.predictions_fn(trainer.state.ema_model)
+        lines = "".join(f"{json.dumps(one, ensure_ascii=False)}\n" for one in found)
+        if trainer.is_main_process:
+            write_file(predictions, lines)
+    return results
 
 
 def _with_only(config: Config, path: str, name: str | None) -> Config:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from jaxtrain.config.changes import refusal
 from jaxtrain.config.schema import Config
+from jaxtrain.data.tokenizer.new_tokens import with_new_tokens
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.origins import has_own_weights, pretrained_folder
@@ -13,13 +14,23 @@ from jaxtrain.training.run_folder import is_run
 
 
 def choose_tokenizer(config: Config, train: Callable[[], Tokenizer | None]) -> Tokenizer | None:
-    """The one that the run's first weights need, or else `tokenizer.path`, or else `train()`."""
+    """The one that the run's first weights need, or else `tokenizer.path`, or else `train()`.
+
+    It has the tokens of `tokenizer.add`.
+    """
+    tokenizer = _chosen(config, train)
+    if tokenizer is None and config.tokenizer.add:
+        raise ConfigError("tokenizer.add needs a tokenizer to add to. Set tokenizer.path.")
+    return tokenizer and with_new_tokens(tokenizer, config.tokenizer.add)
+
+
+def _chosen(config: Config, train: Callable[[], Tokenizer | None]) -> Tokenizer | None:
     path = config.tokenizer.path
     named: Tokenizer | None
     if has_own_weights(config) and (own := tokenizer_in(config.run_dir)):
         # A run keeps its own copy, so the named file need not outlive the first start.
         if path and config.purpose == "train" and as_path(path).exists():
-            named = Tokenizer.from_file(path)
+            named = with_new_tokens(Tokenizer.from_file(path), config.tokenizer.add)
             if named.to_json() != own.to_json():
                 raise refusal(config.run_dir, ["tokenizer.path: it is not the run's tokenizer"])
         return own

@@ -19,6 +19,9 @@ from jaxtrain.training import processes
 from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.tally import Tally, perplexity
 
+BatchFn = Callable[[Any, Any], Any]
+"""`batch_fn(state, batch)` gives, on the host, the batch that a step is to get."""
+
 
 class Metric(Protocol):
     """A figure that is no mean, such as macro-F1 or BLEU. It runs on the host."""
@@ -44,11 +47,12 @@ class Evaluator:
         predict_fn: Callable[[Any, Any], Any] | None,
         metrics: Mapping[str, Metric],
         with_perplexity: bool,
+        batch_fn: BatchFn | None = None,
     ) -> None:
         if bool(metrics) != (predict_fn is not None):
             raise ConfigError("predict_fn and metrics go together: pass both, or neither.")
         self.loaders = dict(loaders) if isinstance(loaders, Mapping) else {"": loaders}
-        self.metrics = metrics
+        self.metrics, self._batch_fn = metrics, batch_fn
         self._step, self._mesh, self.with_perplexity = step, mesh, with_perplexity
 
         def predict(state: TrainState, batch: Any) -> Any:
@@ -82,6 +86,8 @@ class Evaluator:
         for index, (group, batch) in enumerate(itertools.islice(self._batches(), limit)):
             if interrupted():
                 return None
+            if self._batch_fn:
+                batch = self._batch_fn(states, batch)
             unread.append((self._step(state, batch, index)["rows"], self._names(group)))
             if self.metrics:
                 self._update_metrics(state, batch)

@@ -17,7 +17,7 @@ from jaxtrain.terminal import lossy_output
 from jaxtrain.training import processes
 from jaxtrain.training.agreement import Agreement
 from jaxtrain.training.checkpoints.saver import Saver
-from jaxtrain.training.evaluation import Evaluator
+from jaxtrain.training.evaluation import BatchFn, Evaluator
 from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.meter import Meter
 from jaxtrain.training.resume import save_run
@@ -48,8 +48,9 @@ class Loop:
         meter: Meter,
         evaluator: Evaluator | None,
         saver: Saver,
+        batch_fn: BatchFn | None,
     ) -> None:
-        self.run, self.loader, self.train_step = run, loader, train_step
+        self.run, self.loader, self.train_step, self.batch_fn = run, loader, train_step, batch_fn
         self.schedule, self.meter, self.evaluator, self.saver = schedule, meter, evaluator, saver
         self.fire, self.progress = run.callbacks.fire, run.progress
         self.agreed = Agreement(run)
@@ -91,6 +92,8 @@ class Loop:
                 fire("on_fetch_data_end")
 
                 fire("on_train_batch_begin", run.batch)
+                if self.batch_fn:
+                    run.batch = self.batch_fn(run.state, run.batch)
                 vote = self.agreed.start_vote()
                 if run.callbacks.uses_gradients:
                     self.step_in_halves()

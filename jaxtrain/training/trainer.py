@@ -30,7 +30,7 @@ from jaxtrain.training.checkpoints.checkpoint import read_info, restore_weights
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.determinism import resume_caveat
 from jaxtrain.training.devices import adopt_state, choose_mesh
-from jaxtrain.training.evaluation import Evaluator, Metric
+from jaxtrain.training.evaluation import BatchFn, Evaluator, Metric
 from jaxtrain.training.iterables.loader import ENDLESS, IterableLoader, as_loaders
 from jaxtrain.training.loop import Loop
 from jaxtrain.training.meter import Meter
@@ -81,6 +81,7 @@ class Trainer:
         perplexity: whether `exp(loss)` is worth reporting.
         step_fn: a pure `step_fn(states, batch) -> (states, metrics)` in place of `train_step`.
             `state` is then any pytree of states, and what takes a model gets that tree of models.
+        batch_fn: `batch_fn(state, batch)` prepares each batch on the host, in evaluation too.
 
     Attributes:
         step: steps taken. `epoch` and `batch_idx`, the place within it, count from 0.
@@ -128,6 +129,7 @@ class Trainer:
         max_skipped: int = 5,
         perplexity: bool = True,
         step_fn: StepFn | None = None,
+        batch_fn: BatchFn | None = None,
     ) -> None:
         own_step.check_arguments(state, loss_fn, step_fn, val_loader, accumulation, compute_dtype)
         self.loader, validation = as_loaders(loader, val_loader)
@@ -135,7 +137,7 @@ class Trainer:
         self.log_every = Interval.parse(log_every, "log_every")
         self.eval_every = Interval.parse(eval_every, "eval_every")
         self.sanity_batches, self.max_skipped = sanity_batches, max_skipped
-        self.perplexity, self.step_fn = perplexity, step_fn
+        self.perplexity, self.step_fn, self._batch_fn = perplexity, step_fn, batch_fn
         self.process_index, self.is_main_process = jax.process_index(), jax.process_index() == 0
         self.mesh = choose_mesh(mesh, state, self.loader.batch_size, accumulation)
         view: TrainerView = self  # Has the type checker confirm what the callbacks rely on.
@@ -154,7 +156,7 @@ class Trainer:
         if validation and loss_fn is not None:
             step = make_eval_step(loss_fn, **options)
             self.evaluator = Evaluator(
-                step, validation, self.mesh, predict_fn, metrics or {}, perplexity
+                step, validation, self.mesh, predict_fn, metrics or {}, perplexity, batch_fn
             )
         for monitor in self.callbacks.of_type(Monitor):
             monitor.monitor = monitor.monitor or default_key(self.evaluator)
@@ -228,10 +230,12 @@ class Trainer:
                 self._run.copy_state()
                 self._is_shared = False
             self._check_before_training()
-            run, loader = self._run, self.loader
+            run, loader, step = self._run, self.loader, self.train_step
             schedule = Schedule(self.steps_per_epoch, self.log_every, self.eval_every)
             self._meter = meter = Meter(run, loader, self.max_skipped)
-            loop = Loop(run, loader, self.train_step, schedule, meter, self.evaluator, self.saver)
+            loop = Loop(
+                run, loader, step, schedule, meter, self.evaluator, self.saver, self._batch_fn
+            )
             self._is_current = False
             try:
                 trained = loop.fit()

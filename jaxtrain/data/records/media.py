@@ -1,10 +1,13 @@
-"""Pictures, sound and video in a record, which a language model cannot take in."""
+"""Pictures, sound and video in a record, which not every model can take in."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.data.records.fields import Column
 from jaxtrain.data.records.lines import BadRecord
+
+PICTURE = "<image>"
+"""Marks the place of a picture in a text."""
 
 _KINDS = ("image", "audio", "video")
 MEDIA_FIELDS = frozenset(name for kind in _KINDS for name in (kind, f"{kind}s"))
@@ -29,9 +32,16 @@ def refuse_media(name: str, ignore_image: bool) -> bool:
     if "image" in name and not ignore_image:
         raise HasMedia(
             "has an image, which a language model cannot see. Set `ignore_image: true` to train "
-            "on the text alone, or use a recipe of your own."
+            "on the text alone, or `recipe: vlm` for a model that sees it."
         )
     return "image" in name
+
+
+def is_picture(part: Mapping[Column, Any]) -> bool:
+    """Whether a part of a turn is a picture, or stands for one."""
+    return "image" in str(part.get("type")).casefold() or bool(
+        part.get("image") and "text" not in part
+    )
 
 
 def refuse_media_fields(

@@ -173,8 +173,12 @@ class Layout:
         shapes = _MAIN_SHAPES if len(self.shapes) == len(_SHAPES) else self.shapes
         return " or ".join("+".join(map(str, _needed(shape))) for shape in shapes)
 
-    def read(self, value: Any, side: Side = "chosen") -> Reading[Record] | None:
+    def read(
+        self, value: Any, side: Side = "chosen", pictures: list[Any] | None = None
+    ) -> Reading[Record] | None:
         """A row's record, with the answer `side` of a preference. None if its fields are empty.
+
+        With a list of `pictures`, the parts of turns that are pictures are added to it.
 
         Raises:
             BadRecord: The row has no known shape, or a part of it is no text.
@@ -203,7 +207,7 @@ class Layout:
             if is_kept:
                 read |= {flag}
         unused = set(other_names(value, row, read))
-        record = Assembly(row, shape, TurnReader(self.ignore_image, unused)).record(side)
+        record = Assembly(row, shape, TurnReader(self.ignore_image, unused, pictures)).record(side)
         return Reading(
             task, record, read, unused, "" if record else "no answer is marked as scored"
         )

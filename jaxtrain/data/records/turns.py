@@ -9,7 +9,7 @@ from jaxtrain.data.records.fields import Column, fields_of, it_has, other_names,
 from jaxtrain.data.records.flags import TURN_FLAGS, turn_flag
 from jaxtrain.data.records.json_files import decoded
 from jaxtrain.data.records.lines import BadRecord
-from jaxtrain.data.records.media import refuse_media, refuse_media_fields
+from jaxtrain.data.records.media import PICTURE, is_picture, refuse_media, refuse_media_fields
 from jaxtrain.data.records.record import UNSCORED
 from jaxtrain.data.records.tools import plain_json, read_calls
 
@@ -55,10 +55,14 @@ def _more(turn: Turn) -> dict[str, Any]:
 
 @dataclass
 class TurnReader:
-    """Reads the turns of one record, and adds the fields that it passes over to `unused`."""
+    """Reads the turns of one record, and adds the fields that it passes over to `unused`.
+
+    If there is a list of `pictures`, each part that is one goes there, and leaves a `PICTURE`.
+    """
 
     ignore_image: bool
     unused: set[str]
+    pictures: list[Mapping[Column, Any]] | None = None
 
     def turns(self, value: Any, column: Column) -> list[Turn]:
         """A list of turns, or a single one, perhaps as JSON text."""
@@ -105,10 +109,11 @@ class TurnReader:
             raise BadRecord(f"has the role {name!r:.40}. Use system, user, assistant or tool.")
         key = _first(_CONTENT, turn)
         more: dict[str, Any] = {}
+        marks = self._attached(turn)
         if is_call := kind in _CALLS:
             text, more["tool_calls"] = "", read_calls(turn.get(key, ""), where, self.unused)
         else:
-            text = self._content(turn, key, role, f"{where}.{key}", more)
+            text = marks + self._content(turn, key, role, f"{where}.{key}", more)
         read = {role_key, key, *self._other_fields(turn, role, where, more)}
         self._name_others(value, turn, read, where)
         if role == "assistant":
@@ -118,6 +123,15 @@ class TurnReader:
         if is_empty:
             raise BadRecord(f"has a turn of the {role}'s with no content. Fill or remove it.")
         return (role, text, more) if more else (role, text), is_call
+
+    def _attached(self, turn: dict[Column, Any]) -> str:
+        """Takes the pictures that a turn has beside its content, and gives their marks."""
+        if self.pictures is None:
+            return ""
+        cells = [turn.pop(key, None) for key in ("image", "images")]
+        found = [one for cell in cells if cell for one in (cell if type(cell) is list else [cell])]
+        self.pictures += [{"image": one} for one in found]
+        return PICTURE * len(found)
 
     def _other_fields(
         self, turn: Mapping[Column, Any], role: str, where: str, more: dict[str, Any]
@@ -163,8 +177,11 @@ class TurnReader:
             return text_of({"text": value}, ["text"])
         part = fields_of(value, _KNOWN, "has a part of a turn that is")
         kind = text_of(part, ["type"]).casefold()
+        if self.pictures is not None and is_picture(part):
+            self.pictures.append(part)
+            return PICTURE
         refuse_media_fields(part, self.ignore_image)
-        if refuse_media(kind, self.ignore_image) or (part.get("image") and "text" not in part):
+        if refuse_media(kind, self.ignore_image) or is_picture(part):
             self.unused.add(f"{where}.image")
             return ""
         if role == "assistant" and kind in _CALLS:

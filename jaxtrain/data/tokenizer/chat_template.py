@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxtrain.data.records.media import PICTURE
 from jaxtrain.errors import DataError
 
 Message = Mapping[str, Any]
@@ -15,6 +16,8 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 DATE_KEY = "jaxtrain_date"
 """The tokenizer's setting that is today to a template. A run keeps it, so its data stays put."""
+PICTURE_KEY = "image_token"
+"""The setting of a tokenizer whose template takes a turn as a list of texts and pictures."""
 PLACEHOLDER = "\ue000"
 """A turn's content that is in no template's own text."""
 
@@ -38,6 +41,8 @@ class ChatTemplate:
         Raises:
             DataError: The template refuses the chat.
         """
+        if PICTURE_KEY in self._variables:
+            messages = [_in_parts(message) for message in messages]
         chat = {"messages": [_aliased(message) for message in messages], "tools": tools or None}
         parts, size = [], 0
         try:
@@ -69,6 +74,16 @@ class ChatTemplate:
             if found:
                 endings.append(ending)
         return endings
+
+
+def _in_parts(message: Message) -> Message:
+    """The turn with its text split at the places of pictures."""
+    parts = [
+        {"type": "image"} if text == PICTURE else {"type": "text", "text": text}
+        for text in re.split(f"({PICTURE})", message.get("content", ""))
+        if text
+    ]
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
 
 
 def _aliased(message: Message) -> Message:

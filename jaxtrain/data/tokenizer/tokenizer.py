@@ -261,8 +261,16 @@ class Tokenizer:
     def _decoder(self) -> str:
         return repr(self._backend.decoder)
 
+    @cached_property
+    def _added(self) -> frozenset[int]:
+        """The ids of the tokens that were added to the trained vocabulary."""
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(id_ for id_ in added if self._backend.model.id_to_token(id_) is None)
+
     def _bytes(self, id_: int, previous: list[int]) -> bytes:
         token = self._backend.id_to_token(id_) or ""
+        if "ByteLevel" in self._decoder and id_ in self._added:  # It is not spelled in bytes.
+            return token.encode()
         if "ByteLevel" in self._decoder and all(character in _BYTE_OF for character in token):
             return bytes(_BYTE_OF[character] for character in token)
         if "ByteFallback" in self._decoder and (byte := _BYTE_TOKEN.fullmatch(token)):

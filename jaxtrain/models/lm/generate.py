@@ -34,6 +34,7 @@ def generate(
     top_p: float | None = None,
     stop_ids: Sequence[int] = (),
     vocab_limit: int | None = None,
+    soft_tokens: jax.Array | None = None,
 ) -> Iterator[np.ndarray]:
     """Continues each prompt, without dropout. With several processes, all make the same call.
 
@@ -49,6 +50,7 @@ def generate(
         top_p: then only from the fewest likeliest tokens whose probabilities reach `top_p`.
         stop_ids: tokens that end a row, and are not yielded.
         vocab_limit: ids from here on, such as a padded vocabulary's, are never sampled.
+        soft_tokens: `[len(prompts), count, d_model]`, which the ids -1 to `-count` stand for.
 
     Returns:
         For each new position, int32 `[len(prompts)]`, with -1 for rows that have ended. It stops
@@ -77,10 +79,12 @@ def generate(
         if not holds:
             raise ConfigError(f"{name} is {value}, but it must be {advice}.")
     contexts = [[int(token) for token in prompt[-config.max_len :]] for prompt in prompts]
+    soft = {} if soft_tokens is None else {"soft_tokens": soft_tokens}
+    lowest = 0 if soft_tokens is None else -soft_tokens.shape[1]
     for number, context in enumerate(contexts, 1):
         if not context:
             raise DataError(f"Prompt {number} has no tokens. Give at least one, such as a newline.")
-        if unknown := [token for token in context if not 0 <= token < config.vocab_size]:
+        if unknown := [token for token in context if not lowest <= token < config.vocab_size]:
             raise DataError(
                 f"Prompt {number} has token id {unknown[0]}, but the model's ids are 0 to "
                 f"{config.vocab_size - 1}. Use the tokenizer that the model was trained with."
@@ -103,7 +107,7 @@ def generate(
                 tokens, last = _padded(contexts, config.max_len)
                 new_tokens = min(max_new_tokens - step, _MAX_NEW_CACHED)
                 capacity = _bucket(int(last.max()) + new_tokens, config.max_len)
-                logits, cache = _prefill(static, capacity, arrays, tokens, last)
+                logits, cache = _prefill(static, capacity, arrays, tokens, last, soft)
             else:
                 tokens = np.array([context[-1] for context in contexts], np.int32)
                 last = np.array([len(context) - 1 for context in contexts], np.int32)
@@ -158,7 +162,12 @@ def _logits(model: Transformer, hidden: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("static", "capacity"))
 def _prefill(
-    static: _StaticModel, capacity: int, arrays: list[jax.Array], tokens: jax.Array, last: jax.Array
+    static: _StaticModel,
+    capacity: int,
+    arrays: list[jax.Array],
+    tokens: jax.Array,
+    last: jax.Array,
+    soft: dict[str, jax.Array],
 ) -> tuple[jax.Array, Cache]:
     """The logits after `tokens[row, last[row]]`, and a new cache."""
     model = static.merge(arrays)
@@ -169,7 +178,7 @@ def _prefill(
         cache.append((jnp.pad(k, padding), jnp.pad(v, padding)))
         return attention(q, k, v, causal=True)
 
-    hidden = model.hidden(tokens, attends=[attend] * model.config.num_layers)
+    hidden = model.hidden(tokens, attends=[attend] * model.config.num_layers, **soft)
     return _logits(model, hidden[jnp.arange(len(last)), last]), cache
 
 

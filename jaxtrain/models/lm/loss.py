@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,8 @@ def language_model_loss(
     Args:
         batch: `inputs`, `targets` and the bool `mask` of scored targets, each `[rows, length]`.
             Optionally `segment_ids` and `positions` of that shape, for packed rows, and `task_id`
-            `[rows]`, where -1 marks a padding row, which is not scored.
+            `[rows]`, where -1 marks a padding row, which is not scored, and `soft_tokens`, as for
+            `Transformer.hidden`.
         key: draws the dropout masks.
         accuracy: adds the metric `accuracy`, each row's number of targets that got the top logit.
 
@@ -62,11 +64,13 @@ def language_model_loss(
         >>> round(float(added[0]) / 8, 3)  # 1e-4 * log(256) ** 2 a token.
         0.003
     """
+    soft: dict[str, Any] = {"soft_tokens": batch["soft_tokens"]} if "soft_tokens" in batch else {}
     hidden = model.hidden(
         batch["inputs"],
         segment_ids=batch.get("segment_ids"),
         positions=batch.get("positions"),
         key=key,
+        **soft,
     )
     mask = jnp.asarray(batch["mask"], bool)
     if "task_id" in batch:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxtrain.core.sharding import keep_rows_split
@@ -44,6 +45,9 @@ class Transformer(nnx.Module):
     A linear layer has a `kernel`, `[inputs, outputs]`, a norm has a `scale`, and either may have a
     `bias`.
 
+    `new_tokens` may be set to the ids whose rows `add_lora` is to train. It keeps what they gain in
+    `lora_tokens` and, for an untied head, `lora_head`, each `[len(new_tokens), d_model]`.
+
     Args:
         config: the model's shape, kept as `model.config`.
         key: draws the initial weights, in float32.
@@ -53,6 +57,10 @@ class Transformer(nnx.Module):
         >>> Transformer(config, jax.random.key(0))(jnp.zeros((1, 8), int)).shape
         (1, 8, 256)
     """
+
+    new_tokens: tuple[int, ...] = ()
+    lora_tokens: nnx.LoRAParam
+    lora_head: nnx.LoRAParam
 
     def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
         check_mesh(config)
@@ -104,11 +112,13 @@ class Transformer(nnx.Module):
         positions: jax.Array | None = None,
         key: jax.Array | None = None,
         attends: Attend | Sequence[Attend] | None = None,
+        soft_tokens: jax.Array | None = None,
     ) -> jax.Array:
         """The `[batch, length, d_model]` input of `output_matrix`. Arguments are as in a call.
 
         `attends` replaces causal attention, with one function for all layers or with one a layer.
-        A KV cache enters here.
+        A KV cache enters here. With `soft_tokens`, `[batch, count, d_model]`, the ids -1, -2 and so
+        on stand for a row's first, second and further vectors, such as those of a picture.
         """
         config, length = self.config, tokens.shape[1]
         if positions is None:
@@ -120,7 +130,12 @@ class Transformer(nnx.Module):
             positions = jnp.arange(length)[None]
         keys = dropout_keys(config, None if self.deterministic else key)
 
-        x = wide_sums.lookup(self.embed_tokens[...], tokens)
+        if soft_tokens is None:
+            x = self._embed(tokens)
+        else:
+            soft = jnp.take_along_axis(soft_tokens, jnp.maximum(-1 - tokens, 0)[..., None], axis=1)
+            x = self._embed(jnp.maximum(tokens, 0))
+            x = jnp.where(tokens[..., None] < 0, soft.astype(x.dtype), x)
         rotation = None
         if self.embed_positions is None:
             rotation = make_rotation(
@@ -140,4 +155,15 @@ class Transformer(nnx.Module):
 
     def output_matrix(self) -> jax.Array:
         """`[d_model, vocab_size]`, which turns `hidden` into logits."""
-        return self.embed_tokens[...].T if self.head is None else self.head.kernel[...]
+        matrix = self.embed_tokens[...].T if self.head is None else self.head.kernel[...]
+        if not hasattr(self, "lora_tokens"):
+            return matrix
+        gained = self.lora_tokens if self.head is None else self.lora_head
+        return matrix.at[:, np.array(self.new_tokens)].add(gained[...].T.astype(matrix.dtype))
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        x = wide_sums.lookup(self.embed_tokens[...], tokens)
+        if hasattr(self, "lora_tokens"):
+            is_token = tokens[..., None] == np.array(self.new_tokens)
+            x += is_token.astype(x.dtype) @ self.lora_tokens[...].astype(x.dtype)
+        return x

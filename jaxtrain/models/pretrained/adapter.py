@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,11 +47,16 @@ class Factors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """The factors of each adapted layer, by its path. None has a rank above `rank`."""
+    """The factors of each adapted layer, by its path. None has a rank above `rank`.
+
+    `token_rows` has whole rows for the ids `new_tokens`, by the path of an embedding or a head.
+    """
 
     rank: int
     alpha: float
     layers: Mapping[str, Factors]
+    new_tokens: Sequence[int] = ()
+    token_rows: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def scale(self) -> float:
@@ -157,7 +162,20 @@ def write_adapter(
     folder: Path, adapter: Adapter, shape: TransformerConfig, base: hub.Source, dtype: str
 ) -> None:
     """Writes what PEFT loads onto `base`, a model of `shape`."""
-    modules = _modules(shape)
+    write_modules(
+        folder, adapter, _modules(shape), hub_config.family_of(shape).tensors, base, dtype
+    )
+
+
+def write_modules(
+    folder: Path,
+    adapter: Adapter,
+    modules: Mapping[str, Tensor],
+    tensors_of: Callable[[Iterable[str]], Mapping[str, Tensor]],
+    base: hub.Source,
+    dtype: str,
+) -> None:
+    """The same for any model: `modules` are all its linear layers, and `tensors_of` names paths."""
     tensors, ranks = {}, {}
     for module, tensor in modules.items():
         parts = [adapter.layers.get(path.removesuffix("/kernel")) for path in tensor.parts]
@@ -165,11 +183,18 @@ def write_adapter(
             continue
         factors = _joined(parts)
         ranks[module] = len(factors.b)
-        for name, factor in zip(_factor_names(module), factors, strict=True):
-            with np.errstate(over="ignore"):
-                tensors[name] = np.ascontiguousarray(factor.T, dtype)
-            if not np.isfinite(tensors[name]).all():
-                raise ConfigError(f"{name} is not finite in {dtype}. Export in float32.")
+        tensors |= {name: x.T for name, x in zip(_factor_names(module), factors, strict=True)}
+    tables = {}
+    for name, (parts_of_table, _) in tensors_of(adapter.token_rows).items():
+        module = name.removesuffix(".weight")
+        tables[module.rpartition(".")[2]] = list(adapter.new_tokens)
+        rows = adapter.token_rows[parts_of_table[0]]
+        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows
+    for name, value in tensors.items():
+        with np.errstate(over="ignore"):
+            tensors[name] = np.ascontiguousarray(value, dtype)
+        if not np.isfinite(tensors[name]).all():
+            raise ConfigError(f"{name} is not finite in {dtype}. Export in float32.")
     other_ranks = {module: rank for module, rank in ranks.items() if rank != adapter.rank}
     options = {
         "peft_type": "LORA",
@@ -185,6 +210,7 @@ def write_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
+        **({"trainable_token_indices": tables} if tables else {}),
     }
     write_tensors(folder / hub.ADAPTER_WEIGHTS, tensors)
     hub.write_text(folder / hub.ADAPTER_CONFIG, json.dumps(options, indent=2))

@@ -15,7 +15,7 @@ ADAPTER_RECORD = "jaxtrain.json"
 _SMALL_FILES = (
     "config.json", "generation_config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-    ADAPTER_RECORD,
+    ADAPTER_RECORD, "preprocessor_config.json", "processor_config.json", "chat_template.json",
 )  # fmt: skip
 ALL_FILES = (*_SMALL_FILES, "model*.safetensors", INDEX)
 """Patterns for what is read of a folder."""

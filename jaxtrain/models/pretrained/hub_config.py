@@ -33,7 +33,8 @@ def family_named_in(source: Mapping[str, Any], name: str) -> Family:
         if family.model_type == model_type:
             return family
     known = ", ".join(family.model_type for family in FAMILIES if family is not own.FAMILY)
-    raise ConfigError(f"{name} has model_type {model_type!r}. jaxtrain opens: {known}.")
+    advice = " To train it on pictures, set recipe=vlm." if "vision_config" in source else ""
+    raise ConfigError(f"{name} has model_type {model_type!r}. jaxtrain opens: {known}.{advice}")
 
 
 def read_shape(source: Mapping[str, Any], name: str) -> TransformerConfig:

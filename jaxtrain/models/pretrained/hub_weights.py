@@ -11,16 +11,20 @@ from jax.typing import DTypeLike
 
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub, hub_config
+from jaxtrain.models.pretrained.family import Tensor
 from jaxtrain.models.pretrained.model_folder import HEAD, stored_shape
 from jaxtrain.models.pretrained.tensor_files import (
+    Place,
     find_tensors,
     read_tensor,
     weight_files,
     write_tensors,
 )
-from jaxtrain.models.weights import Weights, parameter_shapes
+from jaxtrain.models.weights import Read, Weights, parameter_shapes
 
 SHARD_BYTES = 2**30
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def read_folder(folder: Path) -> Weights:
@@ -35,19 +39,25 @@ def read_folder(folder: Path) -> Weights:
     shape = stored_shape(folder, str(folder))
     shapes = parameter_shapes(shape)
     wanted = family.tensors(shapes)
+    stored = find_tensors(folder, family.optional_prefix, wanted)
+    if shape.tie_embeddings and HEAD in stored:  # The one table may be under either name, or both.
+        [embedding] = family.tensors(["embed_tokens"])
+        stored.setdefault(embedding, stored.pop(HEAD))
+    kept = {name: at for name, at in stored.items() if not name.endswith(family.ignored_suffixes)}
+    return Weights(shape, reader(folder, kept, wanted, shapes))
+
+
+def reader(
+    folder: Path, stored: Mapping[str, Place], wanted: Mapping[str, Tensor], shapes: Shapes
+) -> Read:
+    """Reads our parameters from the `stored` tensors, which must be just the `wanted` ones."""
     if not weight_files(folder):
         raise DataError(
             f"{folder} has no model.safetensors. Pickled weights (.bin) are never read: save the "
             "model again with save_pretrained from transformers."
         )
-    stored = find_tensors(folder, family.optional_prefix, wanted)
-    if shape.tie_embeddings and HEAD in stored:  # The one table may be under either name, or both.
-        [embedding] = family.tensors(["embed_tokens"])
-        stored.setdefault(embedding, stored.pop(HEAD))
     missing = sorted(wanted.keys() - stored.keys())
-    unused = [
-        name for name in stored if name not in wanted and not name.endswith(family.ignored_suffixes)
-    ]
+    unused = [name for name in stored if name not in wanted]
     if missing or unused:
         problem = "lacks" if missing else "also holds"
         names = ", ".join((missing or unused)[:6])
@@ -65,20 +75,30 @@ def read_folder(folder: Path) -> Weights:
             )
         return np.split(value, len(parts), axis=-1)[parts.index(path)]
 
-    return Weights(shape, read)
+    return read
 
 
 def write_folder(
     folder: Path, weights: Weights, dtype: DTypeLike, extra: Mapping[str, Any] | None = None
 ) -> str:
-    """Writes `config.json`, with `extra` keys, and the weights. Gives their `model_type`.
-
-    One shard, of about `SHARD_BYTES`, is in memory at a time.
-    """
+    """Writes `config.json`, with `extra` keys, and the weights. Gives their `model_type`."""
     kind, family = np.dtype(dtype), hub_config.family_of(weights.shape)
     present = parameter_shapes(weights.shape)
     shapes = parameter_shapes(family.stored_shape(weights.shape))
-    tensors = family.tensors(shapes)
+
+    def read(path: str) -> np.ndarray:
+        return weights.read(path) if path in present else np.zeros(shapes[path])
+
+    write_weights(folder, family.tensors(shapes), shapes, read, kind)
+    config = {**hub_config.write_shape(weights.shape), "dtype": kind.name, **(extra or {})}
+    hub.write_text(folder / "config.json", json.dumps(config, indent=2))
+    return family.model_type
+
+
+def write_weights(
+    folder: Path, tensors: Mapping[str, Tensor], shapes: Shapes, read: Read, kind: np.dtype
+) -> None:
+    """Writes `tensors` as safetensors. One shard, of about `SHARD_BYTES`, is held at a time."""
     sizes = {
         name: sum(math.prod(shapes[path]) for path in tensor.parts) * kind.itemsize
         for name, tensor in tensors.items()
@@ -87,9 +107,7 @@ def write_folder(
 
     def joined(name: str) -> np.ndarray:
         parts, transposed = tensors[name]
-        value = np.concatenate(
-            [weights.read(p) if p in present else np.zeros(shapes[p]) for p in parts], -1
-        )
+        value = np.concatenate([read(path) for path in parts], -1)
         with np.errstate(over="ignore"):
             value = np.ascontiguousarray(value.T if transposed else value, kind)
         if not np.isfinite(value).all():
@@ -104,9 +122,6 @@ def write_folder(
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         hub.write_text(folder / hub.INDEX, json.dumps(index, indent=2))
-    config = {**hub_config.write_shape(weights.shape), "dtype": kind.name, **(extra or {})}
-    hub.write_text(folder / "config.json", json.dumps(config, indent=2))
-    return family.model_type
 
 
 def _shards(sizes: Mapping[str, int]) -> list[list[str]]:

@@ -21,7 +21,14 @@ from jaxtrain.models.pretrained.adapter import Adapter, Factors, write_adapter
 from jaxtrain.models.pretrained.hub_config import OWN_FAMILY, family_of
 from jaxtrain.models.pretrained.hub_weights import write_folder
 from jaxtrain.models.pretrained.model_folder import TOKEN_IDS
-from jaxtrain.models.weights import Weights, parameter_shapes, stored_weights, weights_of
+from jaxtrain.models.weights import (
+    Weights,
+    merged_weights,
+    parameter_shapes,
+    stored_weights,
+    token_tables,
+    weights_of,
+)
 from jaxtrain.recipes.lm.adapter_base import verified_base
 from jaxtrain.recipes.lm.pretrained import source_record
 from jaxtrain.recipes.tokenizer_files import OWN_KEYS
@@ -35,13 +42,13 @@ def export_model(
 ) -> str:
     """An `export_fn`, once the first two are bound. Adapters are merged into the weights."""
     _require_built_in(model)
-    weights, generation = weights_of(model), _generation_settings(config, tokenizer)
+    weights, generation = weights_of(model), generation_settings(config, tokenizer)
     is_qwen2 = family_of(weights.shape).model_type == "qwen2"
     if is_qwen2 and tokenizer and not splits_as_qwen(tokenizer.to_json()):
         weights = _with_all_biases(weights)  # A Llama, which may keep its own tokenizer.
     ids = {key: generation[key] for key in TOKEN_IDS}
     family = write_folder(folder, weights, dtype, ids | _own_keys(config))
-    _write_texts(folder, generation, tokenizer, model.config.max_len)
+    write_texts(folder, generation, tokenizer, model.config.max_len)
     if family == OWN_FAMILY:
         return "transformers has no class for this shape, so only jaxtrain opens it again"
     return f"transformers opens it as a {family} model"
@@ -52,25 +59,38 @@ def export_adapter(
 ) -> str:
     """An `export_adapter_fn`, once the first two are bound."""
     _require_built_in(model)
+    adapter, base = adapter_of(config, model), verified_base(config, model)
+    write_adapter(folder, adapter, model.config, base, dtype)
+    hub.write_text(folder / hub.ADAPTER_RECORD, json.dumps(_own_keys(config)))
+    write_texts(folder, generation_settings(config, tokenizer), tokenizer, model.config.max_len)
+    return adapter_opener(base, adapter, model.config.vocab_size)
+
+
+def adapter_of(config: Config, model: Any) -> Adapter:
+    """Any model's adapters, at one scale, and the trained rows of its new tokens."""
     if not (layers := adapted_layers(model)):
         raise ConfigError(
             f"{config.run_dir} is no run with model.lora, so it has no adapter to export. Leave "
             "--adapter out to export the whole model."
         )
-    base, read = verified_base(config, model), stored_weights(model)
+    read, merged, tables = stored_weights(model), merged_weights(model), token_tables(model)
     rank = max(layer.lora_b.shape[0] for layer in layers.values())
     scale = max(layer.lora_scale for layer in layers.values())
     factors = {
         path: Factors(read(f"{path}/lora_a"), read(f"{path}/lora_b") * (layer.lora_scale / scale))
         for path, layer in layers.items()
     }
-    adapter = Adapter(rank, round(scale * rank, 12), factors)
-    write_adapter(folder, adapter, model.config, base, dtype)
-    hub.write_text(folder / hub.ADAPTER_RECORD, json.dumps(_own_keys(config)))
-    _write_texts(folder, _generation_settings(config, tokenizer), tokenizer, model.config.max_len)
+    rows = {path: table.by_token(merged(path))[table.ids] for path, table in tables.items()}
+    ids = next((table.ids for table in tables.values()), [])
+    return Adapter(rank, round(scale * rank, 12), factors, ids, rows)
+
+
+def adapter_opener(base: hub.Source, adapter: Adapter, vocab_size: int) -> str:
+    """A few words on how an exported adapter is opened."""
+    resize = f", after resize_token_embeddings({vocab_size})" if adapter.new_tokens else ""
     if is_remote(base.name):
-        return f"it is an adapter of {base.name}, which PEFT needs a local copy of"
-    return f"PEFT opens it as an adapter of {base.name}"
+        return f"it is an adapter of {base.name}, which PEFT needs a local copy of{resize}"
+    return f"PEFT opens it as an adapter of {base.name}{resize}"
 
 
 def _own_keys(config: Config) -> dict[str, Any]:
@@ -84,9 +104,10 @@ def _with_all_biases(weights: Weights) -> Weights:
     return Weights(shape, lambda p: weights.read(p) if p in present else np.zeros(shapes[p]))
 
 
-def _write_texts(
+def write_texts(
     folder: Path, generation: dict[str, Any], tokenizer: Tokenizer | None, max_len: int
 ) -> None:
+    """Writes the generation settings and the tokenizer."""
     files = {"generation_config.json": json.dumps(generation, indent=2)}
     if tokenizer:
         files |= _tokenizer_files(tokenizer, max_len)
@@ -108,7 +129,7 @@ def _require_built_in(model: Any) -> None:
         raise ConfigError(f"The export would lose the model's {', '.join(extra[:6])}. {advice}")
 
 
-def _generation_settings(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def generation_settings(config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """Those of the model that the run began as, with the ids that the run ends on."""
     # The ids are written even when null, or `transformers` would assume its own models' ids.
     settings = dict.fromkeys(TOKEN_IDS) | source_record(config).get("generation", {})
@@ -122,7 +143,7 @@ def _generation_settings(config: Config, tokenizer: Tokenizer | None) -> dict[st
 
 
 def _tokenizer_files(tokenizer: Tokenizer, max_len: int) -> dict[str, str]:
-    end = None if tokenizer.eot_id is None else tokenizer.decode([tokenizer.eot_id])
+    end = tokenizer.eot_text or None
     settings = {
         # The generic class takes tokenizer.json as it is; a model's own class may rebuild it.
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -15,10 +15,18 @@ from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.lora import adapted_layers
 from jaxtrain.models.pretrained import hub, hub_weights, model_folder
 from jaxtrain.models.pretrained.adapter import Adapter, read_adapter
-from jaxtrain.models.weights import fill_state, merged_weights, parameter_shapes
+from jaxtrain.models.weights import (
+    Read,
+    fill_state,
+    merged_weights,
+    parameter_shapes,
+    token_tables,
+    with_new_rows,
+)
 from jaxtrain.recipes import model_sources
 from jaxtrain.recipes.loading import run_state
 from jaxtrain.recipes.origins import folder_of, pretrained_folder
+from jaxtrain.recipes.tokenizer_files import tokenizer_in
 from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
@@ -31,13 +39,13 @@ def with_pretrained(state: TrainState, source: str) -> TrainState:
     """A `pretrained_fn`. A PEFT adapter goes into the model's adapters, or else is merged."""
     folder = folder_of(source, weights=True)
     if is_run(folder):
-        return fill_state(state, merged_weights(run_state(folder, make_mesh(1, -1)).model))
+        return filled(state, folder, merged_weights(run_state(folder, make_mesh(1, -1)).model))
     base = hub_weights.read_folder(model_sources.base_folder(folder, weights=True))
     if unused := model_sources.unused_settings(folder):
         listed = ", ".join(f"{key}={value!r:.30}" for key, value in unused.items())
         logger.warning("jaxtrain does not use these settings of the model: %.600s", listed)
     if not model_folder.is_adapter_folder(folder):
-        return fill_state(state, base.read)
+        return filled(state, folder, base.read)
 
     adapter, shapes = read_adapter(folder, base.shape), parameter_shapes(base.shape)
     for path, (a, b) in adapter.layers.items():
@@ -47,14 +55,24 @@ def with_pretrained(state: TrainState, source: str) -> TrainState:
                 f"base_model_name_or_path in its {hub.ADAPTER_CONFIG}."
             )
     if layers := adapted_layers(state.model):
-        return fill_state(state, base.read, _factors_for(layers, adapter))
+        return filled(state, folder, base.read, _factors_for(layers, adapter))
 
     def merged(path: str) -> np.ndarray:
         if (factors := adapter.layers.get(path.removesuffix("/kernel"))) is None:
             return base.read(path)
         return base.read(path).astype(np.float32) + adapter.scale * factors.a @ factors.b
 
-    return fill_state(state, merged)
+    return filled(state, folder, merged)
+
+
+def filled(
+    state: TrainState, folder: Path, read: Read, adapters: dict[str, np.ndarray] | None = None
+) -> TrainState:
+    """`state` with the weights of `folder`, and with rows for the tokens that those lack."""
+    if tables := token_tables(state.model):
+        theirs = tokenizer_in(folder)
+        read = with_new_rows(read, tables, theirs.vocab_size if theirs else None)
+    return fill_state(state, read, adapters)
 
 
 def _factors_for(layers: dict[str, Any], adapter: Adapter) -> dict[str, np.ndarray]:

@@ -19,6 +19,7 @@ from jaxtrain.data.text.tasks import (
     whole_task,
 )
 from jaxtrain.data.text.token_rows import TokenRows
+from jaxtrain.data.tokenizer.new_tokens import new_ids
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.models.lm.loss import language_model_loss
@@ -58,7 +59,7 @@ def lm_recipe(config: Config) -> Recipe:
     recipe = without_data(config, tokenizer)
     if config.purpose == "load":
         return recipe
-    shape = _model_shape(config)
+    shape = model_shape(config)
     seq_len = config.data.seq_len or shape.max_len
     tasks = {
         spec.name: whole_task(spec, tokenizer, seq_len=seq_len, vocab_size=shape.vocab_size)
@@ -71,7 +72,7 @@ def lm_recipe(config: Config) -> Recipe:
 def without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
     """All that needs no data, for a config whose sizes have been worked out."""
     return Recipe(
-        functools.partial(Transformer, _model_shape(config)),
+        functools.partial(new_model, model_shape(config), new_ids(tokenizer, config.tokenizer.add)),
         _loss,
         tasks={},
         sample_fn=ChatSampler(config, tokenizer),
@@ -133,7 +134,15 @@ def task_specs(config: Config) -> list[TaskSpec]:
     return specs
 
 
-def _model_shape(config: Config) -> TransformerConfig:
+def new_model(shape: TransformerConfig, new_tokens: tuple[int, ...], key: jax.Array) -> Transformer:
+    """A transformer that knows which of its tokens `tokenizer.add` names."""
+    model = Transformer(shape, key)
+    if new_tokens:
+        model.new_tokens = new_tokens
+    return model
+
+
+def model_shape(config: Config) -> TransformerConfig:
     """The transformer of a config whose sizes have been worked out."""
     names = {field.name for field in dataclasses.fields(TransformerConfig)}
     return TransformerConfig(**config.model.model_dump(include=names))
@@ -185,6 +194,8 @@ def _strided(rows: Any, stride: int | None) -> Any:
 
 def worked_out(config: Config, vocab_size: int, seq_len: int, format: str) -> Config:
     """`config` with the values that the data decides."""
+    if config.tokenizer.add and config.model.pretrained:  # Its tables grow to hold them.
+        config = config.changed(model={"vocab_size": max(config.model.vocab_size or 0, vocab_size)})
     model = config.model
     for key, least, what in (
         ("vocab_size", vocab_size, "the data's vocabulary has"),

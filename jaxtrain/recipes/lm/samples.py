@@ -59,6 +59,7 @@ def continue_ids(
     prompts: Sequence[Sequence[int]],
     key: jax.Array,
     options: Samples,
+    soft_tokens: jax.Array | None = None,
 ) -> Iterator[np.ndarray]:
     """`generate` with the config's options, ending at the tokenizer's `stop_ids`."""
     return generate(
@@ -67,6 +68,7 @@ def continue_ids(
         key=key,
         stop_ids=tokenizer.stop_ids,
         vocab_limit=tokenizer.vocab_size,
+        soft_tokens=soft_tokens,
         **options.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p"}),
     )
 

@@ -7,6 +7,7 @@ from jaxtrain.config.keys import has_mark
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config, Lora
 from jaxtrain.config.sources import resolve
+from jaxtrain.data.tokenizer.new_tokens import spelled_out
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import hub, hub_config, model_folder
 from jaxtrain.models.pretrained.adapter import read_adapter, targets_of
@@ -21,6 +22,7 @@ def configure(config: Config) -> Config:
     """Raises a ConfigError for what is wrong whatever the data holds."""
     if folder := pretrained_folder(config):
         config = _fine_tuning(config, folder)
+    spelled_out(config.tokenizer.add)
     check_tasks(config)
     check_heads(config)
     return config
@@ -83,7 +85,12 @@ def _fine_tuning(config: Config, folder: Path) -> Config:
                 config = _with_adapter(config, folder, shape)
         except ConfigError as error:
             raise ConfigError(f"model.pretrained: {error}") from None
-    theirs = resolve(brought).model
+    return with_brought(config, brought)
+
+
+def with_brought(config: Config, brought: dict[str, Any]) -> Config:
+    """`config` with the keys that `model.pretrained` brings, unless it asks for others."""
+    name, theirs = config.model.pretrained, resolve(brought).model
     # The rate that suits a new model would wreck a trained one.
     gentle = {"lr": 5e-4 if config.model.lora else 5e-5, "weight_decay": 0}
     config = config.with_defaults(**brought, optimizer=gentle)
@@ -92,6 +99,8 @@ def _fine_tuning(config: Config, folder: Path) -> Config:
     is_longer = (config.model.max_len or 0) > (theirs.max_len or 0)
     if theirs.positions == "rotary" or not is_longer:
         free.add("max_len")
+    if config.tokenizer.add and (config.model.vocab_size or 0) >= (theirs.vocab_size or 0):
+        free.add("vocab_size")
     if differences := [
         f"model.{key} is {value}, not {getattr(theirs, key)}"
         for key, value in config.model

@@ -18,11 +18,13 @@ class CaptionedSample:
     Attributes:
         image: uint8 `[height, width, 1 or 3]`.
         array: anything else to keep, such as the latents that the image was decoded from.
+        text: more than a caption has room for. It is logged, and written in the caption's place.
     """
 
     caption: str
     image: np.ndarray | None = None
     array: np.ndarray | None = None
+    text: str | None = None
 
 
 def captioned_grid(

@@ -74,6 +74,8 @@ class SampleGenerator(Callback):
         for number, sample in enumerate(samples):
             if isinstance(sample, str):
                 trainer.log_text(f"samples/{number}", sample)
+            elif isinstance(sample, CaptionedSample) and sample.text:
+                trainer.log_text(f"samples/{number}", sample.text)
             elif _is_image(sample):
                 trainer.log_image(f"samples/{number}", sample)
         shown = [
@@ -103,7 +105,8 @@ def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = 
     parts: list[tuple[int, Any]] = []
     for number, sample in enumerate(samples):
         if isinstance(sample, CaptionedSample):
-            own = (sample.caption, sample.image if grid is None else None, sample.array)
+            image = sample.image if grid is None else None
+            own = (sample.text or sample.caption, image, sample.array)
             parts += [(number, part) for part in own if part is not None]
         else:
             parts.append((number, sample))

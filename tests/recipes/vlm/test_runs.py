@@ -1,0 +1,130 @@
+"""Whole runs: the cache of features, resuming, answers and exports."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxtrain
+from jaxtrain.recipes.vlm import features
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+CONFIG = Path(__file__).parents[3] / "configs" / "vision_language.yaml"
+NAMES = ("wide", "tall", "square", "large")
+ASK = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "<AT>"}]}]
+
+
+@pytest.fixture
+def encoded(monkeypatch, tmp_path):
+    """The number of tiles of each call of the encoder, with a cache that has none."""
+    monkeypatch.setattr("jaxtrain.data.cache_items.cache_root", lambda: tmp_path / "cache")
+    counts, encode = [], features.Features._encode
+
+    def counting(self, tiles):
+        counts.append(len(tiles))
+        return encode(self, tiles)
+
+    monkeypatch.setattr(features.Features, "_encode", counting)
+    return counts
+
+
+@pytest.fixture
+def train(command, jsonl, tiny_vlm, tmp_path):
+    places = [{"image": f"{name}.png", "suffix": f"<loc_{n}>"} for n, name in enumerate(NAMES)]
+    rows = [row | {"task": "place", "prefix": "<AT>"} for row in places * 3]
+    data = jsonl(*rows, *[{"task": "sums", "prefix": "1+1", "suffix": "2"}] * 4)
+    base = shutil.copytree(tiny_vlm, tmp_path / "base")
+    usual = ["--config", CONFIG, "--data", data, f"model.pretrained={base}", "train.log_every=1"]
+    usual += ["tokenizer.add=['<AT>', '<loc_{0..9}>']", "optimizer={lr: 0.03, schedule: constant}"]
+    return lambda name, *keys, status=0: command(
+        *usual, "data.val_fraction=0.25", f"run_dir={tmp_path / name}", *keys, status=status
+    )
+
+
+def their_logits(model, folder, picture):
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    text = processor.apply_chat_template(ASK, add_generation_prompt=True)
+    inputs = processor(text=text, images=[Image.open(picture)], return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=5)[0, inputs["input_ids"].shape[1] :]
+    answer = processor.decode(ids, skip_special_tokens=True).strip()
+    return inputs["input_ids"].numpy(), model(**inputs).logits.detach().numpy(), answer
+
+
+def test_a_lora_run(command, train, logged, encoded, pictures, tmp_path):
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train("whole", "train.steps=60")
+    assert sum(encoded) == len(NAMES)
+    assert logged(whole, "val/exact_match/place") == {60: 1} == logged(whole, "val/exact_match")
+    assert logged(whole, "train/loss/sums")[60] < logged(whole, "train/loss/sums")[1] / 2
+    assert "<AT>\n<loc_" in (whole / "samples" / "step_00000060.txt").read_text()
+    assert (whole / "samples" / "step_00000060.png").exists()
+
+    command("eval", whole, "--data", pictures / "train.jsonl", "--predictions", tmp_path / "p")
+    lines = list(map(json.loads, (tmp_path / "p").read_text().splitlines()))
+    assert [line["prediction"] for line in lines] == [line["answer"] for line in lines]
+    assert len(lines) == 16 and lines[1]["images"] == ["tall.png"]
+    assert lines[1]["source"].endswith("train.jsonl line 2") and lines[1]["prompt"] == "<image><AT>"
+    assert "new file" in command("eval", whole, "--predictions", tmp_path / "p", status=2).err
+
+    command("export", whole, "--out", merged := tmp_path / "merged")
+    command("export", whole, "--adapter", "--out", adapter := tmp_path / "adapter")
+    opened = transformers.AutoModelForImageTextToText.from_pretrained
+    ids, logits, answer = their_logits(opened(merged), merged, pictures / "tall.png")
+    assert answer == "<loc_1>"
+    tiles = np.asarray(Image.open(pictures / "tall.png").resize((6, 32), 1).resize((16, 16), 1))
+    ours = jax.jit(lambda model: model(ids, tiles[None, None]))(jaxtrain.load(whole))
+    np.testing.assert_allclose(ours, logits, atol=1e-4)
+    (base := opened(tmp_path / "base")).resize_token_embeddings(logits.shape[-1])
+    adapted = peft.PeftModel.from_pretrained(base, adapter)
+    np.testing.assert_allclose(
+        their_logits(adapted, adapter, pictures / "tall.png")[1], logits, atol=1e-4
+    )
+    said = command("generate", merged, "--image", pictures / "tall.png", "--prompt", "<AT>").out
+    assert said == "<loc_1>\n"
+
+    quiet = ["samples.every=0", "train.exact_match=0"]
+    train("resumed", "train.steps=2", *quiet)
+    shutil.rmtree(tmp_path / "base")
+    for number, file in enumerate(sorted((tmp_path / "cache").glob("features/*"))):
+        file.write_bytes(file.read_bytes()[:-8] + bytes(8) * (number % 2))
+    encoded.clear()
+    train("resumed", "train.steps=60", *quiet)
+    assert sum(encoded) == len(NAMES)
+    assert logged(resumed, "train/loss") == logged(whole, "train/loss")
+    assert "vlm.max_tiles" in train("resumed", "vlm.max_tiles=5", status=2).err
+
+
+def test_what_trains_and_that_features_change_no_loss(train, logged, encoded, tmp_path, tiny_vlm):
+    quiet = ["train={steps: 1, exact_match: 0}", "samples.every=0", "data.val_fraction=0"]
+    quiet += ["model.lora=null", "tokenizer.add=[]"]
+    train("all", "vlm.train_encoder=true", *quiet)
+    assert not encoded
+    train("frozen", *quiet)
+    first = logged(tmp_path / "all", "train/loss")[1]
+    assert encoded and logged(tmp_path / "frozen", "train/loss")[1] == pytest.approx(first, 1e-5)
+
+    def moved(run, start=jaxtrain.load(tiny_vlm)):  # noqa: B008
+        model, parts = jaxtrain.load(tmp_path / run), ("encoder", "connector", "language")
+        leaves = ([jax.tree.leaves(getattr(m, part)) for m in (model, start)] for part in parts)
+        return [not all(map(np.array_equal, *pair)) for pair in leaves]
+
+    assert (moved("all"), moved("frozen")) == ([True, True, True], [False, True, True])
+
+
+def test_the_starter_and_mistakes(command, tiny_vlm, pictures, tmp_path):
+    command("init", file := tmp_path / "vlm.yaml", "--recipe", "vlm")
+    usual = ["--config", file, f"run_dir={tmp_path / 'run'}", f"model.pretrained={tiny_vlm}"]
+    assert "<image>x4<fake_token_around_image>Describe the image." in command("inspect", *usual).out
+    for key in ("data.pack=true", "data.tasks.shapes.ignore_image=true", "model.pretrained=null"):
+        assert key.partition("=")[0] in command(*usual, key, status=2).err
+    assert "recipe=vlm" in command(*usual, "recipe=lm", status=2).err
+    asked = ["generate", tiny_vlm, "--image", pictures / "wide.png", "--prompt"]
+    assert "2 of <image>, for 1" in command(*asked, "<image><image>", status=2).err
