@@ -3,6 +3,7 @@
 jaxtrain is imported from the folder CHECKOUT. `trainer` and `baseline` let the real loop run, and
 only hold it up between turns. `bare` leaves the loop at its start, and calls the compiled step
 itself. `export` writes the job to FOLDER for PyTorch; `check` then trains with nothing random.
+`adapters` is `trainer`, after the recipe has exported its first adapters to FOLDER/adapter.
 """
 
 import itertools
@@ -56,6 +57,13 @@ def take_turns(mode: str, folder: str, replies: int) -> Any:
                 if step := job.fixed_noise_step(trainer):
                     batches = map(trainer.loader.batch, range(trainer.total_steps))
                     self.run_steps(step, trainer.state, batches)
+            if mode == "adapters":
+                from jaxtrain.config.sources import read_stored
+                from jaxtrain.recipes.building import make_recipe
+
+                _, recipe = make_recipe(read_stored(trainer.run_dir).with_purpose("load"))
+                (out := Path(folder, "adapter")).mkdir()
+                recipe.export_adapter_fn(trainer.state.model, out, "float32")
             if mode == "bare":
                 self.run_bare(trainer)
 

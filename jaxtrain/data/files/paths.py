@@ -117,7 +117,9 @@ def _expand(pattern: str, notices: list[str] | None) -> list[Path]:
     files, skipped = _data_files(sorted(path.iterdir()) if path.is_dir() else found)
     if skipped:
         pictures = sum(file.suffix.lower() in _PICTURE_SUFFIXES for file in skipped)
-        advice = ". To train on pictures, set recipe=diffusion or vlm." if pictures >= len(files) else ""
+        advice = (
+            ". To train on pictures, set recipe=diffusion or vlm." if pictures >= len(files) else ""
+        )
         listed = name_files(skipped) + (advice if pictures else "")
         notice = f"Skipping {len(skipped):,} hidden, empty or non-text files: {listed}"
         if notices is None or not files:

@@ -41,14 +41,15 @@ def tiny_vlm(tmp_path_factory):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
     ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     config = transformers.Idefics3Config(
-        text_config={"vocab_size": len(tokenizer), "hidden_size": 16, **sizes, **ids},
+        text_config={"vocab_size": len(tokenizer), "hidden_size": 32, **sizes, **ids},
         vision_config={"hidden_size": 12, "image_size": 16, "patch_size": 4, **sizes},
         image_token_id=backend.token_to_id("<image>"),
     )
     torch.manual_seed(0)
     model = transformers.Idefics3ForConditionalGeneration(config)
     for parameter in model.parameters():  # Biases and norms too, so that none can be forgotten.
-        parameter.data += 0.3 * torch.randn_like(parameter)
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.lm_head.weight.data *= 3  # So that adapters alone can make it sure of a token.
     model.save_pretrained(folder)
     return folder
 
@@ -58,8 +59,9 @@ def pictures(tmp_path):
     """A folder with `wide.png`, `tall.png`, `square.png` and `large.png`."""
     random = np.random.default_rng(0)
     (folder := tmp_path / "data").mkdir()
-    for name, shape in SHAPES.items():
-        Image.fromarray(random.integers(0, 256, (*shape, 3), np.uint8)).save(folder / f"{name}.png")
+    for (name, shape), tint in zip(SHAPES.items(), 190 * np.eye(4, 3, dtype=np.uint8), strict=True):
+        pixels = random.integers(0, 64, (*shape, 3), np.uint8) + tint
+        Image.fromarray(pixels).save(folder / f"{name}.png")
     return folder
 
 

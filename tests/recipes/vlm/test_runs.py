@@ -39,11 +39,22 @@ def encoded(monkeypatch, tmp_path):
 @pytest.fixture
 def train(command, jsonl, tiny_vlm, tmp_path):
     places = [{"image": f"{name}.png", "suffix": f"<loc_{n}>"} for n, name in enumerate(NAMES)]
-    rows = [row | {"task": "place", "prefix": "<AT>"} for row in places * 3]
+    rows = [row | {"task": "place", "prefix": "<AT>"} for row in places * 6]
     data = jsonl(*rows, *[{"task": "sums", "prefix": "1+1", "suffix": "2"}] * 4)
     base = shutil.copytree(tiny_vlm, tmp_path / "base")
-    usual = ["--config", CONFIG, "--data", data, f"model.pretrained={base}", "train.log_every=1"]
-    usual += ["tokenizer.add=['<AT>', '<loc_{0..9}>']", "optimizer={lr: 0.03, schedule: constant}"]
+    usual = [
+        "--config",
+        CONFIG,
+        "--data",
+        data,
+        f"model.pretrained={base}",
+        "train={log_every: 1, eval_every: 0}",
+    ]
+    usual += [
+        "tokenizer.add=['<AT>', '<loc_{0..9}>']",
+        "optimizer={lr: 0.01, betas: [0.8, 0.9], schedule: linear, decay_steps: 300}",
+    ]
+    usual += ["model.lora.targets=[q, k, v, out, projection]"]
     return lambda name, *keys, status=0: command(
         *usual, "data.val_fraction=0.25", f"run_dir={tmp_path / name}", *keys, status=status
     )
@@ -60,17 +71,17 @@ def their_logits(model, folder, picture):
 
 def test_a_lora_run(command, train, logged, encoded, pictures, tmp_path):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
-    train("whole", "train.steps=60")
+    train("whole", "train.steps=300")
     assert sum(encoded) == len(NAMES)
-    assert logged(whole, "val/exact_match/place") == {60: 1} == logged(whole, "val/exact_match")
-    assert logged(whole, "train/loss/sums")[60] < logged(whole, "train/loss/sums")[1] / 2
-    assert "<AT>\n<loc_" in (whole / "samples" / "step_00000060.txt").read_text()
-    assert (whole / "samples" / "step_00000060.png").exists()
+    assert logged(whole, "val/exact_match/place") == {300: 1} == logged(whole, "val/exact_match")
+    assert logged(whole, "train/loss/sums")[300] < logged(whole, "train/loss/sums")[1] / 2
+    assert "<AT>\n<loc_" in (whole / "samples" / "step_00000300.txt").read_text()
+    assert (whole / "samples" / "step_00000300.png").exists()
 
     command("eval", whole, "--data", pictures / "train.jsonl", "--predictions", tmp_path / "p")
     lines = list(map(json.loads, (tmp_path / "p").read_text().splitlines()))
     assert [line["prediction"] for line in lines] == [line["answer"] for line in lines]
-    assert len(lines) == 16 and lines[1]["images"] == ["tall.png"]
+    assert len(lines) == 28 and lines[1]["images"] == ["tall.png"]
     assert lines[1]["source"].endswith("train.jsonl line 2") and lines[1]["prompt"] == "<image><AT>"
     assert "new file" in command("eval", whole, "--predictions", tmp_path / "p", status=2).err
 
@@ -79,7 +90,7 @@ def test_a_lora_run(command, train, logged, encoded, pictures, tmp_path):
     opened = transformers.AutoModelForImageTextToText.from_pretrained
     ids, logits, answer = their_logits(opened(merged), merged, pictures / "tall.png")
     assert answer == "<loc_1>"
-    tiles = np.asarray(Image.open(pictures / "tall.png").resize((6, 32), 1).resize((16, 16), 1))
+    tiles = np.asarray(Image.open(pictures / "tall.png").resize((2, 16), 1).resize((16, 16), 1))
     ours = jax.jit(lambda model: model(ids, tiles[None, None]))(jaxtrain.load(whole))
     np.testing.assert_allclose(ours, logits, atol=1e-4)
     (base := opened(tmp_path / "base")).resize_token_embeddings(logits.shape[-1])
@@ -96,7 +107,7 @@ def test_a_lora_run(command, train, logged, encoded, pictures, tmp_path):
     for number, file in enumerate(sorted((tmp_path / "cache").glob("features/*"))):
         file.write_bytes(file.read_bytes()[:-8] + bytes(8) * (number % 2))
     encoded.clear()
-    train("resumed", "train.steps=60", *quiet)
+    train("resumed", "train.steps=300", *quiet)
     assert sum(encoded) == len(NAMES)
     assert logged(resumed, "train/loss") == logged(whole, "train/loss")
     assert "vlm.max_tiles" in train("resumed", "vlm.max_tiles=5", status=2).err
