@@ -7,7 +7,6 @@ which `jaxtrain init` writes.
 """
 
 import importlib
-import importlib.resources
 from types import ModuleType
 
 from jaxtrain.config.schema import Config
@@ -39,13 +38,6 @@ def configure(config: Config) -> Config:
         )
     check_module(name, "recipe")
     return inherit_from_run(config)
-
-
-def starter_config(name: str) -> bytes:
-    """A built-in recipe's commented config, which trains as it is."""
-    if name not in BUILT_IN:
-        raise ConfigError(f"--recipe is {name!r}. Use one of: {', '.join(BUILT_IN)}.")
-    return (importlib.resources.files(f"jaxtrain.recipes.{name}") / "starter.yaml").read_bytes()
 
 
 def source_config(source: str) -> Config:

@@ -62,7 +62,10 @@ class Run:
         del self.state
         try:
             for index, leaf in enumerate(leaves):
-                leaves[index] = jax.block_until_ready(jax.device_put(leaf, may_alias=False))
+                # `device_put` compiles nothing, but cannot take an array that spans processes.
+                is_local = getattr(leaf, "is_fully_addressable", True)
+                copy = jax.device_put(leaf, may_alias=False) if is_local else leaf.copy()
+                leaves[index] = jax.block_until_ready(copy)
         finally:
             self.state = jax.tree.unflatten(structure, leaves)
 

@@ -108,17 +108,17 @@ def test_an_embedding_gradient_that_is_summed_in_16_bits_fails(check, monkeypatc
 
 
 def test_idle_devices_and_rows_that_reach_no_device_fail(check, monkeypatch):
-    place = compiled.place_batch
+    place = compiled.place_plain_batch
 
     def first_rows_everywhere(batch, mesh, **options):
         batch = {name: jnp.tile(x[: MODEL.rows], (mesh.size, 1)) for name, x in batch.items()}
         return place(batch, mesh, **options)
 
-    monkeypatch.setattr(compiled, "place_batch", first_rows_everywhere)
+    monkeypatch.setattr(compiled, "place_plain_batch", first_rows_everywhere)
     figures = check("devices", status=1)["figures"]
     assert figures["used"] == jax.device_count() and figures["error"] > 0.1
 
-    monkeypatch.setattr(compiled, "place_batch", place)
+    monkeypatch.setattr(compiled, "place_plain_batch", place)
     monkeypatch.setattr(devices, "make_mesh", workload.one_device)
     figures = check("devices", status=1)["figures"]
     assert figures["used"] == 1 and figures["error"] < 1e-5

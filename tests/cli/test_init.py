@@ -24,7 +24,7 @@ def test_each_other_recipe_has_a_starter_too(command, recipe, task):
     assert resolve(read_settings("train.yaml")).recipe == recipe
     result = command("inspect", "--config", "train.yaml", "model.num_layers=1", "--json")
     assert list(json.loads(result.out)["tasks"]) == [task]
-    assert "lm, diffusion, dpo" in command("init", "b.yaml", "--recipe", "dop", status=2).err
+    assert "diffusion, dpo, lm, vlm" in command("init", "b.yaml", "--recipe", "dop", status=2).err
 
 
 def test_the_keys_in_its_comments_are_valid_too(command, tmp_path):

@@ -176,7 +176,8 @@ def write_modules(
     dtype: str,
 ) -> None:
     """The same for any model: `modules` are all its linear layers, and `tensors_of` names paths."""
-    tensors, ranks = {}, {}
+    tensors: dict[str, np.ndarray] = {}
+    ranks = {}
     for module, tensor in modules.items():
         parts = [adapter.layers.get(path.removesuffix("/kernel")) for path in tensor.parts]
         if not any(parts):

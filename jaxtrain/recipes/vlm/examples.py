@@ -151,7 +151,7 @@ def _stamp(records: StoredRecords) -> str:
 
 
 def _build(folder: Path, records: StoredRecords, maker: "_Maker", skip_bad: bool) -> dict[str, Any]:
-    hashes, skipped, reasons = {}, 0, []
+    hashes, skipped, reasons = {}, 0, list[str]()
     with RecordWriter(folder) as writer:
         for task, (name, numbers) in enumerate(records.tasks.items()):
             index, sha256 = array.array("q"), hashlib.sha256()

@@ -41,7 +41,7 @@ class Features:
             weights.update(leaf.tobytes())
         # The last bits depend on all of these, and a run must not depend on who filled the cache.
         machine = [jax.__version__, jax.local_devices()[0].device_kind, self._mesh.size]
-        precision = [self._dtype.name, str(jax.config.jax_default_matmul_precision)]
+        precision = [self._dtype.name, str(jax.default_matmul_precision.value)]
         self._key = digest([weights.hexdigest(), repr(shape), machine, precision])
 
     def of(self, tiles: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -173,7 +173,7 @@ def _has_labels(file: Path, reader: RowReader) -> bool:
     """Whether a table of pictures has just a class for each, as the hub's classifiers' data has."""
     if format_suffix(file) not in COLUMNAR_SUFFIXES:
         return False
-    names = next((batch.schema.names for batch in read_batches(file)), [])
+    names: list[str] = next((batch.schema.names for batch in read_batches(file)), [])
     return "label" in names and not reader.layout.fits(names)
 
 
