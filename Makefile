@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev,bench
-# Which tests to run, as a marker expression such as "not slow". By default, all.
+# Which tests to run, as a marker expression such as "newest". By default, all.
 MARKED ?=
 BIN := $(VENV)/bin
 

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxtrain.cli.cpu import keep_freed_memory
 from tests.emulator import Emulator, point_clients_at
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -22,6 +23,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
 point_clients_at()  # Nor reach a real bucket.
+keep_freed_memory()  # The compiler frees much, and fresh pages are slow on virtual machines.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As in a script's background job.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -35,27 +37,24 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Whole runs from end to end, by the start of their ids. They get the mark `slow`.
-SLOW = (
-    "tests/benchmarks/",
-    "tests/examples/",
-    "tests/cli/test_bucket_",
-    "tests/cli/test_processes.py::test_two_processes",
-    "tests/cli/test_stored_runs.py",
-    "tests/cli/test_terminal.py",
-    "tests/recipes/test_changed_recipes.py",
-    "tests/recipes/test_diffusion_runs.py",
-    "tests/recipes/test_dpo_runs.py",
-    "tests/recipes/test_multitask.py",
-    "tests/training/test_saving_together.py",
+# What a new JAX or Flax is likeliest to break, by the start of the ids. They get the mark `newest`.
+NEWEST = (
+    "tests/core/",
+    "tests/cli/test_resume.py",
+    "tests/models/test_accelerators.py",
+    "tests/models/test_attention.py",
+    "tests/models/test_lm_loss.py",
+    "tests/models/test_lora.py",
+    "tests/test_released.py",
+    "tests/training/test_checkpoints.py",
 )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(SLOW):
-            item.add_marker(pytest.mark.slow)
+        if item.nodeid.startswith(NEWEST):
+            item.add_marker(pytest.mark.newest)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -63,6 +63,7 @@ def compare(file: Path, model: str, steps: int, overrides: list[str], folder: Pa
         print(f"{name}: {side.first_step_s:.0f} s to the first step, {peaks[name]:,.0f} MB")
     for epoch, taken in {"First": turns[: steps - 1], "Second": turns[steps - 1 :]}.items():
         seconds = [statistics.median(turn[side]["seconds"] for turn in taken) for side in (0, 1)]
+        print("  ".join(f"{a['seconds']:.1f}/{b['seconds']:.1f}" for a, b in taken))
         ratios = [b["seconds"] / a["seconds"] for a, b in taken]
         print(
             f"{epoch} epoch: jaxtrain {seconds[0]:.2f} s a step, PEFT {seconds[1]:.2f}; jaxtrain's "

@@ -18,8 +18,8 @@ from PIL import Image, ImageDraw, ImageFont
 from benchmarks.diffusion_quality import CLOTHES, fashion
 
 SIZES = {
-    "train": {"name": 160, "locate": 40, "read": 10},
-    "val": {"name": 16, "locate": 16, "read": 16},
+    "train": {"name": 100, "locate": 24, "read": 6},
+    "val": {"name": 12, "locate": 12, "read": 12},
 }
 SIDE, CELLS = 112, 2
 

@@ -17,7 +17,11 @@ _M_ARENA_MAX = -8
 LARGEST_KEPT_MB = 128
 
 # About as many tokens as a core can work on before its activations fall out of cache.
-_TOKENS_PER_DEVICE = 1024
+TOKENS_PER_DEVICE = 1024
+
+# A step of adapters does little arithmetic for each byte of its buffer, so fresh pages would take a
+# third of its time. Its microbatches are smaller, so that the buffer can be kept.
+LORA_KEPT_MB, LORA_TOKENS_PER_DEVICE = 1200, 512
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -48,15 +52,17 @@ def pick_device_count(batch_size: int, accumulation: int = 1) -> int:
     return max(count for count in range(1, usable_cores() + 1) if rows % count == 0)
 
 
-def pick_accumulation(batch_size: int, seq_len: int, devices: int) -> int:
-    """The fewest microbatches that keep each device's activations in cache, or else one row each.
+def pick_accumulation(
+    batch_size: int, seq_len: int, devices: int, tokens: int = TOKENS_PER_DEVICE
+) -> int:
+    """The fewest microbatches that give each device at most `tokens`, or else one row each.
 
     `accumulation * devices` divides `batch_size`, provided that `devices` does.
     """
     if batch_size % devices:
         return 1
     rows = batch_size // devices
-    most = max(1, min(rows, _TOKENS_PER_DEVICE // seq_len))
+    most = max(1, min(rows, tokens // seq_len))
     return rows // max(count for count in range(1, most + 1) if rows % count == 0)
 
 

@@ -63,7 +63,7 @@ def tune_cpu(config: Config) -> Config:
     """Applies the CPU tuning if it is due, and gives the config with the device count used."""
     if not config.cpu.tune or not _will_use_cpu():
         return config
-    cpu.keep_freed_memory()
+    cpu.keep_freed_memory(cpu.LORA_KEPT_MB if config.model.lora else cpu.LARGEST_KEPT_MB)
     flags = os.environ.get("XLA_FLAGS", "")
     # Processes may share a machine's cores, so each keeps its one device.
     is_alone = read_launch(os.environ) is None

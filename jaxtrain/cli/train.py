@@ -40,8 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
     accumulation = config.train.accumulation or 1
     is_tuned = config.cpu.tune and mesh.devices.flat[0].platform == "cpu"
     if config.train.accumulation is None and recipe.row_tokens and is_tuned:
+        tokens = cpu.LORA_TOKENS_PER_DEVICE if config.model.lora else cpu.TOKENS_PER_DEVICE
         accumulation = cpu.pick_accumulation(
-            config.data.batch_size, recipe.row_tokens, row_shards(mesh)
+            config.data.batch_size, recipe.row_tokens, row_shards(mesh), tokens
         )
     with memory_advice():
         trainer = assembly.make_trainer(config, recipe, mesh, accumulation)

@@ -137,13 +137,11 @@ def test_a_resume_that_loses_the_last_bits_of_the_average_fails(check, monkeypat
     assert not list(tmp_path.glob("jaxtrain-check-*"))
 
 
-@pytest.mark.slow
 def test_a_run_that_starts_anew_is_no_resume_though_it_ends_alike(check, monkeypatch):
     monkeypatch.setattr(trainer, "restore_run", lambda *arguments: None)
     assert "took the steps [1, 2, 3, 4, 5, 6]" in check("resume", status=1)["summary"]
 
 
-@pytest.mark.slow
 def test_beside_a_gpu_the_resume_alone_runs_under_the_deterministic_flags(command, monkeypatch):
     monkeypatch.setattr(runtime, "may_use_gpu", lambda: True)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -210,7 +208,6 @@ def test_a_path_is_left_out_and_the_words_around_it_stay(root, folders, text):
     assert without_paths(text.format(path)) == text.format("PATH")
 
 
-@pytest.mark.slow
 def test_two_processes_pass_every_check_and_print_one_report():
     statuses, (first, second) = launch("tests.cli.test_check")
     assert statuses == [0, 0], first + second

@@ -66,6 +66,7 @@ def test_the_most_devices_that_divide_a_microbatch_are_used(batch_size, accumula
 def test_long_rows_go_one_at_a_time_and_short_ones_together():
     assert cpu.pick_accumulation(4, 4096, devices=2) == 2
     assert cpu.pick_accumulation(12, 64, devices=2) == 1
+    assert cpu.pick_accumulation(4, 256, devices=1, tokens=512) == 2
 
 
 @given(st.integers(1, 512), st.integers(1, 8192), st.integers(1, 64))

@@ -192,7 +192,6 @@ def test_a_resume_keeps_the_choice_or_says_that_it_cannot(device, command, tmp_p
     assert "This run used quick attention, which this device does not have" in said
 
 
-@pytest.mark.slow
 def test_two_hosts_whose_timings_disagree_take_the_same_kernel():
     statuses, outputs = launch(__name__)
     assert statuses == [0, 0], outputs

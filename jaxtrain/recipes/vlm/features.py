@@ -91,8 +91,11 @@ class Features:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode(mesh: jax.sharding.Mesh, encoder: Encoder, tiles: jax.Array) -> jax.Array:
-    with use_mesh(mesh):  # Choosing a fused kernel would need all processes at once.
-        return encoder(tiles, functools.partial(attention, causal=False))
+    # Choosing a fused kernel would need all processes at once. One tile's scores are small, and
+    # taking them whole is nearly three times as quick on a CPU as taking them in blocks.
+    patches = (encoder.shape.tile // encoder.shape.patch) ** 2
+    with use_mesh(mesh):
+        return encoder(tiles, functools.partial(attention, causal=False, block=patches))
 
 
 class FrozenEncoder(Callback):
