@@ -41,6 +41,7 @@ def compare(file: Path, model: str, steps: int, overrides: list[str], folder: Pa
         f"data={{batch_size: {JOB['batch_size']}, shuffle: false, val_fraction: 0}}",
         f"optimizer={{lr: {JOB['lr']}, schedule: constant}}",
         f"train={{steps: {2 * steps + 1}, log_every: 1, precision: float32, tensorboard: false}}",
+        "checkpoint={every: 0, every_minutes: 0, keep_best: 0}",
         *overrides,
     ]
     empty_cache = os.environ | {"JAXTRAIN_CACHE": str(folder / "cache")}
