@@ -2,14 +2,13 @@
 
     python -m benchmarks.step_memory [key=value ...]
 
-It compiles the step of `configs/finetune_7b.yaml` on packed rows, for the device at hand. A CPU has
-no bfloat16 products, so its compiler adds float32 copies of the weights that an accelerator does
-not need. There the step is also compiled in float32, which has no such copies.
+It compiles the step of `configs/finetune_7b.yaml` on packed rows, for the device at hand.
 """
 
 import argparse
 import functools
 import json
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +29,10 @@ LLAMA_2_7B = (
     *("model.pretrained=null", "model.d_model=4096", "model.num_heads=32", "model.num_layers=32"),
     *("model.d_ff=11008", "model.vocab_size=32000", "model.tie_embeddings=false"),
 )
-FLOAT32 = ("model.frozen_dtype=null", "train.precision=float32")
+# As it comes, a CPU's compiler drops the barriers that `remat` rests on, and orders the work for
+# threads and not for memory.
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+ORDER_FOR_MEMORY = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 
 
 def analyse(overrides: Sequence[str]) -> dict[str, int]:
@@ -52,7 +54,8 @@ def analyse(overrides: Sequence[str]) -> dict[str, int]:
     # The program is to be an accelerator's, with its sizes of blocks and chunks.
     with mock.patch.object(tuning, "on_cpu", return_value=False):
         lowered = jax.jit(step, donate_argnums=0).lower(state, batch)
-    memory: Any = lowered.compile().memory_analysis()
+    options = KEEP_BARRIERS if jax.default_backend() == "cpu" else None
+    memory: Any = lowered.compile(options).memory_analysis()
     new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return {
         "held": memory.argument_size_in_bytes,
@@ -64,15 +67,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     overrides = parser.parse_args().overrides
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {ORDER_FOR_MEMORY}".strip()
 
     held, scratch = (size / 1e9 for size in analyse(overrides).values())
     print(f"Weights, optimizer and batch: {held:.2f} GB")
     print(f"Scratch on {jax.devices()[0].device_kind}: {scratch:.2f} GB")
-    print(f"In all: {held + scratch:.2f} GB", flush=True)
-    if jax.default_backend() == "cpu":
-        scratch = analyse([*overrides, *FLOAT32])["scratch"] / 1e9
-        print(f"Scratch of the same step in float32: {scratch:.2f} GB")
-        print(f"In all, with that scratch: {held + scratch:.2f} GB")
+    print(f"In all: {held + scratch:.2f} GB")
 
 
 if __name__ == "__main__":

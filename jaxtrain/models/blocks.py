@@ -196,9 +196,21 @@ def run_blocks(
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
         x, _ = jax.lax.scan(run, x, stacked)
         return x
-    for layer in layers:
-        x, _ = run(x, layer)
+    for block, block_keys in layers:
+        if config.remat and _has_adapter(block):
+            x, block = _with_gradients_tied(x, block)
+        x, _ = run(x, (block, block_keys))
     return x
+
+
+def _with_gradients_tied(x: jax.Array, block: nnx.Module) -> tuple[jax.Array, nnx.Module]:
+    """The backward pass goes on past `x` only once it has the gradients of the block's adapters.
+
+    The compiler would otherwise put these small products off, and keep their large inputs.
+    """
+    graph, adapters, rest = nnx.split(block, nnx.LoRAParam, ...)
+    x, adapters = jax.lax.optimization_barrier((x, adapters))
+    return x, nnx.merge(graph, adapters, rest)
 
 
 def _has_adapter(block: nnx.Module) -> bool:

@@ -128,6 +128,21 @@ def test_frozen_weights_are_never_stacked_for_a_scan(targets):
     assert not scans(lambda: add_lora(transformer(scan_layers=True), KEY, targets=targets))
 
 
+def test_remat_gives_the_adapters_the_same_gradients():
+    def gradients(remat):
+        model = randomize(nnx.eval_shape(lambda: add_lora(transformer(remat=remat), KEY)))
+        graph, adapters, rest = nnx.split(model, nnx.LoRAParam, ...)
+
+        def loss(adapters):
+            return nnx.merge(graph, adapters, rest)(np.arange(8).reshape(2, 4)).var()
+
+        return np.concatenate(jax.tree.leaves(jax.jit(jax.grad(loss))(adapters)), axis=None)
+
+    plain = gradients(False)
+    assert np.abs(plain).max() > 0.01
+    np.testing.assert_allclose(gradients(True), plain, atol=1e-5)
+
+
 def einsum():
     return nnx.Einsum("ab,bc->ac", (4, 4), rngs=nnx.Rngs(0))
 
