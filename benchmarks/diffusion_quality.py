@@ -129,6 +129,17 @@ def judge(samples: Labelled, trained_on: Labelled, unseen: Labelled) -> dict[str
     }
 
 
+def report(work: Path, prompts: list[str], trained_on: Labelled, unseen: Labelled) -> None:
+    """Prints the verdict on the samples in `drawn`, and draws the first of each prompt."""
+    wanted = np.arange(10).repeat(SAMPLES_A_CLASS)
+    files = (work / "drawn" / f"sample_{number}.png" for number in range(len(wanted)))
+    images = np.stack([np.asarray(Image.open(file).convert("L")) for file in files])
+    print(json.dumps(judge((images, wanted), trained_on, unseen)))
+    shown = [label * SAMPLES_A_CLASS + row for row in range(4) for label in range(10)]
+    grid = captioned_grid(list(images[shown, ..., None]), [prompts[n] for n in wanted[shown]], 10)
+    Image.fromarray(grid).convert("L").save(work / "grid.png", optimize=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=SETTINGS)
@@ -160,14 +171,7 @@ def main() -> None:
     run(work, "train", f"--config={config}", f"--data={data}", *settings, *arguments.overrides)
     options = [f"--num-samples={SAMPLES_A_CLASS}", f"--guidance-scale={arguments.guidance_scale}"]
     run(work, "generate", "run", "--out=drawn", *options)
-
-    wanted = np.arange(10).repeat(SAMPLES_A_CLASS)
-    files = (work / "drawn" / f"sample_{number}.png" for number in range(len(wanted)))
-    images = np.stack([np.asarray(Image.open(file).convert("L")) for file in files])
-    print(json.dumps(judge((images, wanted), trained_on, unseen)))
-    shown = [label * SAMPLES_A_CLASS + row for row in range(4) for label in range(10)]
-    grid = captioned_grid(list(images[shown, ..., None]), [prompts[n] for n in wanted[shown]], 10)
-    Image.fromarray(grid).convert("L").save(work / "grid.png", optimize=True)
+    report(work, prompts, trained_on, unseen)
 
 
 if __name__ == "__main__":

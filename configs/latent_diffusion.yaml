@@ -1,4 +1,8 @@
-# Diffusion on precomputed `latents` and `text_embeddings`, from any autoencoder and text encoder.
+# Latent diffusion on captioned pictures, with pip install "jaxtrain[encoders]":
+#   jaxtrain --config configs/latent_diffusion.yaml --data pictures/ \
+#       diffusion.autoencoder=NAME diffusion.text_encoder=NAME
+#   jaxtrain generate runs/latent_diffusion --prompt "a red kite" --out drawn
+# Or on `latents` and `text_embeddings` that you have computed:
 #   jaxtrain --config configs/latent_diffusion.yaml --data latents.npz
 #   jaxtrain generate runs/latent_diffusion --embeddings prompts.npy --out drawn
 recipe: diffusion
@@ -19,5 +23,5 @@ samples:
   every: 500
   count: 4
   guidance_scale: 7.5
-  decoder: null # module:function, from latents to images.
-  encoder: null # module:function, from prompts to embeddings.
+  decoder: null # For ready-made latents: module:function, from latents to images.
+  encoder: null # The same, from prompts to embeddings.

@@ -103,7 +103,11 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
     add("--adapter", action="store_true", help="export the LoRA adapters alone, for PEFT")
-    add("--ema", action="store_true", help="export the averaged weights")
+    add(
+        "--ema",
+        action=argparse.BooleanOptionalAction,
+        help="export the averaged weights; the default for a diffusion model",
+    )
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
 
 

@@ -50,7 +50,7 @@ def refused(stored: Config, config: Config) -> list[str]:
 
 def is_path(key: str) -> bool:
     """Whether `key` says only where something is."""
-    return has_mark(key.split("."), Mark.PATH)
+    return any(has_mark(key.split("."), mark) for mark in (Mark.PATH, Mark.PATH_OR_HUB_NAME))
 
 
 def with_same_source(stored: Config, config: Config) -> Config:

@@ -127,6 +127,7 @@ class Data(Section):
     prefetch: Whole = 2
     image_size: Annotated[Count, Mark.FIXED, Topic.PICTURES] = 32
     channels: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.DENOISING] = None
+    flip: Annotated[bool, Mark.FIXED, Topic.PICTURES] = False
 
 
 class Tokenizer(Section):
@@ -180,6 +181,8 @@ class Diffusion(Section):
         Literal["cosine", "linear", "scaled_linear"] | None, Mark.FIXED, Topic.DENOISING
     ] = None
     caption_dropout: Annotated[Fraction, Topic.DENOISING] = 0.1
+    autoencoder: Annotated[Text | None, Mark.PATH_OR_HUB_NAME, Topic.DENOISING] = None
+    text_encoder: Annotated[Text | None, Mark.PATH_OR_HUB_NAME, Topic.DENOISING] = None
 
 
 class Dpo(Section):

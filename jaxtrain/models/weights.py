@@ -134,6 +134,13 @@ def fill_state(
     Each tensor goes straight to the devices that hold its shards, and the array that it replaces
     is deleted, so `state` cannot be used afterwards. Its leaves may also be bare shapes.
     """
+    params, frozen = (fill_tree(tree, read, adapters) for tree in (state.params, state.frozen))
+    ema = None if state.ema is None else jax.tree.map(jnp.copy, params)
+    return state.replace(params=params, frozen=frozen, ema=ema)
+
+
+def fill_tree(tree: Any, read: Read, adapters: Mapping[str, np.ndarray] | None = None) -> Any:
+    """As `fill_state`, for one of a state's trees."""
 
     def fill(path: Any, old: Any) -> Any:
         name = path_name(path)
@@ -153,6 +160,4 @@ def fill_state(
             value.shape, sharding, lambda index: value[index].astype(dtype, order="C")
         )
 
-    params, frozen = (jax.tree.map_with_path(fill, tree) for tree in (state.params, state.frozen))
-    ema = None if state.ema is None else jax.tree.map(jnp.copy, params)
-    return state.replace(params=params, frozen=frozen, ema=ema)
+    return jax.tree.map_with_path(fill, tree)

@@ -20,7 +20,7 @@ def export(
     checkpoint: int | str,
     out: Path,
     *,
-    ema: bool,
+    ema: bool | None,
     dtype: str,
     adapter: bool = False,
 ) -> str:
@@ -36,6 +36,7 @@ def export(
         raise ConfigError(
             f"--out {out} exists and is not an empty folder. Choose another, or remove it."
         )
+    ema = recipe.exports_average if ema is None else ema
     state = open_state(config, recipe, checkpoint, make_mesh(1, -1))
     out = out.resolve()
     staging = Path(tempfile.gettempdir()) if is_remote(out) else out.parent

@@ -3,13 +3,16 @@
 import glob
 import os
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.config.keys import has_mark
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.paths import BUILTIN, HUB
 from jaxtrain.config.schema import Config
+from jaxtrain.config.sources import resolve
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError, one_line
+from jaxtrain.models.pretrained import hub_config
 from jaxtrain.recipes.model_sources import locate
 from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.storage import as_path, is_remote
@@ -57,6 +60,33 @@ def inherit_from_run(config: Config) -> Config:
     """`config` with the keys of its `model.pretrained` as defaults, if that is a run."""
     folder = pretrained_folder(config)
     return config.with_defaults(**run_keys(folder)) if folder and is_run(folder) else config
+
+
+def with_brought(config: Config, brought: dict[str, Any]) -> Config:
+    """`config` with the keys that `model.pretrained` brings, unless it asks for others."""
+    name, theirs = config.model.pretrained, resolve(brought).model
+    # The rate that suits a new model would wreck a trained one.
+    gentle = {"lr": 5e-4 if config.model.lora else 5e-5, "weight_decay": 0}
+    config = config.with_defaults(**brought, optimizer=gentle)
+
+    free = set(hub_config.RUN_SETTINGS)
+    is_longer = (config.model.max_len or 0) > (theirs.max_len or 0)
+    if theirs.positions == "rotary" or not is_longer:
+        free.add("max_len")
+    if config.tokenizer.add and (config.model.vocab_size or 0) >= (theirs.vocab_size or 0):
+        free.add("vocab_size")
+    if differences := [
+        f"model.{key} is {value}, not {getattr(theirs, key)}"
+        for key, value in config.model
+        if key not in free
+        and not has_mark(("model", key), Mark.NOT_INHERITED)
+        and value != getattr(theirs, key)
+    ]:
+        raise ConfigError(
+            f"model.pretrained ({name}) brings its own shape, but {'; '.join(differences)}. "
+            "Leave these keys out."
+        )
+    return config
 
 
 def check_tasks(config: Config) -> None:

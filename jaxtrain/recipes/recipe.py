@@ -53,6 +53,7 @@ class Recipe:
         export_fn: `export_fn(model, folder, dtype)` fills an empty folder, and gives a few words
             on what opens it.
         export_adapter_fn: the same for `export --adapter`, which writes the adapters alone.
+        exports_average: whether `export` takes the averaged weights unless it is told not to.
         inspect_fn: takes the figures that `inspect` has for each task. Gives for each task more
             figures, and lines of text by label.
         predictions_fn: `predictions_fn(model)` yields a dict for each validation record, which
@@ -81,6 +82,7 @@ class Recipe:
     pretrained_fn: Callable[[TrainState, str], TrainState] | None = None
     export_fn: Callable[[Any, Path, str], str] | None = None
     export_adapter_fn: Callable[[Any, Path, str], str] | None = None
+    exports_average: bool = False
     inspect_fn: InspectFn | None = None
     batch_fn: BatchFn | None = None
     predictions_fn: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None

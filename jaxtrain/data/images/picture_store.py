@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,16 @@ class PictureStore:
     starts: ArrayFile
     pairs: ArrayFile
     fingerprint: str
+
+    def captions(self, numbers: Sequence[int]) -> list[str]:
+        """Some of the distinct captions. Nothing stays mapped afterwards."""
+        return read_captions(self.text.map(), self.starts.map(), np.asarray(numbers))
+
+
+def read_captions(text: np.ndarray, starts: np.ndarray, numbers: np.ndarray) -> list[str]:
+    """The captions of these numbers, from a store's mapped `text` and `starts`."""
+    spans = zip(starts[numbers].tolist(), starts[numbers + 1].tolist(), strict=True)
+    return [str(text.data[start : stop - 1], "utf-8") for start, stop in spans]
 
 
 def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:

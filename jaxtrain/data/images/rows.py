@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.images.latent_store import LatentStore
-from jaxtrain.data.images.picture_store import PictureStore
+from jaxtrain.data.images.picture_store import PictureStore, read_captions
 from jaxtrain.data.mapped_rows import MappedRows
 
 # The weights of Pillow's conversion to grey (ITU-R 601), in 65,536ths.
@@ -58,22 +58,25 @@ class PixelRows(MappedRows):
     def distinct_captions(self, limit: int) -> list[str]:
         """The captions, sorted; evenly spaced ones if there are more than `limit`."""
         numbers = np.unique(self._maps.caption_of_row[self.chosen])
-        return self._captions(numbers[spread(len(numbers), limit)])
+        return self.captions(numbers[spread(len(numbers), limit)])
+
+    def numbers(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The store's numbers of these rows' pictures, and of their captions."""
+        rows = self.chosen[indices]
+        return self._maps.picture_of_row[rows], self._maps.caption_of_row[rows]
+
+    def images(self, numbers: np.ndarray) -> np.ndarray:
+        """The store's pictures of these numbers."""
+        return with_channels(self._maps.pixels[numbers], self.channels)
+
+    def captions(self, numbers: np.ndarray) -> list[str]:
+        """The store's captions of these numbers."""
+        return read_captions(self._maps.text, self._maps.starts, numbers)
 
     def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        maps, rows = self._maps, self.chosen[indices]
-        images = maps.pixels[maps.picture_of_row[rows]]
-        captions = self._captions(maps.caption_of_row[rows])
-        if images.shape[-1] < self.channels:
-            images = images.repeat(self.channels, -1)
-        elif images.shape[-1] > self.channels:
-            images = ((images @ _LUMA + 0x8000) >> 16).astype(np.uint8)[..., None]
-        return {"image": images, "caption": np.array(captions, object)}
-
-    def _captions(self, numbers: np.ndarray) -> list[str]:
-        text, starts = self._maps.text.data, self._maps.starts
-        spans = zip(starts[numbers].tolist(), starts[numbers + 1].tolist(), strict=True)
-        return [str(text[start : stop - 1], "utf-8") for start, stop in spans]
+        pictures, captions = self.numbers(indices)
+        texts = np.array(self.captions(captions), object)
+        return {"image": self.images(pictures), "caption": texts}
 
     @cached_property
     def _maps(self) -> _PictureMaps:
@@ -127,6 +130,15 @@ class LatentRows(MappedRows):
         return [
             np.asarray(f.map()) for f in (store.latents, store.tokens, store.mask, store.starts)
         ]
+
+
+def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
+    """Pictures, `uint8[..., 1 or 3]`, in grey or in colour."""
+    if images.shape[-1] < channels:
+        return images.repeat(channels, -1)
+    if images.shape[-1] > channels:
+        return ((images @ _LUMA + 0x8000) >> 16).astype(np.uint8)[..., None]
+    return images
 
 
 def spread(count: int, limit: int) -> np.ndarray:

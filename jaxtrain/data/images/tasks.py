@@ -39,6 +39,7 @@ def prepare_image_tasks(
     val_fraction: float,
     seed: int,
     to_evaluate: bool = False,
+    encoded: bool = False,
 ) -> ImageTasks:
     """Turns each task into memory-mapped rows, doing only the work that the cache lacks.
 
@@ -49,6 +50,7 @@ def prepare_image_tasks(
         val_fraction: The share held out of each task that has no validation files.
         seed: Draws the held-out examples.
         to_evaluate: Of a folder with splits, `train` gets the validation or else the test split.
+        encoded: The rows are for an encoder, so they must be pictures.
 
     Raises:
         DataError: A file is missing or damaged, or the tasks' data do not fit together.
@@ -66,6 +68,12 @@ def prepare_image_tasks(
     kind = _agreed({key: kind_of(listing) for key, listing in listings.items()}, "data")
     if kind == "pixels":
         whole, tasks = _pixels(named, listings, image_size, channels)
+    elif encoded:
+        raise ConfigError(
+            "The data holds latents and embeddings already, so there is nothing to encode. Leave "
+            "diffusion.autoencoder and diffusion.text_encoder out; samples.decoder and "
+            "samples.encoder connect such a run to its encoders."
+        )
     else:
         whole, tasks = _latents(named, listings, channels)
     for name in named:

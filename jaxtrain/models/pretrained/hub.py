@@ -41,13 +41,10 @@ def locate(name: str, *, weights: bool, revision: str | None = None) -> Path:
         ConfigError: there is no such model, or the hub cannot be reached.
     """
     folder = Path(name).expanduser()
-    # A local `owner/` says nothing about `owner/repo`, but a local `owner/repo/` is meant.
-    is_in_local_repo = len(folder.parts) > 2 and Path(*folder.parts[:2]).exists()
-    looks_like_path = folder.is_absolute() or name.startswith((".", "~"))
-    if folder.exists() or is_in_local_repo or looks_like_path:
+    if is_local(name):
         problem = "has no config.json or run.json" if folder.exists() else "does not exist"
     else:
-        folder = _download(name, weights, revision)
+        folder = download(name, ALL_FILES if weights else _SMALL_FILES, revision)
         problem = "has no config.json on the hub (for a subfolder, write OWNER/REPO/SUBFOLDER)"
     if not any((folder / file).is_file() for file in CONFIGS):
         raise ConfigError(
@@ -57,13 +54,22 @@ def locate(name: str, *, weights: bool, revision: str | None = None) -> Path:
     return folder
 
 
+def is_local(name: str) -> bool:
+    """Whether `name` means a folder, which may not exist, and not something on the hub."""
+    folder = Path(name).expanduser()
+    # A local `owner/` says nothing about `owner/repo`, but a local `owner/repo/` is meant.
+    is_in_local_repo = len(folder.parts) > 2 and Path(*folder.parts[:2]).exists()
+    looks_like_path = folder.is_absolute() or name.startswith((".", "~"))
+    return folder.exists() or is_in_local_repo or looks_like_path
+
+
 @functools.cache
-def _download(name: str, weights: bool, revision: str | None) -> Path:
+def download(name: str, files: tuple[str, ...], revision: str | None = None) -> Path:
+    """The local folder of `OWNER/REPO[/SUBFOLDER]`, with its files that match these patterns."""
     import huggingface_hub
 
     parts = name.rstrip("/").split("/")
     repo, subfolder = "/".join(parts[:2]), parts[2:]
-    files = ALL_FILES if weights else _SMALL_FILES
     patterns = ["/".join([*subfolder, file]) for file in files]
     try:
         root = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)

@@ -11,12 +11,10 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import digest
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
+from jaxtrain.recipes.diffusion.settings import LONGEST_CAPTION
 from jaxtrain.recipes.tokenizers import choose_tokenizer
 
 logger = logging.getLogger(__name__)
-
-# CLIP's limit. Every token joins the patches in attention.
-_LONGEST_DEFAULT = 77
 
 
 def caption_context(tokenizer: Tokenizer, captions: Sequence[str], length: int) -> dict[str, Any]:
@@ -30,7 +28,7 @@ def caption_context(tokenizer: Tokenizer, captions: Sequence[str], length: int) 
 
 @dataclasses.dataclass(frozen=True)
 class TokenizedRows:
-    """Rows of `image` and `caption`, with `caption_context` in place of the caption."""
+    """Rows that have a `caption`, with `caption_context` in place of it."""
 
     batched: ClassVar[bool] = True
     rows: Any
@@ -46,8 +44,8 @@ class TokenizedRows:
     def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         """The rows at `indices`, stacked."""
         rows = self.rows.take(indices)
-        captions = [str(caption) for caption in rows["caption"]]
-        return {"image": rows["image"], **caption_context(self.tokenizer, captions, self.length)}
+        captions = [str(caption) for caption in rows.pop("caption")]
+        return rows | caption_context(self.tokenizer, captions, self.length)
 
 
 def caption_tokenizer(config: Config, captions: Sequence[str]) -> Tokenizer:
@@ -63,7 +61,7 @@ def caption_tokenizer(config: Config, captions: Sequence[str]) -> Tokenizer:
 def caption_length(tokenizer: Tokenizer, captions: Sequence[str], given: int | None) -> int:
     """`given`, or else what the longest caption needs, within a limit. Says if any is cut."""
     lengths = [len(ids) for ids in tokenizer.encode_batch(captions)]
-    length = given or min(max([1, *lengths]), _LONGEST_DEFAULT)
+    length = given or min(max([1, *lengths]), LONGEST_CAPTION)
     if cut := sum(count > length for count in lengths):
         logger.warning(
             "%d of %d texts are cut to the model's %d tokens (data.seq_len); the longest has %d.",

@@ -15,9 +15,9 @@ from jaxtrain.errors import CheckpointError
 from jaxtrain.models.diffusion.schedules import SCHEDULES
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.recipes.diffusion.export_config import SIZES_FILE, is_export
 from jaxtrain.storage import as_path
 
-SIZES_FILE = "diffusion.json"
 _TEXT_ONLY = {"vocab_size", "max_len", "positions", "tie_embeddings", "rope_theta", "rope_scaling"}
 
 
@@ -29,9 +29,10 @@ class DataSizes:
         shape: `(height, width, channels)` of an example.
         text_length: tokens or embeddings a row.
         vocab_size: of the captions' tokenizer.
-        text_width: of precomputed embeddings; None for images with captions.
+        text_width: of embeddings; None if the model has a text encoder of its own.
         channels_first, latent_scale: how the user's latents differ from the model's.
         prompts: some training captions, to sample when none is given.
+        autoencoder, text_encoder: the fingerprints of those that the run has used.
     """
 
     shape: tuple[int, int, int]
@@ -41,33 +42,41 @@ class DataSizes:
     channels_first: bool = False
     latent_scale: float = 1.0
     prompts: tuple[str, ...] = ()
+    autoencoder: str | None = None
+    text_encoder: str | None = None
+
+    @property
+    def is_ready_made(self) -> bool:
+        """Whether the user gave latents with embeddings, not pictures with captions."""
+        return self.text_width is not None and not self.text_encoder
 
     @property
     def is_latent(self) -> bool:
-        """Whether the examples are latents with embeddings, not images with captions."""
-        return self.text_width is not None
+        """Whether the model denoises latents, not pixels."""
+        return self.is_ready_made or bool(self.autoencoder)
 
     def describe(self) -> str:
         """The sizes that the model's weights depend on, in words."""
-        size = " x ".join(map(str, self.shape))
-        if not self.is_latent:
-            return f"images of {size}"
-        return f"latents of {size} with embeddings of width {self.text_width}"
+        kind, size = "latents" if self.is_latent else "images", " x ".join(map(str, self.shape))
+        text = f" with embeddings of width {self.text_width}" if self.text_width else ""
+        return f"{kind} of {size}{text}"
 
-    def to_json(self) -> str:
+    def to_dict(self) -> dict[str, Any]:
         """The content of `SIZES_FILE`."""
-        return json.dumps(dataclasses.asdict(self), indent=2)
+        unused = [key for key in ("autoencoder", "text_encoder") if not getattr(self, key)]
+        return {key: x for key, x in dataclasses.asdict(self).items() if key not in unused}
 
 
-def read_sizes(run_dir: str | Path) -> DataSizes:
-    """What a run has stored."""
-    file = as_path(run_dir) / SIZES_FILE
+def read_sizes(folder: str | Path) -> DataSizes:
+    """What a run or an export has stored."""
+    file = as_path(folder) / ("config.json" if is_export(as_path(folder)) else SIZES_FILE)
     try:
         stored = json.loads(file.read_bytes())
+        stored = stored if file.name == SIZES_FILE else stored["sizes"]
         return DataSizes(**stored | {key: tuple(stored[key]) for key in ("shape", "prompts")})
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(
-            f"{file} cannot be read ({error}). Restore it from a copy of the run."
+            f"{file} cannot be read ({error}). Restore it from a copy of the folder."
         ) from None
 
 
@@ -102,14 +111,22 @@ def build_model(
     )
 
 
-def context_of(model: DiffusionTransformer, rows: Mapping[str, Any]) -> dict[str, jax.Array]:
-    """The text of `rows`, padded or cut to the length of the model's unconditional context."""
+def contexts(
+    model: DiffusionTransformer, rows: Mapping[str, Any], *, whole: bool
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    """The text of `rows` and the model's unconditional context, at one length.
 
-    def fitted(array: jax.Array, length: int) -> jax.Array:
+    That is the latter's, unless the text is longer and is to be kept `whole`.
+    """
+    empty = model.unconditional
+    length = max(len(empty["text_mask"]), rows["text_mask"].shape[1] if whole else 0)
+
+    def fitted(array: jax.Array) -> jax.Array:
         missing = max(0, length - array.shape[1])
         return jnp.pad(array[:, :length], [(0, 0), (0, missing), (0, 0)][: array.ndim])
 
-    return {name: fitted(rows[name], len(row)) for name, row in model.unconditional.items()}
+    given = {name: fitted(rows[name]) for name in empty}
+    return given, {name: fitted(row[None])[0] for name, row in empty.items()}
 
 
 def objective(config: Config) -> Mapping[str, Any]:

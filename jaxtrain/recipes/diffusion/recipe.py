@@ -2,39 +2,40 @@
 
 import dataclasses
 import functools
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
-from jaxtrain.config.sources import read_stored
-from jaxtrain.data.images.tasks import ImageSpec, ImageTasks, prepare_image_tasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.objective import diffusion_loss
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer, check_patches
-from jaxtrain.recipes import builtin_data
-from jaxtrain.recipes.diffusion.captions import TokenizedRows, caption_length, caption_tokenizer
+from jaxtrain.recipes.diffusion.examples import prepare_examples
+from jaxtrain.recipes.diffusion.export import read_export, write_export
+from jaxtrain.recipes.diffusion.export_config import SIZES_FILE
 from jaxtrain.recipes.diffusion.model import (
-    SIZES_FILE,
     DataSizes,
     block_shape,
     build_model,
-    context_of,
+    contexts,
     objective,
     read_sizes,
 )
-from jaxtrain.recipes.diffusion.samples import Sampler
+from jaxtrain.recipes.diffusion.samples import Sampler, warn_if_other
 from jaxtrain.recipes.diffusion.settings import configure
 from jaxtrain.recipes.origins import has_own_weights, pretrained_folder
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.sizes import mlp_width
 from jaxtrain.recipes.tokenizer_files import tokenizer_in
 from jaxtrain.storage import as_path
+from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def diffusion_recipe(config: Config) -> Recipe:
     if config.purpose == "load":
         return _without_data(config, sizes, tokenizer_in(config.run_dir))
     keys: dict[str, Any] = {"val_path": None, "unconditional": None}
-    if sizes.is_latent:
+    if sizes.is_ready_made:
         layout = "channels_first" if sizes.channels_first else "channels_last"
         keys |= {"layout": layout, "latent_scale": sizes.latent_scale}
     tasks = {name: task.model_copy(update=keys) for name, task in config.data.tasks.items()}
@@ -63,7 +64,9 @@ def diffusion_recipe(config: Config) -> Recipe:
 def _without_data(config: Config, sizes: DataSizes, tokenizer: Tokenizer | None) -> Recipe:
     """All that needs no data, for a config whose sizes have been worked out."""
     patches = sizes.shape[0] * sizes.shape[1] // (config.model.patch_size or 1) ** 2
-    topics = [Topic.LATENTS] if sizes.is_latent else [Topic.PICTURES, Topic.TOKENIZER]
+    topics = [Topic.LATENTS] if sizes.is_ready_made else [Topic.PICTURES, Topic.TOKENIZER]
+    files = {SIZES_FILE: json.dumps(sizes.to_dict(), indent=2)}
+    earlier = _earlier_model(config)
     return Recipe(
         functools.partial(build_model, config, sizes),
         functools.partial(_loss, config),
@@ -72,53 +75,30 @@ def _without_data(config: Config, sizes: DataSizes, tokenizer: Tokenizer | None)
         prompts=sizes.prompts or None,
         row_tokens=patches + sizes.text_length,
         config=config,
-        files={SIZES_FILE: sizes.to_json()} | (tokenizer.files() if tokenizer else {}),
+        files=files | (tokenizer.files() if tokenizer else {}),
         reads=[Topic.DENOISING, *topics],
+        pretrained_fn=read_export if earlier and not is_run(earlier) else None,
+        export_fn=functools.partial(write_export, config, sizes, tokenizer),
+        exports_average=True,
     )
 
 
 def _for_training(config: Config) -> Recipe:
     """Prepares the tasks' examples, and sizes the model to them."""
-    data, earlier = config.data, _earlier_run(config)
-    prepared = prepare_image_tasks(
-        _specs(config),
-        image_size=data.image_size,
-        channels=data.channels,
-        val_fraction=data.val_fraction,
-        seed=config.seed,
-        to_evaluate=config.purpose == "eval",
-    )
-    train: Mapping[str, Any] = prepared.train
-    val: Mapping[str, Any] = prepared.val
-    tokenizer = None
-    if prepared.embedding_shape is None:
-        tokenizer = caption_tokenizer(config, prepared.captions)
-        sizes = _pixel_sizes(config, prepared, tokenizer)
-        train, val = (
-            {name: TokenizedRows(rows, tokenizer, sizes.text_length) for name, rows in part.items()}
-            for part in (train, val)
-        )
-    else:
-        sizes = _latent_sizes(prepared, *prepared.embedding_shape)
-    if earlier:
-        sizes = _like_earlier(sizes, earlier)
-
+    earlier = _earlier_model(config)
+    examples = prepare_examples(config)
+    sizes = _like_earlier(examples.sizes, earlier) if earlier else examples.sizes
     config = _work_out_sizes(config, sizes)
     if config.samples.every:
-        Sampler(config, sizes, tokenizer).check(config.samples.prompts or ())
-    unconditional = None
-    if prepared.unconditional is not None and not earlier:  # Otherwise it comes with the weights.
-        unconditional = {
-            "text_embeddings": prepared.unconditional,
-            "text_mask": prepared.unconditional_mask,
-        }
+        Sampler(config, sizes, examples.tokenizer).check(config.samples.prompts or ())
+    unconditional = None if earlier else examples.unconditional  # Else it comes with the weights.
     return dataclasses.replace(
-        _without_data(config, sizes, tokenizer),
+        _without_data(config, sizes, examples.tokenizer),
         init_model=functools.partial(build_model, config, sizes, unconditional=unconditional),
-        tasks=train,
-        val_tasks=val or None,
-        fingerprints=prepared.fingerprints,
-        summary=prepared.summary,
+        tasks=examples.train,
+        val_tasks=examples.val or None,
+        fingerprints=examples.fingerprints,
+        summary=examples.summary,
     )
 
 
@@ -130,70 +110,54 @@ def _loss(
     train: bool = True,
 ) -> jax.Array:
     noise_key, dropout_key = jax.random.split(key)
+    context, unconditional = contexts(model, batch, whole=bool(config.diffusion.text_encoder))
     return diffusion_loss(
         functools.partial(model, key=dropout_key),
-        batch["image"] / 127.5 - 1 if "image" in batch else batch["latents"],
-        context_of(model, batch),
+        clean_examples(batch, jax.random.fold_in(key, 2), flip=train and config.data.flip),
+        context,
         noise_key,
-        unconditional=model.unconditional,
+        unconditional=unconditional,
         context_dropout=config.diffusion.caption_dropout if train else 0.0,
         **objective(config),
     )
 
 
-def _specs(config: Config) -> list[ImageSpec]:
-    specs = []
-    for name, task in config.data.tasks.items():
-        keys = task.model_dump(include={"encoding", "layout", "latent_scale", "unconditional"})
-        keys["path"], keys["val_path"] = map(builtin_data.locate, (task.path, task.val_path))
-        specs.append(ImageSpec(name, **keys))
-    return specs
+def clean_examples(batch: Mapping[str, Any], key: jax.Array, *, flip: bool) -> jax.Array:
+    """What is to be denoised, `[rows, h, w, channels]`. With `flip`, half are mirror images."""
+    if "latents" in batch:
+        return batch["latents"]
+    flip_key, draw_key = jax.random.split(key)
+
+    def either(plain: jax.Array, mirrored: jax.Array) -> jax.Array:
+        shape = len(plain), *[1] * (plain.ndim - 1)
+        return jnp.where(jax.random.bernoulli(flip_key, shape=shape), mirrored, plain)
+
+    if "image" in batch:
+        images = batch["image"]
+        return (either(images, images[:, :, ::-1]) if flip else images) / 127.5 - 1
+    views = batch["posterior"]
+    mean, std = (either(views[:, 0], views[:, -1]) if flip else views[:, 0]).swapaxes(0, 1)
+    return mean + std * jax.random.normal(draw_key, mean.shape)
 
 
-def _earlier_run(config: Config) -> Path | None:
-    """The run whose weights this one goes on from: itself, or `model.pretrained`."""
-    if has_own_weights(config):
-        return as_path(config.run_dir)
-    if (folder := pretrained_folder(config)) is None:
-        return None
-    if not (folder / SIZES_FILE).exists():
-        raise ConfigError(f"model.pretrained ({folder}) is no diffusion run. Name one that is.")
-    stored = read_stored(folder)
-    for key in ("prediction", "schedule"):
-        if (value := getattr(stored.diffusion, key)) != getattr(config.diffusion, key):
-            raise ConfigError(f"model.pretrained needs diffusion.{key}={value or 'null'}. Set it.")
-    return as_path(stored.run_dir)
-
-
-def _pixel_sizes(config: Config, prepared: ImageTasks, tokenizer: Tokenizer) -> DataSizes:
-    captions, count = prepared.captions, config.samples.count
-    return DataSizes(
-        prepared.shape,
-        caption_length(tokenizer, captions, config.data.seq_len),
-        tokenizer.vocab_size,
-        prompts=tuple(captions[number * len(captions) // count] for number in range(count)),
-    )
-
-
-def _latent_sizes(prepared: ImageTasks, length: int, width: int) -> DataSizes:
-    return DataSizes(
-        prepared.shape,
-        length,
-        text_width=width,
-        channels_first=prepared.layout == "channels_first",
-        latent_scale=prepared.latent_scale,
-    )
+def _earlier_model(config: Config) -> Path | None:
+    """The run or export whose weights this one goes on from: itself, or `model.pretrained`."""
+    return as_path(config.run_dir) if has_own_weights(config) else pretrained_folder(config)
 
 
 def _like_earlier(sizes: DataSizes, earlier: Path) -> DataSizes:
-    """`sizes` with the text length of the run whose weights must fit them."""
+    """`sizes` with the text length of the model whose weights must fit them."""
     known = read_sizes(earlier)
     if known.describe() != sizes.describe():
         raise ConfigError(
             f"{earlier} was trained on {known.describe()}, but the data gives {sizes.describe()}. "
-            "Use data, data.image_size and data.channels like that run's, or train from scratch."
+            "Use data, encoders, data.image_size and data.channels like that model's, or train "
+            "from scratch."
         )
-    if sizes.text_length > known.text_length:
+    for name in ("autoencoder", "text_encoder"):
+        if (found := getattr(sizes, name)) and (trained_with := getattr(known, name)):
+            warn_if_other(f"diffusion.{name}", found, trained_with)
+    if sizes.text_length > known.text_length and not sizes.text_encoder:
         logger.warning("Texts are cut to the length that the model has, %d.", known.text_length)
     return dataclasses.replace(sizes, text_length=known.text_length)
 
@@ -213,6 +177,8 @@ def _work_out_sizes(config: Config, sizes: DataSizes) -> Config:
         )
     config = config.changed(model={"patch_size": patch_size, "d_ff": mlp_width(config)})
     if not sizes.is_latent:
-        config = config.changed(data={"seq_len": sizes.text_length, "channels": channels})
+        config = config.changed(data={"channels": channels})
+    if sizes.text_width is None:
+        config = config.changed(data={"seq_len": sizes.text_length})
     block_shape(config, sizes)  # Sizes that do not fit each other are refused now.
     return config

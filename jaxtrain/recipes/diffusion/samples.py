@@ -18,7 +18,15 @@ from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.diffusion.objective import guided_sample
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.recipes.diffusion.captions import caption_context, caption_length
-from jaxtrain.recipes.diffusion.model import DataSizes, context_of, objective
+from jaxtrain.recipes.diffusion.encoder_folders import (
+    Autoencoder,
+    TextEncoder,
+    find_autoencoder,
+    find_text_encoder,
+)
+from jaxtrain.recipes.diffusion.encoders import decode_latents, running_on
+from jaxtrain.recipes.diffusion.model import DataSizes, contexts, objective
+from jaxtrain.recipes.diffusion.shards import prompt_shards
 from jaxtrain.recipes.recipe import Request
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample
 
@@ -45,7 +53,7 @@ class Sampler:
         self.check()
         repeated = [prompt for prompt in prompts for _ in range(request.count)]
         samples = self(model, repeated, request.key)
-        if self.sizes.is_latent and not self.config.samples.decoder:
+        if self.sizes.is_ready_made and not self.config.samples.decoder:
             logger.info("The samples are latents. For PNGs too, pass --decoder module:function.")
         return samples
 
@@ -69,17 +77,39 @@ class Sampler:
                 "With diffusion.caption_dropout 0 the model never learns what guidance contrasts "
                 "with. Raise it, or set samples.guidance_scale to 1."
             )
-        if self.sizes.is_latent and self.config.samples.decoder:
+        if self.sizes.is_ready_made and self.config.samples.decoder:
             import_target(self.config.samples.decoder, "samples.decoder")
         if prompts:
             self._context(prompts)
+
+    @functools.cached_property
+    def _autoencoder(self) -> Autoencoder:
+        found = find_autoencoder(str(self.config.diffusion.autoencoder))
+        if found.latent_channels != self.sizes.shape[2]:
+            raise ConfigError(
+                f"{found.key} has latents of {found.latent_channels} channels, but the model's "
+                f"have {self.sizes.shape[2]}. Put back the one that it was trained with."
+            )
+        warn_if_other(found.key, found.fingerprint, self.sizes.autoencoder)
+        return found
+
+    @functools.cached_property
+    def _text_encoder(self) -> TextEncoder:
+        found = find_text_encoder(str(self.config.diffusion.text_encoder))
+        warn_if_other(found.key, found.fingerprint, self.sizes.text_encoder)
+        return found
 
     def __call__(
         self, model: DiffusionTransformer, prompts: Sequence[Prompt], key: jax.Array
     ) -> list[CaptionedSample]:
         settings, context = self.config.samples, self._context(prompts)
+        autoencoder = self._autoencoder if self.sizes.autoencoder else None
         size = min(len(prompts), _MOST_AT_ONCE)
-        samples: list[CaptionedSample] = []
+        captions = [
+            prompt if isinstance(prompt, str) else f"embedding {prompt.get('row', number)}"
+            for number, prompt in enumerate(prompts)
+        ]
+        parts = []
         for start in range(0, len(prompts), size):
             # The last part is filled up, so that there is one shape to compile.
             numbers = np.arange(start, start + size).clip(max=len(prompts) - 1)
@@ -88,6 +118,7 @@ class Sampler:
                 {name: rows[numbers] for name, rows in context.items()},
                 np.asarray(jax.random.key_data(key)),
                 numbers,
+                whole=bool(self.sizes.text_encoder),
                 steps=settings.steps,
                 guidance_scale=settings.guidance_scale,
                 clip=None if self.sizes.is_latent else 1.0,
@@ -95,21 +126,22 @@ class Sampler:
             )
             if not x.is_fully_addressable:
                 x = multihost_utils.process_allgather(x, tiled=True)
-            captions = [
-                prompt if isinstance(prompt, str) else f"embedding {prompt.get('row', number)}"
-                for number, prompt in enumerate(prompts[start : start + size], start)
-            ]
-            samples += self._finished(captions, np.asarray(x)[: len(captions)])
-        return samples
+            parts.append((captions[start : start + size], np.asarray(x)[: len(prompts) - start]))
+        if autoencoder:
+            with running_on(None) as run:  # The card is the training's.
+                parts = [(texts, run(decode_latents, autoencoder, x)) for texts, x in parts]
+        return [sample for part in parts for sample in self._finished(*part)]
 
     def _context(self, prompts: Sequence[Any]) -> dict[str, np.ndarray]:
         sizes = self.sizes
-        if not sizes.is_latent:
+        if sizes.text_width is None:
             if self.tokenizer is None:
                 raise ConfigError(f"{self.config.run_dir} has lost its tokenizer.json. Restore it.")
             caption_length(self.tokenizer, list(dict.fromkeys(prompts)), sizes.text_length)
             return caption_context(self.tokenizer, prompts, sizes.text_length)
-        if isinstance(prompts[0], str):
+        if sizes.text_encoder:
+            embeddings, mask = self._embedded(prompts)
+        elif isinstance(prompts[0], str):
             embeddings, mask = self._encoded(prompts)
         else:
             embeddings = np.stack([row["text_embeddings"] for row in prompts])
@@ -119,9 +151,20 @@ class Sampler:
                 f"The prompts' embeddings have width {embeddings.shape[2]}, but the model takes "
                 f"{sizes.text_width}. Use the text encoder that made the training data."
             )
-        if mask[:, sizes.text_length :].any():
+        if sizes.is_ready_made and mask[:, sizes.text_length :].any():
             logger.warning("Embeddings are cut to the model's length of %d.", sizes.text_length)
         return {"text_embeddings": embeddings, "text_mask": mask.astype(bool)}
+
+    def _embedded(self, prompts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """By the run's text encoder, which is loaded only for prompts that the cache lacks."""
+        limit = self.config.data.seq_len or 0
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(prompts))}
+        with running_on(None) as run:
+            shards = prompt_shards(run, self._text_encoder, limit, list(numbers))
+        if shards.cut:
+            logger.warning("%d prompt(s) are cut to %d tokens (data.seq_len).", shards.cut, limit)
+        rows = shards.padded([numbers[text] for text in prompts], shards.longest)
+        return rows["text_embeddings"], rows["text_mask"]
 
     def _encoded(self, prompts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         if (target := self.config.samples.encoder) is None:
@@ -148,7 +191,7 @@ class Sampler:
         return embeddings, mask
 
     def _finished(self, captions: list[str], x: np.ndarray) -> list[CaptionedSample]:
-        if not self.sizes.is_latent:
+        if not self.sizes.is_ready_made:
             return list(map(CaptionedSample, captions, _pixels(x)))
         latents = x / self.sizes.latent_scale
         latents = np.moveaxis(latents, -1, 1) if self.sizes.channels_first else latents
@@ -159,20 +202,27 @@ class Sampler:
         return list(map(CaptionedSample, captions, images, latents))
 
 
+def warn_if_other(key: str, found: str | None, trained_with: str | None) -> None:
+    """Compares the fingerprints of an encoder. Another one may be a better decoder, or a slip."""
+    if found != trained_with:
+        logger.warning("%s does not have the files that the model was trained with.", key)
+
+
 @functools.partial(
-    jax.jit, static_argnames=("prediction", "schedule", "steps", "guidance_scale", "clip")
+    jax.jit, static_argnames=("whole", "prediction", "schedule", "steps", "guidance_scale", "clip")
 )
 def _sample(
     model: DiffusionTransformer,
     context: Any,
     key_data: jax.Array,
     numbers: jax.Array,
+    whole: bool,
     **options: Any,
 ) -> jax.Array:
     key = jax.random.wrap_key_data(key_data)
     noise = jax.vmap(lambda n: jax.random.normal(jax.random.fold_in(key, n), model.shape))(numbers)
-    context = context_of(model, context)
-    return guided_sample(model, noise, context, unconditional=model.unconditional, **options)
+    context, unconditional = contexts(model, context, whole=whole)
+    return guided_sample(model, noise, context, unconditional=unconditional, **options)
 
 
 def _decoded(result: Any, count: int) -> np.ndarray:

@@ -12,6 +12,10 @@ data:
   image_size: 32                    # pictures are scaled and cropped to this side
   batch_size: 32                    # pictures a step, over all devices
 
+# For latent diffusion, pip install "jaxtrain[encoders]", and name hub models or folders.
+# Without data.image_size, pictures get the autoencoder's own size.
+# diffusion: {autoencoder: NAME, text_encoder: google-t5/t5-small}
+
 model:
   d_model: 128
   num_heads: 4

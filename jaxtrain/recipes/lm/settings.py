@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.config.keys import has_mark
-from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config, Lora
 from jaxtrain.config.sources import resolve
 from jaxtrain.data.tokenizer.new_tokens import spelled_out
@@ -13,7 +11,13 @@ from jaxtrain.models.pretrained import hub, hub_config, model_folder
 from jaxtrain.models.pretrained.adapter import read_adapter, targets_of
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.recipes import model_sources
-from jaxtrain.recipes.origins import check_tasks, folder_of, pretrained_folder, run_keys
+from jaxtrain.recipes.origins import (
+    check_tasks,
+    folder_of,
+    pretrained_folder,
+    run_keys,
+    with_brought,
+)
 from jaxtrain.recipes.sizes import check_heads
 from jaxtrain.training.run_folder import is_run
 
@@ -86,30 +90,3 @@ def _fine_tuning(config: Config, folder: Path) -> Config:
         except ConfigError as error:
             raise ConfigError(f"model.pretrained: {error}") from None
     return with_brought(config, brought)
-
-
-def with_brought(config: Config, brought: dict[str, Any]) -> Config:
-    """`config` with the keys that `model.pretrained` brings, unless it asks for others."""
-    name, theirs = config.model.pretrained, resolve(brought).model
-    # The rate that suits a new model would wreck a trained one.
-    gentle = {"lr": 5e-4 if config.model.lora else 5e-5, "weight_decay": 0}
-    config = config.with_defaults(**brought, optimizer=gentle)
-
-    free = set(hub_config.RUN_SETTINGS)
-    is_longer = (config.model.max_len or 0) > (theirs.max_len or 0)
-    if theirs.positions == "rotary" or not is_longer:
-        free.add("max_len")
-    if config.tokenizer.add and (config.model.vocab_size or 0) >= (theirs.vocab_size or 0):
-        free.add("vocab_size")
-    if differences := [
-        f"model.{key} is {value}, not {getattr(theirs, key)}"
-        for key, value in config.model
-        if key not in free
-        and not has_mark(("model", key), Mark.NOT_INHERITED)
-        and value != getattr(theirs, key)
-    ]:
-        raise ConfigError(
-            f"model.pretrained ({name}) brings its own shape, but {'; '.join(differences)}. "
-            "Leave these keys out."
-        )
-    return config

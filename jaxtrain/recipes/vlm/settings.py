@@ -8,8 +8,13 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.data.tokenizer.new_tokens import spelled_out
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.models.pretrained import hub, hub_config
-from jaxtrain.recipes.lm.settings import with_brought
-from jaxtrain.recipes.origins import check_tasks, has_own_weights, pretrained_folder, run_keys
+from jaxtrain.recipes.origins import (
+    check_tasks,
+    has_own_weights,
+    pretrained_folder,
+    run_keys,
+    with_brought,
+)
 from jaxtrain.recipes.vlm.source import Description, describe
 from jaxtrain.training.run_folder import is_run
 

@@ -170,3 +170,26 @@ def test_inspect_shows_the_built_in_shapes_and_names_keys_without_effect(command
     assert (task["rows"], task["val_rows"]) == (768, 192)
     assert "no effect: samples.temperature" in result.err
     assert "no effect: samples.decoder" in result.err
+
+
+def test_an_export_draws_as_its_run_does_and_evaluates(command, home, pixel_run, tmp_path):
+    command("export", pixel_run, "--out", tmp_path / "export")
+    drawn, losses = {}, {}
+    for name, source in {"run": pixel_run, "export": tmp_path / "export"}.items():
+        command("generate", source, "--out", tmp_path / f"{name}_drawn")
+        figures = json.loads(command("eval", source, "--data", home / "pictures", "--json").out)
+        drawn[name] = pixels(tmp_path / f"{name}_drawn/sample_1.png")
+        losses[name] = figures["val/loss"]
+    np.testing.assert_array_equal(drawn["export"], drawn["run"])
+    # The noise depends on the batch size, which is no part of an export. Untrained, it is near 2.
+    assert losses["export"] == pytest.approx(losses["run"], rel=0.2)
+
+
+def test_an_export_of_latents_names_no_code_to_import(command, latent_run, codec, tmp_path):
+    command("export", latent_run, "--out", export := tmp_path / "export", "--dtype", "bfloat16")
+    np.testing.assert_array_equal(jaxtrain.load(export).unconditional["text_embeddings"], 0.5)
+    content = json.loads((export / "config.json").read_text())
+    content["config"]["samples"]["encoder"] = "codec:encode"
+    (export / "config.json").write_text(json.dumps(content))
+    refusal = command("generate", export, "--prompt", "0", "--out", tmp_path, status=2).err
+    assert "samples.encoder" in refusal

@@ -1,0 +1,50 @@
+"""Writes a diffusion model as a folder, and reads its weights back."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxtrain.config.schema import Config
+from jaxtrain.core.model_def import named_leaves
+from jaxtrain.core.state import TrainState
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.models.diffusion.transformer import DiffusionTransformer
+from jaxtrain.models.lora import is_adapter
+from jaxtrain.models.pretrained import hub, hub_weights, own
+from jaxtrain.models.pretrained.tensor_files import find_tensors
+from jaxtrain.models.weights import fill_state, fill_tree, merged_weights, shapes_in
+from jaxtrain.recipes.diffusion.export_config import write_config
+from jaxtrain.recipes.diffusion.model import DataSizes
+from jaxtrain.recipes.origins import folder_of
+
+
+def write_export(
+    config: Config,
+    sizes: DataSizes,
+    tokenizer: Tokenizer | None,
+    model: DiffusionTransformer,
+    folder: Path,
+    dtype: str,
+) -> str:
+    """The recipe's `export_fn`. Adapters are merged; the encoders are named, and not copied."""
+    shapes = shapes_in(model)
+    tensors = own.FAMILY.tensors(shapes)
+    hub_weights.write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
+    for name, text in (tokenizer.files() if tokenizer else {}).items():
+        hub.write_text(folder / name, text)
+    write_config(folder, config, sizes.to_dict())
+    return "jaxtrain generate, jaxtrain.load and model.pretrained open it"
+
+
+def read_export(state: TrainState, source: str) -> TrainState:
+    """The recipe's `pretrained_fn`. The unconditional context comes with the weights."""
+    folder = folder_of(source, weights=True)
+    shapes = {
+        path: leaf.shape
+        for tree in (state.params, state.frozen, state.model_state)
+        for path, leaf in named_leaves(tree).items()
+        if not is_adapter(path)
+    }
+    wanted = own.FAMILY.tensors(shapes)
+    read = hub_weights.reader(folder, find_tensors(folder, "", wanted), wanted, shapes)
+    return fill_state(state, read).replace(model_state=fill_tree(state.model_state, read))
