@@ -14,6 +14,7 @@ _COMMANDS = {
     "chat": "talk to a run or a pretrained model, a turn a line of standard input",
     "export": "write a run's model as a folder; transformers opens a language model's",
     "inspect": "show a config's data, model size and memory, or where a run stands",
+    "compare": "set runs, and logs of your own loop, side by side",
     "check": "test whether this machine trains rightly, and how fast",
 }
 
@@ -42,7 +43,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers["inspect"].epilog = "For a stored run: jaxtrain inspect RUN."
     _add_source(parsers["eval"])
     _add_evaluation(parsers["eval"])
-    for name in ("eval", "inspect", "check"):
+    for name in ("eval", "inspect", "compare", "check"):
         parsers[name].add_argument("--json", action="store_true", help="print one JSON object")
     _add_source(parsers["generate"])
     _add_sampling(parsers["generate"])
@@ -50,6 +51,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     _add_chat(parsers["chat"])
     _add_source(parsers["export"])
     _add_export(parsers["export"])
+    _add_comparison(parsers["compare"])
     parsers["inspect"].add_argument(
         "--devices", type=int, metavar="N", help="plan memory for N devices"
     )
@@ -97,6 +99,12 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="generate answers to N records a task (200 if left out; 0 for none)",
     )
+
+
+def _add_comparison(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run folder, or a log as CSV or JSONL")
+    add("--plot", metavar="FILE", help="draw the curves, as .png, .svg or .pdf")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from jaxtrain.cli import cpu, interrupts, runtime, settings
 from jaxtrain.config.schema import Config
-from jaxtrain.errors import printable
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.training.determinism import make_repeatable
 
@@ -18,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Trains to the config's length, and prints the last figures."""
+    """Trains to the config's length, and prints a summary."""
     runtime.collect_garbage_rarely()
     config = runtime.tune_cpu(settings.training_config(arguments))
     if config.train.deterministic:
@@ -26,6 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     runtime.set_matmul_precision(config)
     runtime.start_jax()
     # Imported only now, so that a wrong config is reported without waiting for JAX.
+    from jaxtrain.cli.summary import closing_summary
     from jaxtrain.core.memory import memory_advice
     from jaxtrain.core.sharding import make_mesh, row_shards
     from jaxtrain.recipes import assembly, loading, same_data
@@ -55,10 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     for record in trainer.callbacks.of_type(RunRecord):
         record.report_unused_changes(trainer)
     if trainer.is_main_process:
-        loss = trainer.val_results.get("val/loss")
-        figure = "" if loss is None else f", val/loss {loss:.4f}"
-        ending = "stopped early" if trainer.step < trainer.total_steps else "is finished"
-        print(printable(f"The run {ending} at step {trainer.step}{figure}: {config.run_dir}"))
+        print("\n".join(closing_summary(config, recipe, trainer)))
 
 
 def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation: int) -> None:

@@ -1,7 +1,6 @@
 """Where a stored run stands, for `jaxtrain inspect RUN`. It only reads: the run may be live."""
 
-import contextlib
-import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from jaxtrain.errors import one_line
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.training.metrics_file import read_curves
 
 _SHOWN_STEPS = 20
 
@@ -22,7 +22,7 @@ def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
         "step": info.get("step", 0),
         "checkpoints": steps,
         "best": next(iter(info.get("best", ())), None),
-        "last": _last_figures(run_dir / "metrics.jsonl"),
+        "last": _last_figures(run_dir),
     }
     shown = ", ".join(map(str, steps[-_SHOWN_STEPS:])) or "none"
     earlier = (
@@ -37,13 +37,10 @@ def run_report(run_dir: Path) -> tuple[dict[str, Any], list[str]]:
     return report, lines
 
 
-def _last_figures(file: Path) -> dict[str, dict[str, Any]]:
-    """Each key's latest value and its step. A line that a kill cut short is passed over."""
-    last: dict[str, dict[str, Any]] = {}
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-                values = json.loads(line)
-                step = values.pop("step")
-                last |= {key: {"step": step, "value": value} for key, value in values.items()}
-    return dict(sorted(last.items()))
+def _last_figures(run_dir: Path) -> dict[str, dict[str, Any]]:
+    """Each key's latest value and its step."""
+    latest = {key: max(curve.items()) for key, curve in sorted(read_curves(run_dir).items())}
+    return {
+        key: {"step": step, "value": value if math.isfinite(value) else None}
+        for key, (step, value) in latest.items()
+    }

@@ -221,6 +221,7 @@ for line in (
     "eval ./x",
     "generate .",
     "export ./x --out y",
+    "compare ./x",
 ):
     assert main(line.split()) == 2
 assert "jax" not in sys.modules

@@ -7,13 +7,12 @@ from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_columnar
 from jaxtrain.data.records.json_files import read_json
 from jaxtrain.data.records.lines import Row
-from jaxtrain.data.records.shapes import Layout
-from jaxtrain.data.records.tables import read_table
+from jaxtrain.data.records.tables import Columns, read_table
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *COLUMNAR_SUFFIXES)
 
 
-def read_rows(path: Path, encoding: str, layout: Layout, advice: str = "") -> Iterator[Row]:
+def read_rows(path: Path, encoding: str, layout: Columns, advice: str = "") -> Iterator[Row]:
     """Yields each row. Raises a DataError for damage that hides where the next row starts.
 
     `advice` says how to repair a table whose header does not fit `layout`.

@@ -7,12 +7,12 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.records.fields import plain_name
 from jaxtrain.data.records.lines import MAX_RECORD_CHARS, BadRecord, Row, read_lines
-from jaxtrain.data.records.shapes import FIELDS_ADVICE, Layout, is_usual_name
+from jaxtrain.data.records.shapes import FIELDS_ADVICE, is_usual_name
 from jaxtrain.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,24 @@ _HEAD_LINES = 50
 _SEP_LINE = re.compile(r'(?i)"?sep=([^\w\n"])"?[,;\s]*')
 
 
-def read_table(path: Path, encoding: str, layout: Layout, advice: str = "") -> Iterator[Row]:
+class Columns(Protocol):
+    """What a table is expected to hold, by which its header and its delimiter are found."""
+
+    @property
+    def by_number(self) -> bool:
+        """Whether it has no header."""
+
+    def fits(self, names: Iterable[str | int]) -> bool:
+        """Whether rows with these columns can be read."""
+
+    def used(self, names: Sequence[str]) -> list[str]:
+        """Those of the columns that are read."""
+
+    def describe(self) -> str:
+        """The columns that are needed, for a message."""
+
+
+def read_table(path: Path, encoding: str, layout: Columns, advice: str = "") -> Iterator[Row]:
     """Yields rows as dicts by header name, or as lists if `layout` has column numbers.
 
     `advice` replaces the usual explanation of a header that does not fit.
@@ -99,7 +116,7 @@ def _split_leniently(lines: Iterable[str], delimiter: str) -> list[list[str]]:
 
 
 def _find_header(
-    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Layout, advice: str
+    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Columns, advice: str
 ) -> tuple[int, str, list[str]]:
     """The number of lines above the header, the delimiter, and the header's names."""
     for (skip, line), delimiter in itertools.product(enumerate(head), delimiters):
@@ -122,7 +139,7 @@ def _find_header(
 
 
 def _regular_delimiter(
-    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Layout
+    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Columns
 ) -> tuple[str, int]:
     """The delimiter that gives the most rows the same number of cells, and that number.
 

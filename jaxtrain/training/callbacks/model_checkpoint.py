@@ -114,12 +114,16 @@ class ModelCheckpoint(Monitor):
         elif trainer.is_main_process and self is trainer.callbacks.of_type(ModelCheckpoint)[0]:
             self._warn_if_past_best(trainer)
 
-    def _warn_if_past_best(self, trainer: TrainerView) -> None:
-        """Says so if the last weights, which commands take by default, are not the ones to use."""
+    def is_past_best(self, trainer: TrainerView) -> bool:
+        """Whether the latest evaluation was clearly worse than the best."""
         last, best = trainer.val_results.get(str(self.monitor)), self.best
         if last is None or best is None:
-            return
-        if self.cost(last) - self.cost(best) <= _CLEARLY_WORSE * abs(best):
+            return False
+        return not self.cost(last) - self.cost(best) <= _CLEARLY_WORSE * abs(best)  # So is a NaN.
+
+    def _warn_if_past_best(self, trainer: TrainerView) -> None:
+        """Says so if the last weights, which commands take by default, are not the ones to use."""
+        if not self.is_past_best(trainer):
             return
         advice = "No best checkpoint is kept: set keep_best, or train for fewer steps."
         if self._ranking:
@@ -131,7 +135,7 @@ class ModelCheckpoint(Monitor):
         cause = f"after {epochs} epochs, it seems to overfit" if epochs > 1 else "it has got worse"
         logger.warning(
             "The run's %s ended at %.4g, but its best was %.4g: %s. %s",
-            *(self.monitor, last, best, cause, advice),
+            *(self.monitor, trainer.val_results[str(self.monitor)], self.best, cause, advice),
         )
 
     def on_save_checkpoint(self, trainer: TrainerView) -> dict[str, Any]:

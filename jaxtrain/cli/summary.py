@@ -1,0 +1,54 @@
+"""What `jaxtrain train` says at its end: where the results are, and what to type next."""
+
+import shlex
+
+from jaxtrain.config.marks import Topic
+from jaxtrain.config.schema import Config
+from jaxtrain.errors import one_line
+from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.storage import as_path
+from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
+from jaxtrain.training.trainer import Trainer
+
+
+def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[str]:
+    """The lines for a run whose `fit` has returned."""
+    loss = trainer.val_results.get("val/loss")
+    figure = "" if loss is None else f", val/loss {loss:.4f}"
+    ending = "stopped early" if trainer.step < trainer.total_steps else "is finished"
+    lines = [f"The run {ending} at step {trainer.step}{figure}: {config.run_dir}"]
+
+    source, saver = shlex.quote(config.run_dir), trainer.callbacks.of_type(ModelCheckpoint)[0]
+    places = ["metrics.jsonl", "checkpoints/"]
+    if recipe.sample_fn and config.samples.every:
+        places.append(config.samples.dir or "samples/")
+    lines.append(f"  Results: {', '.join(places)}")
+    if config.train.tensorboard:
+        folder = shlex.quote(str(as_path(config.run_dir) / "tensorboard"))
+        lines.append(f"  Curves: tensorboard --logdir {folder}")
+    is_past_best = saver.is_past_best(trainer)
+    if saver.best_steps and saver.best is not None:
+        lines.append(f"  Best: step {saver.best_steps[0]}, with {saver.monitor} {saver.best:.4f}")
+        source += " --checkpoint best" if is_past_best else ""
+    if not recipe.val_tasks:
+        lines.append("  Overfitting: unknown, as there is no validation data")
+    elif saver.monitor in trainer.val_results:
+        verdict = (
+            "likely; {} ended clearly worse than" if is_past_best else "no sign; {} ended near"
+        )
+        lines.append(f"  Overfitting: {verdict.format(saver.monitor)} its best")
+    lines.append(f"  Next: {_next_command(recipe, source)}")
+    return [one_line(line) for line in lines]
+
+
+def _next_command(recipe: Recipe, source: str) -> str:
+    if recipe.sample_fn is None:
+        return f"jaxtrain eval {source}{'' if recipe.val_tasks else ' --data PATH'}"
+    options = {
+        Topic.LATENTS: " --embeddings FILE --out drawn",
+        Topic.DENOISING: ' --prompt "TEXT" --out drawn',
+        Topic.VISION: ' --image FILE --prompt "TEXT"',
+        Topic.LANGUAGE: ' --prompt "TEXT"',
+    }
+    fitting = (text for topic, text in options.items() if topic in (recipe.reads or ()))
+    return f"jaxtrain generate {source}{next(fitting, '')}"
