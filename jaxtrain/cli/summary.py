@@ -32,11 +32,10 @@ def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[st
         source += " --checkpoint best" if is_past_best else ""
     if not recipe.val_tasks:
         lines.append("  Overfitting: unknown, as there is no validation data")
+    elif is_past_best:
+        lines.append(f"  Overfitting: likely; {saver.monitor} ended clearly worse than its best")
     elif saver.monitor in trainer.val_results:
-        verdict = (
-            "likely; {} ended clearly worse than" if is_past_best else "no sign; {} ended near"
-        )
-        lines.append(f"  Overfitting: {verdict.format(saver.monitor)} its best")
+        lines.append(f"  Overfitting: no sign; {saver.monitor} ended at or near its best")
     lines.append(f"  Next: {_next_command(recipe, source)}")
     return [one_line(line) for line in lines]
 

@@ -73,10 +73,7 @@ def describe(report: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
     runs = report["runs"]
     rows = [["", *(run["name"] for run in runs)]]
     for key, values in report["config"].items():
-        cells = (json.dumps(value, ensure_ascii=False).strip('"') for value in values)
-        rows.append(
-            [key, *(c if r["has_config"] else "" for c, r in zip(cells, runs, strict=True))]
-        )
+        rows.append([key, *map(_setting, values, runs)])
     for key in keys:
         for which in ("best", "last"):
             points = [run["figures"].get(key, {}).get(which) for run in runs]
@@ -87,6 +84,12 @@ def describe(report: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
         if any(speeds):
             rows.append([label, *(f"{x:,.{0 if x > 100 else 2}f}" if x else "" for x in speeds)])
     return _aligned(rows)
+
+
+def _setting(value: Any, run: Mapping[str, Any]) -> str:
+    if not run["has_config"]:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _point(point: Mapping[str, Any] | None, run: Mapping[str, Any]) -> str:

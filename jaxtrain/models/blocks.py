@@ -208,9 +208,9 @@ def _with_gradients_tied(x: jax.Array, block: nnx.Module) -> tuple[jax.Array, nn
 
     The compiler would otherwise put these small products off, and keep their large inputs.
     """
-    graph, adapters, rest = nnx.split(block, nnx.LoRAParam, ...)
+    graph, adapters, *rest = nnx.split(block, nnx.LoRAParam, ...)
     x, adapters = jax.lax.optimization_barrier((x, adapters))
-    return x, nnx.merge(graph, adapters, rest)
+    return x, nnx.merge(graph, adapters, *rest)
 
 
 def _has_adapter(block: nnx.Module) -> bool:

@@ -16,13 +16,9 @@ RELEASED = Path(__file__).parents[1] / "fixtures/format_1/run"
 WANTED = {"train/loss": {10: 3.0, 20: 2.0, 30: 2.5}, "val/accuracy": {20: 0.5, 30: 0.25}}
 
 
-def run_with(folder, lines, **changes):
+def run_with(folder, lines):
     shutil.copytree(RELEASED, folder)
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    for old, new in changes.values():
-        text = (folder / "config.yaml").read_text()
-        assert old in text
-        (folder / "config.yaml").write_text(text.replace(old, new))
     return folder
 
 
@@ -34,9 +30,9 @@ def runs(tmp_path):
         for step, loss, ms in [(1, 3.0, 900), (2, 1.0, 10), (3, 2.0, 20), (4, None, 60)]
     ]
     a = run_with(tmp_path / "a", first)
-    b = run_with(
-        tmp_path / "b", [{"step": 1, "val/loss": 4}], remat=("remat: false", "remat: true")
-    )
+    b = run_with(tmp_path / "b", [{"step": 1, "val/loss": 4}])
+    config = b / "config.yaml"
+    config.write_text(config.read_text().replace("remat: false", "remat: true"))
     with (b / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2, "val/lo')
     (tmp_path / "torch.csv").write_text("epoch,val_loss,$_a^{\n1,5,1\n2,6,2\n")
@@ -71,9 +67,10 @@ def test_the_plot_keeps_names_as_text(command, runs, tmp_path):
     ("name", "text"),
     [
         ("a.csv", "step,loss,val_acc\n10,3,\n20,2,0.5\n30,2.5,.25\n"),
-        ("a.csv", "My run\r\nEpoch;Iter;Loss/train;Valid Acc\r\n0;10;3\r\n0;20;2;0.5\r\n1;30;2.5;0.25"),
-        ("a.csv", ',step,train_loss,eval_accuracy\n0,10,"tensor(3., grad_fn=<A>)"\n1,20,2\n1,20,,0.5\n'
-         "3,30,tensor(2.5),2.5e-1\n"),
+        ("a.csv", "My run\r\nEpoch;Iter;Loss/train;Valid Acc\r\n"
+         "0;10;3\r\n0;20;2;0.5\r\n1;30;2.5;0.25"),
+        ("a.csv", ',step,train_loss,eval_accuracy\n0,10,"tensor(3., grad_fn=<A>)"\n'
+         "1,20,2\n1,20,,0.5\n3,30,tensor(2.5),2.5e-1\n"),
         ("a.jsonl", '{"step": 20, "loss": 2, "val/accuracy": 0.5}\n{"step": 10, "loss": 3.0}\n'
          '{"step": 30, "loss": 2.5, "val/accuracy": 0.25}\n{"step": 4'),
     ],
@@ -117,10 +114,10 @@ def test_the_best_and_last_of_any_log(tmp_path_factory, losses):
 OVERFITTING = """
 import jax.numpy as jnp, numpy as np, jaxtrain
 
-def make(config):
-    train, val = ([{"y": np.float32(y)}] * 8 for y in (1, config.recipe_args["val"]))
+def make(config, val):
+    rows = ([{"y": np.float32(y)}] * 8 for y in (1, val))
     loss = lambda model, batch, key: (model["w"] - batch["y"]) ** 2
-    return jaxtrain.Recipe(lambda key: {"w": jnp.zeros(())}, loss, train, val)
+    return jaxtrain.Recipe(lambda key: {"w": jnp.zeros(())}, loss, *rows)
 """
 
 
