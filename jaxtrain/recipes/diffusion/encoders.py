@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import multiprocessing
 import os
 import threading
@@ -146,10 +147,12 @@ def _tokenizer(encoder: TextEncoder) -> Any:
 
 @contextlib.contextmanager
 def _opening(encoder: Autoencoder | TextEncoder, name: str) -> Iterator[Any]:
-    """The library, which meanwhile does not list the unused weights of a decoder or a tower."""
-    library = __import__(name)
-    verbosity = library.logging.get_verbosity()
-    library.logging.set_verbosity_error()
+    """The library, which meanwhile draws no bar, and does not list a decoder's unused weights."""
+    library = importlib.import_module(name)
+    output = library.utils.logging
+    verbosity, had_bars = output.get_verbosity(), output.is_progress_bar_enabled()
+    output.set_verbosity_error()
+    output.disable_progress_bar()
     try:
         yield library
     except Exception as error:  # Its type depends on which file is wrong, and on the version.
@@ -157,4 +160,6 @@ def _opening(encoder: Autoencoder | TextEncoder, name: str) -> Iterator[Any]:
             f"{encoder.key}: {name} cannot open {encoder.folder}: {one_line(str(error)):.400}"
         ) from error
     finally:
-        library.logging.set_verbosity(verbosity)
+        output.set_verbosity(verbosity)
+        if had_bars:
+            output.enable_progress_bar()
