@@ -33,7 +33,8 @@ _ALONE = {
     "step_ms": "perf/step_ms",
     "tokens_per_second": "perf/tokens_per_second",
 }
-_OUR_KEY = re.compile(r"(train|val|perf)/[a-z_]+(/.+)?")
+_ALWAYS_NUMBERS = ("/loss", "/accuracy", "/perplexity")
+_KEY_OF_A_TASK = re.compile(r"(train|val)/[a-z_]+/.+")
 # What `print` and `csv` make of a loss that was not turned into a float.
 _TENSOR = re.compile(r"tensor\(([^,()]+)(,.*)?\)")
 
@@ -89,7 +90,7 @@ def _plain(name: object) -> str:
 
 def _key(name: str) -> str:
     """jaxtrain's key for `val_loss`, `Loss/train` and the like. Other names stay as they are."""
-    if _OUR_KEY.fullmatch(name) and name.count("/") > 1:
+    if _KEY_OF_A_TASK.fullmatch(name):
         return name
     words = _plain(name).removeprefix("perf_").split("_")
     for stage, rest in ((words[0], words[1:]), (words[-1], words[:-1])):
@@ -130,8 +131,9 @@ def _foreign_log(name: str, path: Path) -> Log:
     if not counters:
         raise DataError(f"{path} has no rows with a step. Name that column one of {_STEPS}.")
     keys = {column: _key(column) for column in columns if column not in counters}
+    first_with: dict[str, str] = {}
     for column, key in keys.items():
-        if (first := next(c for c in keys if keys[c] == key)) != column:
+        if (first := first_with.setdefault(key, column)) != column:
             raise DataError(f"{path} has both {first!r} and {column!r} for {key}. Rename one.")
 
     axis = "epoch" if _plain(counters[0]) == "epoch" else "step"
@@ -147,7 +149,7 @@ def _foreign_log(name: str, path: Path) -> Log:
                 curve = curves.setdefault(keys[column], {})
                 repeats += step in curve
                 curve[int(step) if step.is_integer() else step] = value
-            elif _OUR_KEY.fullmatch(keys[column]):
+            elif keys[column].endswith(_ALWAYS_NUMBERS):
                 raise DataError(
                     f"{place} has {cells[column]!r:.60} for {column!r}. Write a plain number, "
                     "with a decimal point, or leave the cell empty."

@@ -164,7 +164,6 @@ def _with_latents(found: Examples, autoencoder: Autoencoder, flip: bool) -> Exam
         sizes=dataclasses.replace(
             found.sizes, shape=(height, width, channels), autoencoder=autoencoder.fingerprint
         ),
-        fingerprints={**found.fingerprints, autoencoder.key: autoencoder.fingerprint},
         summary=[*found.summary, line],
     )
 
@@ -190,7 +189,6 @@ def _with_embeddings(found: Examples, encoder: TextEncoder, limit: int) -> Examp
         sizes=dataclasses.replace(
             found.sizes, text_length=length, text_width=width, text_encoder=encoder.fingerprint
         ),
-        fingerprints={**found.fingerprints, encoder.key: encoder.fingerprint},
         summary=[*found.summary, f"Text embeddings of {length} x {width}, from a {encoder.kind}"],
         unconditional={name: rows[0] for name, rows in empty.padded([0], length).items()},
     )

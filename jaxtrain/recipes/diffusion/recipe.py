@@ -17,6 +17,7 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.objective import diffusion_loss
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer, check_patches
+from jaxtrain.recipes.diffusion.encoder_folders import find_autoencoder, find_text_encoder
 from jaxtrain.recipes.diffusion.examples import prepare_examples
 from jaxtrain.recipes.diffusion.export import read_export, write_export
 from jaxtrain.recipes.diffusion.export_config import SIZES_FILE
@@ -86,6 +87,8 @@ def _without_data(config: Config, sizes: DataSizes, tokenizer: Tokenizer | None)
 def _for_training(config: Config) -> Recipe:
     """Prepares the tasks' examples, and sizes the model to them."""
     earlier = _earlier_model(config)
+    if earlier:
+        _check_encoders(config, earlier)
     examples = prepare_examples(config)
     sizes = _like_earlier(examples.sizes, earlier) if earlier else examples.sizes
     config = _work_out_sizes(config, sizes)
@@ -145,6 +148,22 @@ def _earlier_model(config: Config) -> Path | None:
     return as_path(config.run_dir) if has_own_weights(config) else pretrained_folder(config)
 
 
+def _check_encoders(config: Config, earlier: Path) -> None:
+    """Before hours of encoding: a run goes on only with the encoders that it began with."""
+    known = read_sizes(earlier)
+    is_same_run = config.purpose == "train" and has_own_weights(config)
+    for key, find in {"autoencoder": find_autoencoder, "text_encoder": find_text_encoder}.items():
+        name, trained_with = getattr(config.diffusion, key), getattr(known, key)
+        found = find(name).fingerprint if name else None
+        if is_same_run and found != trained_with:
+            raise ConfigError(
+                f"diffusion.{key} does not have the files that {earlier} was trained with. Put "
+                f"them back, or start a new run with run_dir=NEW model.pretrained={earlier}"
+            )
+        if found and trained_with:
+            warn_if_other(f"diffusion.{key}", found, trained_with)
+
+
 def _like_earlier(sizes: DataSizes, earlier: Path) -> DataSizes:
     """`sizes` with the text length of the model whose weights must fit them."""
     known = read_sizes(earlier)
@@ -154,9 +173,6 @@ def _like_earlier(sizes: DataSizes, earlier: Path) -> DataSizes:
             "Use data, encoders, data.image_size and data.channels like that model's, or train "
             "from scratch."
         )
-    for name in ("autoencoder", "text_encoder"):
-        if (found := getattr(sizes, name)) and (trained_with := getattr(known, name)):
-            warn_if_other(f"diffusion.{name}", found, trained_with)
     if sizes.text_length > known.text_length and not sizes.text_encoder:
         logger.warning("Texts are cut to the length that the model has, %d.", known.text_length)
     return dataclasses.replace(sizes, text_length=known.text_length)

@@ -76,6 +76,11 @@ def test_a_run_cut_off_in_encoding_and_in_training_equals_the_unbroken_one(
     np.testing.assert_array_equal(weights(home / "broken"), weights(run))
 
 
+def test_inspect_shows_encoded_data(command, run):
+    task = json.loads(command("inspect", run, "--json").out)["tasks"]["pictures"]
+    assert (task["rows"], task["val_rows"]) == (12, 4)
+
+
 def test_guidance_contrasts_with_the_empty_caption(encoders, run):
     import torch
 
@@ -131,7 +136,7 @@ def test_a_changed_encoder_stops_a_resume_and_is_named_by_generate(command, home
         warning = command("generate", run, "--prompt", "sea", "--out", tmp_path).err
     finally:
         file.write_text(before)
-    assert "diffusion.autoencoder: the content is not what the run has used" in refusal
+    assert refusal.startswith("error: diffusion.autoencoder does not have the files")
     assert "diffusion.autoencoder does not have the files" in warning
 
 
