@@ -12,9 +12,9 @@ def run(arguments: argparse.Namespace) -> None:
     """Writes a recipe's starter config, unless something has that name already."""
     folders = importlib.resources.files("jaxtrain.recipes").iterdir()
     starters = {f.name: f / "starter.yaml" for f in folders if (f / "starter.yaml").is_file()}
-    if arguments.recipe not in starters:
+    if arguments.starter not in starters:
         choices = ", ".join(sorted(starters))
-        raise ConfigError(f"--recipe is {arguments.recipe!r}. Use one of: {choices}.")
+        raise ConfigError(f"--recipe is {arguments.starter!r}. Use one of: {choices}.")
     path = as_path(arguments.file).expanduser()
     if is_remote(path):
         raise ConfigError(f"{path} is in a bucket, but init writes a file to edit on a disk.")
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
         with path.open("xb") as file:
-            file.write(starters[arguments.recipe].read_bytes())
+            file.write(starters[arguments.starter].read_bytes())
     except FileExistsError:
         raise ConfigError(f"{path} exists already. Give another name: jaxtrain init FILE") from None
     except OSError as error:

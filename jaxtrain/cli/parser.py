@@ -36,7 +36,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         "file", nargs="?", default="train.yaml", metavar="FILE", help="default: train.yaml"
     )
     parsers["init"].add_argument(
-        "--recipe", default="lm", metavar="NAME", help="a built-in recipe; default: lm"
+        "--recipe",
+        dest="starter",
+        default="lm",
+        metavar="NAME",
+        help="a built-in recipe; default: lm",
     )
     _add_config(parsers["train"])
     _add_config(parsers["inspect"])

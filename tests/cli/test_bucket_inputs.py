@@ -134,7 +134,7 @@ def test_other_schemes_are_refused_by_name(command, run, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    "name, file", [("write_folder", "model.safetensors"), ("_write_texts", "tokenizer.json")]
+    "name, file", [("write_folder", "model.safetensors"), ("write_texts", "tokenizer.json")]
 )
 def test_a_full_disk_gives_one_message_that_names_the_file(
     command, run, tmp_path, monkeypatch, files_limited_to, name, file

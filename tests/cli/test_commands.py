@@ -230,7 +230,7 @@ assert "jax" not in sys.modules
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "--max-new-tokens" in done.stdout and done.stderr.count("error: ") == 12
+    assert "--max-new-tokens" in done.stdout and done.stderr.count("error: ") == 13
     assert f"jaxtrain {jaxtrain.__version__}\n" in done.stdout
 
 

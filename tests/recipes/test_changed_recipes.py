@@ -90,7 +90,8 @@ def test_a_wrapped_diffusion_recipe_is_the_built_in_one_and_takes_lora(command, 
     old, new = (model.blocks[0].block.q for model in (base, tuned))
     np.testing.assert_array_equal(new.kernel[...], old.kernel[...])
     assert np.abs(new.lora_b[...]).max() > 0
-    assert "no export_fn" in command("export", RUN, "--out", "out", status=2).err
+    refusal = command("export", "next", "--adapter", "--out", "out", status=2).err
+    assert "no export_adapter_fn" in refusal
 
 
 def line_recipe(init_model, **fields):

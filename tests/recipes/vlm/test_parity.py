@@ -73,11 +73,11 @@ def test_ids_logits_and_greedy_text(tiny_vlm, pictures, jsonl, recipe_of, comman
 
     for names in shown[1:3]:
         inputs = their_inputs(processor, pictures, names)
-        ids = theirs.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+        ids = theirs.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :]
         expected = processor.decode(ids).replace("\ufffd", "")
         flags = [part for name in names for part in ("--image", pictures / f"{name}.png")]
         out = pictures / names[0]
-        command("generate", tiny_vlm, *flags, "--prompt=What?", "--max-new-tokens=12", "--out", out)
+        command("generate", tiny_vlm, *flags, "--prompt=What?", "--max-new-tokens=40", "--out", out)
         written = (out / "sample.txt").read_bytes().decode().partition("\n")[2]
         assert len(expected) > 3 and written.strip() == expected.strip()
 
