@@ -136,7 +136,9 @@ def test_a_changed_encoder_stops_a_resume_and_is_named_by_generate(command, home
         warning = command("generate", run, "--prompt", "sea", "--out", tmp_path).err
     finally:
         file.write_text(before)
-    assert refusal.startswith("error: diffusion.autoencoder does not have the files")
+    assert (
+        "error: diffusion.autoencoder does not have the files" in refusal and "Enc" not in refusal
+    )
     assert "diffusion.autoencoder does not have the files" in warning
 
 
