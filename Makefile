@@ -1,8 +1,8 @@
 # Each target sets up VENV by itself. PYTHON chooses the interpreter, 3.11 or newer.
-# With EXTRAS=dev there is no PyTorch, and the tests that compare with it skip.
+# With EXTRAS=dev there is no PyTorch and no tracker, and the tests that need them skip.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,bench
+EXTRAS ?= dev,bench,wandb,mlflow
 # Which tests to run, as a marker expression such as "newest". By default, all.
 MARKED ?=
 BIN := $(VENV)/bin

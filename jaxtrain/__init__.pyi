@@ -68,6 +68,7 @@ from .training.distributed import init_distributed as init_distributed
 from .training.loggers.jsonl import JSONLLogger as JSONLLogger
 from .training.loggers.progress_bar import ProgressBar as ProgressBar
 from .training.loggers.tensorboard import TensorBoardLogger as TensorBoardLogger
+from .training.trackers.logger import TrackerLogger as TrackerLogger
 from .training.trainer import Trainer as Trainer
 
 __version__: str

@@ -2,56 +2,22 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from jaxtrain import intervals
 from jaxtrain.config.marks import Mark, Topic
-from jaxtrain.errors import ConfigError
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-def _interval(value: Any) -> Any:
-    if isinstance(value, float) and value.is_integer():  # Such as 1e3.
-        value = int(value)
-    try:
-        intervals.Interval.parse(value if isinstance(value, list) else [value], "it")
-    except ConfigError:
-        raise ValueError(
-            "give a number of steps, 'N epochs', a list of both, or 0 for never"
-        ) from None
-    return value
-
-
-def _no_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it must not hold a NUL character")
-    return text
-
-
-_Int = Annotated[int, BeforeValidator(_no_bool), Field(lt=2**31)]
-_Float = Annotated[float, BeforeValidator(_no_bool)]
-Count = Annotated[_Int, Field(ge=1)]
-Whole = Annotated[_Int, Field(ge=0)]
-Positive = Annotated[_Float, Field(gt=0)]
-NonNegative = Annotated[_Float, Field(ge=0)]
-Fraction = Annotated[_Float, Field(ge=0, lt=1)]
-Share = Annotated[_Float, Field(ge=0, le=1)]
-Interval = Annotated[Any, PlainValidator(_interval)]
-Text = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
-Mode = Literal["min", "max"]
+from jaxtrain.config.values import (
+    Count,
+    Float,
+    Fraction,
+    Int,
+    Interval,
+    Mode,
+    NonNegative,
+    Positive,
+    Share,
+    Text,
+    Whole,
+)
 
 
 class Section(BaseModel):
@@ -116,7 +82,7 @@ class Data(Section):
     tasks: Annotated[dict[Text, Task], Mark.FIXED] = {}  # Their names, that is.
     val_fraction: Annotated[Fraction, Mark.FIXED] = 0.1
     strategy: Annotated[Literal["balanced", "round_robin", "random"], Mark.FIXED] = "balanced"
-    temperature: Annotated[_Float | None, Mark.FIXED] = None
+    temperature: Annotated[Float | None, Mark.FIXED] = None
     batch_size: Annotated[Count, Mark.FIXED] = 8
     seq_len: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.TOKENIZER] = None
     stride: Annotated[Count | None, Mark.FIXED, Topic.LANGUAGE] = None
@@ -224,6 +190,7 @@ class Train(Section):
     exact_match: Annotated[Whole, Topic.LANGUAGE] = 0
     max_skipped: Count = 5
     tensorboard: bool = True
+    trackers: list[Literal["wandb", "mlflow"]] = []
     progress_bar: bool = True
 
     @model_validator(mode="before")
@@ -267,7 +234,7 @@ class Samples(Section):
     max_new_tokens: Annotated[Count, Topic.LANGUAGE] = 100
     temperature: Annotated[NonNegative, Topic.LANGUAGE] = 0.8
     top_k: Annotated[Count | None, Topic.LANGUAGE] = None
-    top_p: Annotated[Annotated[_Float, Field(gt=0, le=1)] | None, Topic.LANGUAGE] = None
+    top_p: Annotated[Annotated[Float, Field(gt=0, le=1)] | None, Topic.LANGUAGE] = None
     guidance_scale: Annotated[NonNegative, Topic.DENOISING] = 2.0
     steps: Annotated[Count, Field(le=10_000), Topic.DENOISING] = 30
     decoder: Annotated[Text | None, Topic.LATENTS] = None
@@ -275,9 +242,9 @@ class Samples(Section):
 
 
 class Mesh(Section):
-    data: _Int = -1
-    fsdp: _Int = 1
-    tensor: _Int = 1
+    data: Int = -1
+    fsdp: Int = 1
+    tensor: Int = 1
 
 
 class Cpu(Section):

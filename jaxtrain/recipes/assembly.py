@@ -23,6 +23,7 @@ from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.run_record import RunRecord
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.defaults import default_callbacks
+from jaxtrain.training.trackers.logger import TrackerLogger
 from jaxtrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
         batch_fn=recipe.batch_fn,
+        config=config,
         **config.train.model_dump(include={"log_every", "eval_every", "max_skipped"}),
     )
 
@@ -173,4 +175,5 @@ def _callbacks(config: Config, recipe: Recipe) -> list[Callback]:
         tensorboard=config.train.tensorboard,
         progress_bar=config.train.progress_bar,
     )
-    return [RunRecord(config, recipe), *defaults, *own]
+    trackers = map(TrackerLogger, dict.fromkeys(config.train.trackers))
+    return [RunRecord(config, recipe), *defaults, *own, *trackers]

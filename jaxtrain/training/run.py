@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,8 @@ from jaxtrain.training.devices import adopt_state
 from jaxtrain.training.progress import Progress
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -96,6 +98,19 @@ class Run:
         self.callbacks.fire("on_evaluate_end", results)
         if log:
             self.log({k: v for k, v in results.items() if k not in self.progress.logged})
+
+
+class RunField(Generic[T]):
+    """An attribute of the trainer that reads and writes the field of that name in its `Run`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> T:
+        return self if trainer is None else getattr(trainer._run, self._name)  # type: ignore[return-value]
+
+    def __set__(self, trainer: Any, value: T) -> None:
+        setattr(trainer._run, self._name, value)
 
 
 def _number(key: str, value: Any) -> float:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -37,26 +37,12 @@ from jaxtrain.training.meter import Meter
 from jaxtrain.training.monitored_keys import check_monitors, default_key, logged_keys
 from jaxtrain.training.progress import Progress
 from jaxtrain.training.resume import describe_run, restore_run
-from jaxtrain.training.run import Run
+from jaxtrain.training.run import Run, RunField
 from jaxtrain.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-T = TypeVar("T")
-
-
-class _RunField(Generic[T]):
-    """An attribute of the trainer that reads and writes the field of that name in its `Run`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: Any, owner: type | None = None) -> T:
-        return self if trainer is None else getattr(trainer._run, self._name)  # type: ignore[return-value]
-
-    def __set__(self, trainer: Any, value: T) -> None:
-        setattr(trainer._run, self._name, value)
 
 
 class Trainer:
@@ -82,6 +68,7 @@ class Trainer:
         step_fn: a pure `step_fn(states, batch) -> (states, metrics)` in place of `train_step`.
             `state` is then any pytree of states, and what takes a model gets that tree of models.
         batch_fn: `batch_fn(state, batch)` prepares each batch on the host, in evaluation too.
+        config: the run's settings, kept for callbacks to read. The command gives its `Config`.
 
     Attributes:
         step: steps taken. `epoch` and `batch_idx`, the place within it, count from 0.
@@ -94,20 +81,20 @@ class Trainer:
         stop_reason, exception: why `fit` is ending early, if it is.
     """
 
-    total_steps = _RunField[int]()
-    epoch = _RunField[int]()
-    batch_idx = _RunField[int]()
-    batch = _RunField[Any]()
-    batch_step = _RunField[int]()
-    grads = _RunField[Any]()
-    metrics = _RunField[dict[str, Any]]()
-    recent_loss = _RunField[float | None]()
-    epoch_metrics = _RunField[dict[str, float]]()
-    val_results = _RunField[dict[str, float]]()
-    stop_reason = _RunField[str | None]()
-    exception = _RunField[BaseException | None]()
-    progress = _RunField[Progress]()
-    save_is_due = _RunField[bool]()
+    total_steps = RunField[int]()
+    epoch = RunField[int]()
+    batch_idx = RunField[int]()
+    batch = RunField[Any]()
+    batch_step = RunField[int]()
+    grads = RunField[Any]()
+    metrics = RunField[dict[str, Any]]()
+    recent_loss = RunField[float | None]()
+    epoch_metrics = RunField[dict[str, float]]()
+    val_results = RunField[dict[str, float]]()
+    stop_reason = RunField[str | None]()
+    exception = RunField[BaseException | None]()
+    progress = RunField[Progress]()
+    save_is_due = RunField[bool]()
 
     def __init__(
         self,
@@ -130,8 +117,10 @@ class Trainer:
         perplexity: bool = True,
         step_fn: StepFn | None = None,
         batch_fn: BatchFn | None = None,
+        config: Any = None,
     ) -> None:
         own_step.check_arguments(state, loss_fn, step_fn, val_loader, accumulation, compute_dtype)
+        self.config = config
         self.loader, validation = as_loaders(loader, val_loader)
         self.run_dir = None if run_dir is None else as_path(run_dir).expanduser().absolute()
         self.log_every = Interval.parse(log_every, "log_every")

@@ -111,12 +111,11 @@ def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = 
         else:
             parts.append((number, sample))
     if grid is not None:
-        write_file(as_path(f"{stem}.png"), _png(grid))
+        write_file(as_path(f"{stem}.png"), png_bytes(grid))
     texts = []
     for number, sample in parts:
         if _is_image(sample):
-            pixels = sample[..., 0] if sample.shape[2:] == (1,) else sample
-            write_file(as_path(f"{stem}_{number}.png"), _png(pixels))
+            write_file(as_path(f"{stem}_{number}.png"), png_bytes(sample))
         elif isinstance(sample, np.ndarray | np.generic):
             np.save(data := io.BytesIO(), sample, allow_pickle=False)
             write_file(as_path(f"{stem}_{number}.npy"), data.getvalue())
@@ -127,9 +126,11 @@ def write_samples(stem: Path, samples: Sequence[Any], grid: np.ndarray | None = 
         write_file(stem.with_suffix(".txt"), "\n".join(texts))
 
 
-def _png(pixels: np.ndarray) -> bytes:
+def png_bytes(image: np.ndarray) -> bytes:
+    """A uint8 image, `[height, width]` or with 1, 3 or 4 channels, as a PNG file."""
     from PIL import Image
 
+    pixels = image[..., 0] if image.shape[2:] == (1,) else image
     Image.fromarray(pixels).save(data := io.BytesIO(), "PNG")
     return data.getvalue()
 

@@ -20,6 +20,7 @@ from jaxtrain.training.progress import Progress
 class TrainerView(Protocol):
     """A type only: hooks get the `Trainer` itself, which describes these members."""
 
+    config: Any
     callbacks: CallbackHandler
     loader: Loader
     evaluator: Evaluator | None

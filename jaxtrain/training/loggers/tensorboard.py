@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.storage import as_path
+from jaxtrain.training.callbacks.samples import png_bytes
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.loggers.log_file import LogFile, read_log, starts_with
 from jaxtrain.training.loggers.rewinding import RewindingLogger
@@ -93,14 +94,10 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
         self._write(trainer, values, at_once=self._file is not None)
 
     def log_image(self, trainer: TrainerView, tag: str, image: np.ndarray) -> None:
-        from PIL import Image
-
-        png = io.BytesIO()
-        Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image).save(png, "PNG")
         fields = {
             "height": len(image),
             "width": image.shape[1],
-            "encoded_image_string": png.getvalue(),
+            "encoded_image_string": png_bytes(image),
         }
         self._write(trainer, [{"tag": tag, "image": fields}])
 

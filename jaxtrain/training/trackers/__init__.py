@@ -1,0 +1,1 @@
+"""Weights & Biases and MLflow. Their clients run in a process of their own, `relay.py`."""
