@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.versus_torch.measure import KEEP_FREED_MEMORY
+from jaxtrain.benchmark.launcher import KEEP_FREED_MEMORY
 
 ROOT = Path(__file__).parents[1]
 

@@ -20,7 +20,7 @@ from jaxtrain.errors import (
 )
 
 _MODULES = {"eval": "evaluate"}
-_ANSWER_ON_STDOUT = ("eval", "generate", "chat", "inspect", "compare", "check")
+_ANSWER_ON_STDOUT = ("eval", "generate", "chat", "inspect", "compare", "benchmark", "check")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

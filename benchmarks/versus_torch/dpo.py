@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.intent_pairs import intent_pairs, write_pairs
-from benchmarks.versus_torch.turns import Side
+from jaxtrain.benchmark.turns import Side, turns_override
 from jaxtrain.recipes.origins import folder_of
 from jaxtrain.recipes.tokenizer_files import tokenizer_in
 
@@ -35,7 +35,7 @@ def compare(table: Path, model: str, seq_len: int, overrides: list[str], folder:
     write_pairs(folder / "pairs.jsonl", list(filter(fits, intent_pairs(table)))[:count])
     (folder / "job.json").write_text(json.dumps(JOB | {"model": model}))
     arguments = [
-        *("trainer", str(folder), str(Path(__file__).parents[2])),
+        *("-m", "jaxtrain.main", turns_override("trainer", folder)),
         *("--data", str(folder / "pairs.jsonl"), f"run_dir={folder / 'run'}"),
         *("recipe=dpo", f"dpo.beta={JOB['beta']}", f"model.pretrained={folder / 'adapter'}"),
         f"data={{batch_size: {JOB['batch_size']}, shuffle: false, val_fraction: 0}}",
@@ -44,8 +44,10 @@ def compare(table: Path, model: str, seq_len: int, overrides: list[str], folder:
         *(f"data.seq_len={seq_len}", "samples.every=0", *overrides),
     ]
     with (
-        Side("trl_side", [str(folder)], os.environ, folder / "trl.log") as theirs,
-        Side("jax_side", arguments, os.environ, folder / "jaxtrain.log") as ours,
+        Side(
+            ["-m", f"{__package__}.trl_side", str(folder)], os.environ, folder / "trl.log"
+        ) as theirs,
+        Side(arguments, os.environ, folder / "jaxtrain.log") as ours,
     ):
         sides = {"jaxtrain": ours, "TRL": theirs}
         losses = {name: [side.first_loss] for name, side in sides.items()}

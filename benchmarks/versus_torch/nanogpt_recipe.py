@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.versus_torch.torch_lm import TorchTransformer, language_model_loss
-from benchmarks.versus_torch.torch_step import make_torch_step
+from jaxtrain.benchmark.pytorch.lm import TorchTransformer, language_model_loss
+from jaxtrain.benchmark.pytorch.step import make_torch_step
 
 STEPS, WARMUP, BATCH, LENGTH, WIDTH, LAYERS = 2000, 100, 12, 64, 128, 4
 
@@ -22,8 +22,8 @@ def make_model(vocabulary: int) -> TorchTransformer:
         **{"vocab_size": vocabulary, "max_len": LENGTH, "d_model": WIDTH, "d_ff": 4 * WIDTH},
         **{"num_layers": LAYERS, "num_heads": 4, "kv_heads": 4, "head_width": WIDTH // 4},
         **{"positions": "learned", "norm": "layernorm", "activation": "gelu", "bias": False},
-        **{"tie_embeddings": True, "qk_norm": False, "dropout": 0.0},
-        **{"norm_eps": 1e-5, "rope_theta": 1.0},
+        **{"tie_embeddings": True, "qk_norm": False, "qkv_bias": False, "dropout": 0.0},
+        **{"norm_eps": 1e-5, "rope_theta": 1.0, "rope_scaling": None},
     )
     model = TorchTransformer(shape)
     for name, weight in model.named_parameters():

@@ -17,8 +17,8 @@ import transformers
 from PIL import Image
 from torch.nn import functional as F
 
-from benchmarks.versus_torch import turns
-from benchmarks.versus_torch.torch_step import make_torch_step
+from jaxtrain.benchmark import turns
+from jaxtrain.benchmark.pytorch.step import make_torch_step
 
 
 def collate(processor: Any, records: list[dict[str, str]], root: Path) -> dict[str, np.ndarray]:
@@ -45,7 +45,6 @@ def loss_fn(model: torch.nn.Module, batch: Mapping[str, torch.Tensor]) -> torch.
 
 
 def main(folder: Path) -> None:
-    replies = turns.keep_stdout_for_replies()
     job = json.loads((folder / "job.json").read_text())
     records = list(map(json.loads, (folder / "train.jsonl").read_text("utf-8").splitlines()))
     processor, size = (
@@ -62,7 +61,7 @@ def main(folder: Path) -> None:
     model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True).eval()
     options = {"lr": job["lr"], "weight_decay": 0.0, "betas": (0.9, 0.99), "clip_norm": 1.0}
     step, losses = make_torch_step(model, loss_fn, **options), [torch.zeros(())]
-    server = turns.serve(replies, lambda: losses[0].item(), lambda: None, lambda: lambda: None)
+    server = turns.serve(lambda: losses[0].item())
     for batch in itertools.cycle(batches):
         losses[0] = step(batch)
         next(server)

@@ -7,11 +7,10 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.versus_torch import turns
+from jaxtrain.benchmark import turns
 
 
 def main(folder: Path) -> None:
-    replies = turns.keep_stdout_for_replies()
     import datasets
     import peft
     import torch
@@ -21,7 +20,7 @@ def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     pairs = list(map(json.loads, (folder / "pairs.jsonl").read_text("utf-8").splitlines()))
     losses: list[float] = []
-    server = turns.serve(replies, lambda: losses[-1], lambda: None, lambda: lambda: None)
+    server = turns.serve(lambda: losses[-1])
 
     class Turns(transformers.TrainerCallback):
         def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:

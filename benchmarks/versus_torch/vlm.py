@@ -15,11 +15,25 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.versus_torch.turns import Side
+import jaxtrain
+from jaxtrain.benchmark.turns import Side, turns_override
 
 ROOT = Path(__file__).parents[2]
 JOB = {"batch_size": 4, "lr": 2e-4}
 LARGEST_GAP = 1e-3
+
+
+def adapter_exporter(out: str) -> "jaxtrain.Callback":
+    """A callback that writes the first adapters, for the other side to start from."""
+    from jaxtrain.recipes.building import make_recipe
+
+    @jaxtrain.on("on_train_begin")
+    def export(trainer: jaxtrain.Trainer) -> None:
+        _, recipe = make_recipe(trainer.config.with_purpose("load"))
+        Path(out).mkdir()
+        recipe.export_adapter_fn(trainer.state.model, Path(out), "float32")
+
+    return export
 
 
 def compare(file: Path, model: str, steps: int, overrides: list[str], folder: Path) -> bool:
@@ -28,14 +42,10 @@ def compare(file: Path, model: str, steps: int, overrides: list[str], folder: Pa
     records = [{k: json.loads(line)[k] for k in ("image", "prefix", "suffix")} for line in lines]
     (folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     (folder / "job.json").write_text(json.dumps(JOB | {"model": model, "root": str(file.parent)}))
+    exporter = {"target": f"{__package__}.vlm:adapter_exporter", "out": str(folder / "adapter")}
     arguments = [
-        *(
-            "adapters",
-            str(folder),
-            str(ROOT),
-            "--config",
-            str(ROOT / "configs/vision_language.yaml"),
-        ),
+        *("-m", "jaxtrain.main", turns_override("trainer", folder, exporter)),
+        *("--config", str(ROOT / "configs/vision_language.yaml")),
         *("--data", str(folder / "train.jsonl"), f"data.tasks.train.image_root={file.parent}"),
         *(f"run_dir={folder / 'run'}", f"model.pretrained={model}", "samples.every=0"),
         f"data={{batch_size: {JOB['batch_size']}, shuffle: false, val_fraction: 0}}",
@@ -45,9 +55,10 @@ def compare(file: Path, model: str, steps: int, overrides: list[str], folder: Pa
         *overrides,
     ]
     empty_cache = os.environ | {"JAXTRAIN_CACHE": str(folder / "cache")}
+    peft_side = ["-m", f"{__package__}.peft_vlm_side", str(folder)]
     with (
-        Side("jax_side", arguments, empty_cache, folder / "jaxtrain.log") as ours,
-        Side("peft_vlm_side", [str(folder)], os.environ, folder / "peft.log") as theirs,
+        Side(arguments, empty_cache, folder / "jaxtrain.log") as ours,
+        Side(peft_side, os.environ, folder / "peft.log") as theirs,
     ):
         sides = {"jaxtrain": ours, "PEFT": theirs}
         turns = [[side.ask("steps", 1) for side in sides.values()] for _ in range(2 * steps - 1)]

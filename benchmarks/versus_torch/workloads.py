@@ -1,4 +1,4 @@
-"""What is timed: a config, a few overrides, and its data, which may be generated."""
+"""The fixed workloads, whose data may be generated."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,72 +6,37 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxtrain.benchmark.workload import Workload
 from jaxtrain.config.schema import Config
-from jaxtrain.config.sources import read_settings, resolve, task_name
+from jaxtrain.config.sources import task_name
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
-    """A config to train on every side.
+class Fixed:
+    """A workload that still lacks its data.
 
     Attributes:
-        turn: the steps that a side takes each time that it is timed.
-        check_steps: the length of the loss curves that are compared.
-        data: replaces the config's data, as `jaxtrain --data` does.
-        fields: the `fields` of the task that `data` makes.
         generate: `generate(config, rows, folder)` writes data, and gives its path.
-        padded: PyTorch gets each record of a batch as a row, padded to the longest.
+        fields: the `fields` of the task, for data that is given.
     """
 
-    title: str
-    config: Path
-    overrides: tuple[str, ...] = ()
-    turn: int = 1
-    rounds: int = 5
-    check_steps: int = 4
-    data: Path | None = None
-    fields: str | None = None
+    workload: Workload
     generate: Callable[[Config, int, Path], Path] | None = None
-    padded: bool = False
+    fields: str | None = None
 
-    @property
-    def steps(self) -> int:
-        """Enough for the check, a turn of warm-up and the rounds."""
-        return self.check_steps + self.turn * (1 + self.rounds)
-
-    def read_config(self) -> Config:
-        """The config as it is written, before a recipe works anything out."""
-        data = self.data and str(self.data)
-        return resolve(read_settings(str(self.config), data, self.overrides))
-
-    def with_data(self, folder: Path) -> "Workload":
-        """With its generated data written to `folder`: enough that no epoch ends."""
+    def with_data(self, given: str | None, folder: Path) -> Workload:
+        """Generated data goes to `folder`, and is enough that no epoch ends."""
+        workload = self.workload
         if self.generate is None:
-            return self
-        config = self.read_config()
-        rows = int(1.3 * config.data.batch_size * (self.steps + 10))
-        overrides = ("data.val_fraction=0.1", *self.overrides)
-        return dataclasses.replace(
-            self, data=self.generate(config, rows, folder), overrides=overrides
-        )
-
-    def arguments(self, run_dir: Path) -> list[str]:
-        """The command line of `jaxtrain train`."""
-        task = f"data.tasks.{task_name(str(self.data))}"
-        return [
-            *("--config", str(self.config)),
-            *(("--data", str(self.data)) if self.data else ()),
-            *((f"{task}.fields={self.fields}",) if self.fields else ()),
-            *self.overrides,
-            f"run_dir={run_dir}",
-            *("optimizer.schedule=constant", "optimizer.warmup_steps=0", "train.epochs=null"),
-            *(f"train.steps={self.steps + 1}", f"train.log_every={min(self.turn, 50)}"),
-            # What comes every few hundred steps is left out on all sides.
-            *("train.eval_every=0", "samples.every=0"),
-            *("checkpoint.every=0", "checkpoint.every_minutes=0"),
-        ]
+            task = f"data.tasks.{task_name(str(given))}"
+            data, more = given, [f"{task}.fields={self.fields}"] if self.fields else []
+        else:
+            config = workload.read_config()
+            rows = int(1.3 * config.data.batch_size * (workload.steps + 10))
+            data, more = str(self.generate(config, rows, folder)), ["data.val_fraction=0.1"]
+        return dataclasses.replace(workload, data=data, overrides=(*more, *workload.overrides))
 
 
 def write_tokens(config: Config, rows: int, folder: Path) -> Path:
@@ -102,19 +67,26 @@ def _on_tokens(
     turn: int,
     rounds: int = 15,
     check_steps: int = 20,
-) -> Workload:
+    hand_written: bool = True,
+) -> Fixed:
     """A language model on generated tokens. `shape` is rows, length and vocabulary."""
     rows, length, vocabulary = shape
     sizes = (f"data.batch_size={rows}", f"data.seq_len={length}", f"model.vocab_size={vocabulary}")
-    return Workload(
+    workload = Workload(
         f"{title}, {rows} x {length:,}",
-        CONFIGS / config,
-        (*sizes, *overrides),
-        turn,
-        rounds,
-        check_steps,
-        generate=write_tokens,
+        str(CONFIGS / config),
+        overrides=(*sizes, *overrides),
+        turn=turn,
+        rounds=rounds,
+        check_steps=check_steps,
+        hand_written=hand_written,
     )
+    return Fixed(workload, write_tokens)
+
+
+def _with_lora(title: str, padded: bool = False) -> Workload:
+    config = str(CONFIGS / "finetune_lora.yaml")
+    return Workload(title, config, turn=1, rounds=5, check_steps=4, padded=padded)
 
 
 _TINY = ("model.d_model=16", "model.num_layers=1", "model.d_ff=16")
@@ -129,21 +101,21 @@ WORKLOADS = {
         "Novel model", "novel.yaml", (4, 4096, 8000), turn=1, rounds=5, check_steps=4
     ),
     "char": _on_tokens("nanoGPT's CPU shape", "shakespeare_char.yaml", (12, 64, 65), turn=25),
-    "diffusion": Workload(
-        "Diffusion transformer, 32 x 80",
-        CONFIGS / "latent_diffusion.yaml",
-        ("data.batch_size=32",),
-        turn=5,
-        rounds=15,
-        check_steps=20,
-        generate=write_latents,
+    "diffusion": Fixed(
+        Workload(
+            "Diffusion transformer, 32 x 80",
+            str(CONFIGS / "latent_diffusion.yaml"),
+            overrides=("data.batch_size=32",),
+            turn=5,
+            rounds=15,
+            check_steps=20,
+        ),
+        write_latents,
     ),
-    "lora": Workload("SmolLM2-135M with LoRA", CONFIGS / "finetune_lora.yaml"),
-    "lora_short": Workload(
-        "SmolLM2-135M with LoRA, short records",
-        CONFIGS / "finetune_lora.yaml",
+    "lora": Fixed(_with_lora("SmolLM2-135M with LoRA")),
+    "lora_short": Fixed(
+        _with_lora("SmolLM2-135M with LoRA, short records", padded=True),
         fields="{prompt: text, completion: category}",
-        padded=True,
     ),
     "gpt2": _on_tokens(
         *("GPT-2 124M", "gpt2_124m.yaml", (16, 1024, 50304)),
@@ -158,6 +130,7 @@ WORKLOADS = {
         turn=10,
         rounds=7,
         check_steps=8,
+        hand_written=False,
     ),
     "novel_gpu": _on_tokens("Novel model", "novel.yaml", (4, 512, 8000), turn=100, rounds=7),
     "tiny": _on_tokens("Tiny", "novel.yaml", (4, 16, 50), *_TINY, turn=2, rounds=2, check_steps=5),

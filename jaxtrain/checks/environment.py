@@ -40,7 +40,7 @@ def describe_environment() -> dict[str, Any]:
     device = jax.local_devices()[0]
     return {
         "versions": {"jaxtrain": __version__, "python": platform.python_version(), **_packages()},
-        "system": {"os": platform.platform(), "processor": _processor()},
+        "system": {"os": platform.platform(), "processor": processor_name()},
         "devices": {
             "platform": device.platform,
             "kind": device.device_kind,
@@ -78,7 +78,8 @@ def _packages() -> dict[str, str]:
     }
 
 
-def _processor() -> str:
+def processor_name() -> str:
+    """As the system gives it."""
     with contextlib.suppress(OSError):
         if named := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return named[1]

@@ -15,6 +15,7 @@ _COMMANDS = {
     "export": "write a run's model as a folder; transformers opens a language model's",
     "inspect": "show a config's data, model size and memory, or where a run stands",
     "compare": "set runs, and logs of your own loop, side by side",
+    "benchmark": "time a config in jaxtrain and in PyTorch, once their loss curves agree",
     "check": "test whether this machine trains rightly, and how fast",
 }
 
@@ -47,7 +48,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers["inspect"].epilog = "For a stored run: jaxtrain inspect RUN."
     _add_source(parsers["eval"])
     _add_evaluation(parsers["eval"])
-    for name in ("eval", "inspect", "compare", "check"):
+    for name in ("eval", "inspect", "compare", "benchmark", "check"):
         parsers[name].add_argument("--json", action="store_true", help="print one JSON object")
     _add_source(parsers["generate"])
     _add_sampling(parsers["generate"])
@@ -56,6 +57,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     _add_source(parsers["export"])
     _add_export(parsers["export"])
     _add_comparison(parsers["compare"])
+    _add_benchmark(parsers["benchmark"])
     parsers["inspect"].add_argument(
         "--devices", type=int, metavar="N", help="plan memory for N devices"
     )
@@ -109,6 +111,26 @@ def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="a run folder, or a log as CSV or JSONL")
     add("--plot", metavar="FILE", help="draw the curves, as .png, .svg or .pdf")
+
+
+def _add_benchmark(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
+    add = parser.add_argument
+    add("--torch", metavar="MODULE:FUNCTION", help="gives your own model for PyTorch's side")
+    add("--out", metavar="DIR", help="for the table and the plot; default: runs/benchmarks/NAME")
+    add_timing_options(parser, sides="eager,compiled")
+
+
+def add_timing_options(parser: argparse.ArgumentParser, sides: str) -> None:
+    """The options that say how a benchmark measures. `sides` is the default of `--sides`."""
+    add = parser.add_argument
+    add("--sides", default=sides, help=f"of bare, eager, compiled and default; default: {sides}")
+    add("--no-compile", action="store_true", help="leave torch.compile out")
+    add("--padded", action="store_true", default=None, help="PyTorch pads records, one a row")
+    add("--rounds", type=int, metavar="N", help="timed turns of each side")
+    add("--turn", type=int, metavar="N", help="steps in a turn; default: about a second's")
+    add("--check-steps", type=int, metavar="N", help="the length of the compared loss curves")
+    add("--start-once", action="store_true", help="time the processes that started cold")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:

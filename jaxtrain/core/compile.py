@@ -99,7 +99,7 @@ class TrainStep(_CompiledStep):
         self, loss_fn: LossFn, mesh: Mesh | None, donate: bool, packed: bool = False, **options: Any
     ) -> None:
         super().__init__(loss_fn, mesh, options["compute_dtype"], train=True)
-        options["loss_fn"] = loss_fn
+        self.loss_fn = options["loss_fn"] = loss_fn
         self._whole = _jit(functools.partial(pure.train_step, **options), donate, packed)
         self._first_half = _jit(functools.partial(pure.compute_gradients, **options), False)
         self._second_half = _jit(pure.apply_gradients, donate, packed)

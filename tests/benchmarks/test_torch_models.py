@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.versus_torch.job import fixed_noise, fixed_noise_loss, named_weights
+from jaxtrain.benchmark.denoising import given_noise_loss
+from jaxtrain.benchmark.models import named_weights
 from jaxtrain.core.compile import make_train_step
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.state import TrainState
@@ -12,8 +13,9 @@ from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 
 torch = pytest.importorskip("torch")
 
-from benchmarks.versus_torch import nanogpt_recipe, torch_diffusion, torch_lm  # noqa: E402
-from benchmarks.versus_torch.torch_step import make_torch_step  # noqa: E402
+from benchmarks.versus_torch import nanogpt_recipe  # noqa: E402
+from jaxtrain.benchmark.pytorch import diffusion, lm  # noqa: E402
+from jaxtrain.benchmark.pytorch.step import make_torch_step  # noqa: E402
 
 GPT2 = {"positions": "learned", "norm": "layernorm", "activation": "gelu", "bias": True}
 LLAMA = {"num_kv_heads": 2, "tie_embeddings": False}
@@ -27,16 +29,7 @@ def twins(length, std, **shape):
         lambda x: jax.device_put(rng.normal(x.ndim == 1, std, x.shape).astype("f")),
         jax.eval_shape(lambda: Transformer(config, jax.random.key(0))),
     )
-    return model, torch_lm.TorchTransformer(config, named_weights(model))
-
-
-@pytest.fixture(autouse=True)
-def one_torch_thread():
-    """PyTorch's threads spin, which is very slow on cores that other tests are using."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+    return model, lm.open_transformer(config, named_weights(model))
 
 
 # The longer rows take the blocked path through attention.
@@ -45,7 +38,7 @@ def test_fifty_steps_match_pytorch(shape, length):
     model, twin = twins(length, 0.1, **shape)
     state = TrainState.create(model, optimizer("adamw", schedule="constant", **SETTINGS))
     step = make_train_step(language_model_loss)
-    torch_step = make_torch_step(twin, torch_lm.language_model_loss, **SETTINGS)
+    torch_step = make_torch_step(twin, lm.language_model_loss, **SETTINGS)
     rng = np.random.default_rng(0)
     ours, theirs = [], []
     for _ in range(50):
@@ -64,6 +57,7 @@ def test_fifty_steps_match_pytorch(shape, length):
     [
         GPT2 | {"activation": "gelu_tanh", "bias": False, "norm_eps": 0.1},
         LLAMA | {"activation": "relu2", "qk_norm": True, "head_dim": 12, "rope_theta": 50.0},
+        LLAMA | {"qkv_bias": True, "rope_theta": 50.0, "rope_scaling": (8, 1, 4, 32)},
     ],
 )
 def test_the_other_options_give_pytorchs_logits(shape):
@@ -75,21 +69,23 @@ def test_the_other_options_give_pytorchs_logits(shape):
 
 def test_the_denoiser_gives_pytorchs_loss():
     config = TransformerConfig(1, 3, d_model=16, num_heads=2, num_layers=1, d_ff=24, qk_norm=True)
-    sizes = {"shape": (6, 6, 2), "patch_size": 2, "unconditional": {}, "text_width": 5}
+    sizes = {"shape": (6, 9, 2), "patch_size": 3, "unconditional": {}, "text_width": 5}
     rng = np.random.default_rng(0)
     model = jax.tree.map(
         lambda x: jax.device_put(rng.normal(0, 0.4, x.shape).astype("f")),
         jax.eval_shape(lambda: DiffusionTransformer(config, jax.random.key(0), **sizes)),
     )
     batch = {
-        "latents": rng.standard_normal((2, 6, 6, 2), "f"),
+        "noisy": rng.standard_normal((2, 6, 9, 2), "f"),
+        "target": rng.standard_normal((2, 6, 9, 2), "f"),
+        "t": rng.random(2, "f"),
         "text_embeddings": rng.standard_normal((2, 3, 5), "f"),
         "text_mask": np.array([[1, 1, 1], [1, 0, 0]], bool),
     }
-    tensors = {name: torch.tensor(x.copy()) for name, x in (batch | fixed_noise(batch)).items()}
-    twin = torch_diffusion.TorchDenoiser(config, named_weights(model))
-    expected = torch_diffusion.flow_loss(twin, tensors).item()
-    assert jax.jit(fixed_noise_loss)(model, batch, None).mean() == pytest.approx(expected, 1e-5)
+    tensors = {name: torch.tensor(x.copy()) for name, x in batch.items()}
+    twin = diffusion.TorchDenoiser(config, named_weights(model), (6, 9, 2), 3)
+    expected = diffusion.denoising_loss(twin, tensors).item()
+    assert jax.jit(given_noise_loss)(model, batch, None).mean() == pytest.approx(expected, 1e-5)
 
 
 def test_nanogpts_recipe_starts_from_chance_and_learns(tmp_path):

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
-_LINEAR = (nnx.Linear, nnx.LinearGeneral)
+from jaxtrain.models.layers import Linear, Norm
+from jaxtrain.models.lm.transformer import Transformer
+
+_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm, Norm)
+_LINEAR = (nnx.Linear, nnx.LinearGeneral, Linear)
 _CONVOLUTIONS = (nnx.Conv, nnx.ConvTranspose)
 _TORCH_NAMES: list[tuple[Any, dict[str, str]]] = [
     (_LINEAR + _CONVOLUTIONS, {"kernel": "weight"}),
     (nnx.Embed, {"embedding": "weight"}),
     (_NORMS, {"scale": "weight", "mean": "running_mean", "var": "running_var"}),
+    (Transformer, {table: f"{table}.weight" for table in ("embed_tokens", "embed_positions")}),
 ]
 _NOT_WEIGHTS = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 
@@ -46,7 +50,7 @@ class Slot:
             return (
                 (math.prod(layer.out_features), inputs) if self.is_kernel else (math.prod(shape),)
             )
-        if not self.is_kernel or not isinstance(layer, (nnx.Linear, *_CONVOLUTIONS)):
+        if not self.is_kernel or not isinstance(layer, _LINEAR + _CONVOLUTIONS):
             return shape
         if _is_flipped(layer):
             return (*shape[-2:], *shape[:-2])

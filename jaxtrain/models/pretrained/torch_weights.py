@@ -44,7 +44,7 @@ def load_torch(
     if not isinstance(model, nnx.Module):
         raise ConfigError(f"load_torch fills an nnx.Module, and got a {type(model).__name__}.")
     tensors, slots = read_weights(path), list(find_slots(model))
-    targets = _new_names(tensors, rename)
+    targets = new_names(tensors, rename)
     matched = _match(targets, slots)
     used = _drop_repeats(matched, tensors)
     left_out = {_unwrapped(name) for name, target in targets.items() if target is None}
@@ -77,7 +77,7 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _new_names(names: Iterable[str], rename: Rename) -> dict[str, str | None]:
+def new_names(names: Iterable[str], rename: Rename) -> dict[str, str | None]:
     """For each of the file's names, the name to look for in the model."""
     plain = {name: _unwrapped(name) for name in names}
     if callable(rename):

@@ -152,7 +152,8 @@ def _check_encoders(config: Config, earlier: Path) -> None:
     """Before hours of encoding: a run goes on only with the encoders that it began with."""
     known = read_sizes(earlier)
     is_same_run = config.purpose == "train" and has_own_weights(config)
-    for key, find in {"autoencoder": find_autoencoder, "text_encoder": find_text_encoder}.items():
+    finders: dict[str, Any] = {"autoencoder": find_autoencoder, "text_encoder": find_text_encoder}
+    for key, find in finders.items():
         name, trained_with = getattr(config.diffusion, key), getattr(known, key)
         found = find(name).fingerprint if name else None
         if is_same_run and found != trained_with:

@@ -1,8 +1,10 @@
 """The results as Markdown tables and as a plot."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from jaxtrain.errors import one_line
 
 NAMES = {
     "trainer": "jaxtrain",
@@ -30,35 +32,41 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "share_of_ceiling": ("Share of the ceiling", "{:.0%}".format),
     "mfu": ("MFU", "{:.0%}".format),
     "peak_mb": ("Peak MB", "{:,.0f}".format),
+    "compile_s": ("Compiling, s", "{:.1f}".format),
     "cold_start_s": ("First step, cold, s", "{:.1f}".format),
     "start_s": ("First step, cached, s", "{:.1f}".format),
 }
 
 
-def table(result: Mapping[str, Any], machine: str) -> str:
+def table(result: Mapping[str, Any]) -> str:
     """One workload, with a column for each side."""
-    sides = result["sides"]
-    rows = [[result["title"], *(NAMES[mode] for mode in sides)], ["---"] * (1 + len(sides))]
+    sides, title = result["sides"], one_line(result["title"]).replace("|", "\\|")
+    rows = [[title, *(NAMES[mode] for mode in sides)]]
     for key, (label, show) in _ROWS.items():
         cells = [show(side[key]) if key in side else "" for side in sides.values()]
         if any(cells):
             rows.append([label, *cells])
-    library = "" if result["library"] == "PyTorch" else f" ({result['library']})"
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows) + (
-        f"\n\n{result['speed_over_pytorch']:.2f} times the speed of "
-        f"{NAMES[result['best_pytorch']]}{library}, on {machine}. "
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    lines += [
+        "",
+        f"{result['speed_over_pytorch']:.2f} times the speed of {NAMES[result['best_pytorch']]}, "
+        f"on {result['machine']}. PyTorch's model: {result['library']}.",
         f"Loss curves within {result['loss_gap']:.0e}; "
-        f"ceiling {result['ceiling_gflops']:,.0f} GFLOP/s.\n"
-    )
+        f"ceiling {result['ceiling_gflops']:,.0f} GFLOP/s.",
+        *(f"{NAMES[mode]} failed, and is left out." for mode in result["failed_sides"]),
+    ]
+    return "\n".join(lines) + "\n"
 
 
-def plot(results: Mapping[str, Any], machine: str, path: Path) -> None:
+def plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:
     """Tokens a second, a panel for each workload."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(1.2 + 2.5 * len(results), 2.4), layout="constrained")
+    figure = Figure(figsize=(max(6, 1.2 + 2.5 * len(results)), 2.4), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for panel, result in zip(panels, results.values(), strict=True):
+    for panel, result in zip(panels, results, strict=True):
         for mode, side in reversed(result["sides"].items()):
             if mode == "bare":
                 continue
@@ -66,7 +74,8 @@ def plot(results: Mapping[str, Any], machine: str, path: Path) -> None:
             error = [[rate["median"] - rate["high"]], [rate["low"] - rate["median"]]]
             colour = "#2166ac" if mode == "trainer" else "#b8b8b8"
             panel.barh(NAMES[mode], rate["median"], xerr=error, color=colour)
-        panel.set_title(result["title"], fontsize=9)
+        panel.set_title(one_line(result["title"]), fontsize=9, parse_math=False)
         panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel(f"Thousand tokens a second (median and quartiles) on {machine}", fontsize=9)
+    label = f"Thousand tokens a second (median and quartiles)\non {results[0]['machine']}"
+    figure.supxlabel(label, fontsize=9)
     figure.savefig(path, dpi=110)

@@ -1,0 +1,1 @@
+"""`jaxtrain benchmark`: one job in jaxtrain and in PyTorch, compared first and then timed."""
