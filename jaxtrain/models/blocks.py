@@ -2,6 +2,7 @@
 
 An encoder needs no vocabulary, causal mask or rotation:
 
+>>> from jaxtrain.models.transformer_config import block_config
 >>> config = block_config(d_model=8, num_heads=2, num_layers=2, d_ff=16, activation="gelu_tanh")
 >>> keys = iter(jax.random.split(jax.random.key(0), MATRICES_PER_BLOCK * config.num_layers))
 >>> blocks = [Block(config, keys) for _ in range(config.num_layers)]
@@ -34,11 +35,6 @@ BlockKeys = tuple[jax.Array | None, jax.Array | None]
 
 MATRICES_PER_BLOCK = 7
 """The most keys that building a `Block` takes."""
-
-
-def block_config(**fields: Any) -> TransformerConfig:
-    """A config for blocks alone, which read neither `vocab_size`, `max_len` nor `positions`."""
-    return TransformerConfig(vocab_size=1, max_len=1, positions="learned", **fields)
 
 
 class Attention(nnx.Module):

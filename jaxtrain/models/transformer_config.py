@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from jaxtrain.errors import ConfigError
 
@@ -136,6 +136,11 @@ class TransformerConfig:
     def _require(self, holds: bool, name: str, advice: str) -> None:
         if not holds:
             raise ConfigError(f"model.{name} is {getattr(self, name)!r}, but {advice}.")
+
+
+def block_config(**fields: Any) -> TransformerConfig:
+    """A config for blocks alone, which read neither `vocab_size`, `max_len` nor `positions`."""
+    return TransformerConfig(vocab_size=1, max_len=1, positions="learned", **fields)
 
 
 def _divisors(number: int) -> str:

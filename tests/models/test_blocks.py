@@ -4,7 +4,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.core.model_def import named_leaves
-from jaxtrain.models.blocks import MATRICES_PER_BLOCK, Block, block_config, make_attend, run_blocks
+from jaxtrain.models.blocks import MATRICES_PER_BLOCK, Block, make_attend, run_blocks
+from jaxtrain.models.transformer_config import block_config
 
 
 def test_an_encoder_block_agrees_with_numpy(quick_compilation):

@@ -11,7 +11,7 @@ from PIL import Image
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.pretrained import llama
 from jaxtrain.models.pretrained.family import Tensor, check_common_settings, require
-from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.models.transformer_config import TransformerConfig, block_config
 from jaxtrain.recipes.vlm.family import Files, VisionFamily, VisionShape
 
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
@@ -132,14 +132,11 @@ def _read_shapes(files: Files) -> tuple[TransformerConfig, VisionShape]:
     require(vision["num_channels"] == 3, "vision_config.num_channels", vision["num_channels"])
     require(vision["hidden_act"] in _ACTIVATIONS, "vision_config.hidden_act", vision["hidden_act"])
     tied = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-    blocks = TransformerConfig(
-        vocab_size=1,
-        max_len=1,
+    blocks = block_config(
         d_model=vision["hidden_size"],
         num_heads=vision["num_attention_heads"],
         num_layers=vision["num_hidden_layers"],
         d_ff=vision["intermediate_size"],
-        positions="learned",
         norm="layernorm",
         activation=_ACTIVATIONS[vision["hidden_act"]],
         bias=True,
