@@ -63,6 +63,7 @@ def export(trainer: Trainer, folder: Path) -> list[Batch]:
 
     is_built_in = isinstance(model, Transformer | DiffusionTransformer)
     device = jax.devices()[0].device_kind
+    cores = f"{job['cores']} core{'' if job['cores'] == 1 else 's'} of {processor_name()}"
     job |= {
         "turn": turn,
         "shape": _describe(model.config) if is_built_in else None,
@@ -73,7 +74,7 @@ def export(trainer: Trainer, folder: Path) -> list[Batch]:
         "bfloat16": is_bfloat16,
         "tf32": config.train.precision == "tf32",
         "platform": platform,
-        "machine": f"{job['cores']} cores of {processor_name()}" if platform == "cpu" else device,
+        "machine": cores if platform == "cpu" else device,
         # The side of the square matrices whose product measures the machine.
         "product_size": 2048 if platform == "cpu" else 8192,
         "peak_tflops": known_peak_tflops(device) if is_bfloat16 else None,

@@ -94,7 +94,7 @@ class Relay:
 def main(name: str) -> None:
     notices = os.dup(1)
     os.dup2(2, 1)  # What a client prints is no notice.
-    os.nice(5)
+    os.nice(10)  # On a CPU, the trainer wants every core.
     # A scheduler signals every process of a job. This one ends when the trainer has.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

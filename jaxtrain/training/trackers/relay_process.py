@@ -19,13 +19,13 @@ class RelayProcess:
     def __init__(self, tracker: str) -> None:
         self._tracker = tracker
         self._waiting: queue.SimpleQueue[TrackedRun | Row | str] = queue.SimpleQueue()
-        # In a session of its own, so that it can finish its work when the trainer is killed.
+        # In a group of its own, so that it can finish its work when the trainer is killed.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.relay", tracker],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,
+            process_group=0,
         )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()

@@ -44,7 +44,9 @@ class MlflowTracker:
         self._send_config(run, tracked.data.params)
 
     def __str__(self) -> str:
-        return f"run {self._id}, at {self._store.hostname or self._store.path}"
+        # Not the whole address, which may hold a password.
+        place = self._store.hostname or self._store.path.replace("//", "/")
+        return f"run {self._id}, at {place}"
 
     def _experiment(self) -> str:
         if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
