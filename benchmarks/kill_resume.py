@@ -3,7 +3,7 @@
     python benchmarks/kill_resume.py [--seeds 0:10] [--results FILE]
     python benchmarks/kill_resume.py --report FILE...
 
-Exits with 1 if any run fails. docs/faults.md has the method.
+Exits with 1 if any run fails. docs/reference/faults.md has the method.
 """
 
 import sys

@@ -1,4 +1,4 @@
-# LoRA adapters on a 7B Llama, for one card of 24 GB. It has not run on one: see docs/performance.md.
+# LoRA adapters on a 7B Llama, for one card of 24 GB. It has not run on one: see docs/results.md.
 #   jaxtrain --config configs/finetune_7b.yaml --data chats.jsonl
 # The model is gated: set HF_TOKEN, or give another with model.pretrained=NAME.
 run_dir: runs/finetune_7b

@@ -46,7 +46,7 @@ def signature(function):
 def describe(name, value):
     if not inspect.isclass(value):
         return [f"{name}{signature(value)}"]
-    if value is jaxtrain.Config:  # Its keys are pinned by docs/config.md.
+    if value is jaxtrain.Config:  # Its keys are pinned by docs/reference/config.md.
         return [f"class {name}"]
     ancestors = value.__mro__[1:]
     base = next(c for c in ancestors if c.__module__ == "builtins" or c.__name__ in PUBLIC)
@@ -81,13 +81,13 @@ def test_the_api_is_the_snapshot():
 
 
 def test_the_manual_names_all_of_it():
-    page = (DOCS / "api.md").read_text(encoding="utf-8")
+    page = (DOCS / "reference/api.md").read_text(encoding="utf-8")
     assert [name for name in PUBLIC if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_the_manual_and_the_examples_import_nothing_else():
     root = DOCS.parent
-    for file in [root / "README.md", *DOCS.glob("*.md"), *root.glob("examples/*.py")]:
+    for file in [root / "README.md", *DOCS.rglob("*.md"), *root.glob("examples/*.py")]:
         modules = re.findall(r"(?m)^\s*(?:from|import) jaxtrain\.(\w+)", file.read_text("utf-8"))
         assert set(modules) <= {"testing"}, file
 

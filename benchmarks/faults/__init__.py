@@ -1,1 +1,1 @@
-"""A seeded campaign of faults against real runs. docs/faults.md has the method."""
+"""A seeded campaign of faults against real runs. docs/reference/faults.md has the method."""

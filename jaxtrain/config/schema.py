@@ -1,4 +1,4 @@
-"""Every config key, with its type, marks and default. `docs/config.md` says what each means."""
+"""Every config key, with its type, marks and default. `docs/reference/config.md` explains each."""
 
 from typing import Annotated, Any, Literal, Self
 

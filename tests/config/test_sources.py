@@ -212,7 +212,7 @@ def test_every_shipped_config_is_valid_and_has_its_own_run_folder(load, file):
 
 
 def test_the_reference_lists_every_key_with_its_default(load):
-    page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/config.md").read_text(encoding="utf-8")
     rows = dict(re.findall(r"^\| `([\w.]+)` \| (.+?) \|", page.partition("## Keys")[2], re.M))
     keys = all_keys()
     groups = {key.rpartition(".")[0] for key in keys} - {"early_stopping", "model.lora"}

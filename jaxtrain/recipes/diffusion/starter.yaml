@@ -1,4 +1,4 @@
-# A small text-to-image model. docs/diffusion.md in jaxtrain's source is the guide.
+# A small text-to-image model. docs/guides/diffusion.md in jaxtrain's source is the guide.
 #
 #   jaxtrain inspect --config FILE    shows the data and the model, and trains nothing
 #   jaxtrain --config FILE            trains; the same command continues a stopped run

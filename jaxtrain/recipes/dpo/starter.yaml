@@ -1,4 +1,4 @@
-# Preference tuning (DPO). docs/preferences.md in jaxtrain's source is the guide.
+# Preference tuning (DPO). docs/guides/preferences.md in jaxtrain's source is the guide.
 #
 #   jaxtrain inspect --config FILE    shows a pair as it is scored, and counts those left out
 #   jaxtrain --config FILE            trains; the same command continues a stopped run

@@ -1,4 +1,4 @@
-# A small language model. Every key is optional, and docs/config.md in jaxtrain's source has them all.
+# A small language model. Every key is optional; see docs/reference/config.md in jaxtrain's source.
 #
 #   jaxtrain inspect --config FILE              shows the data and the model, and trains nothing
 #   jaxtrain --config FILE                      trains; the same command continues a stopped run

@@ -1,4 +1,4 @@
-# A vision-language fine-tune. docs/vision-language.md in jaxtrain's source is the guide.
+# A vision-language fine-tune. docs/guides/vision-language.md in jaxtrain's source is the guide.
 #
 #   jaxtrain inspect --config FILE    checks every picture, and shows a record as it is scored
 #   jaxtrain --config FILE            trains; the same command continues a stopped run
