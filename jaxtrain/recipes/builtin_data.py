@@ -57,8 +57,9 @@ def locate(path: str | list[str] | None) -> str | list[str] | None:
     if path is None or not path.startswith(BUILTIN):
         return path
     name = path.removeprefix(BUILTIN)
-    if name == "shapes":
-        return str(cached("builtin", [name], draw_shapes).folder)
+    if name == "shapes":  # In a folder of their own, or the cache's files would seem to be data.
+        entry = cached("builtin", [name, "folder"], lambda folder: draw_shapes(folder / name))
+        return str(entry.folder / name)
     if name not in _MAKERS:
         choices = ", ".join(BUILTIN + known for known in (*_MAKERS, "shapes"))
         raise ConfigError(f"{path} is no built-in data. The choices: {choices}.")

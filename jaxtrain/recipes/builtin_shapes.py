@@ -21,6 +21,7 @@ def draw_shapes(folder: Path) -> dict:
     """Fills `folder` with PNGs such as "a red circle", and their `metadata.jsonl`."""
     from PIL import Image, ImageDraw
 
+    folder.mkdir(exist_ok=True)
     rng, side, lines = np.random.default_rng(0), _SIDE * _OVERSAMPLING, []
     kinds = itertools.product(range(_EACH), _COLOURS, ("circle", "square", "triangle"))
     for number, (_, colour, shape) in enumerate(kinds):
