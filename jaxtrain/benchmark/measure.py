@@ -191,7 +191,7 @@ def _speed(
         "time_over_trainer": _spread(seconds / ours),
         "tokens_per_second": job["tokens"] / median,
     }
-    if job["targets"] and min(job["targets"]) < job["tokens"]:
+    if job["targets"] and np.mean(job["targets"]) < 0.95 * job["tokens"]:  # Else it says nothing.
         timed = job["targets"][steps_done : steps_done + len(seconds) * job["turn"]]
         targets = np.reshape(timed, (len(seconds), -1)).mean(1)
         figures["targets_per_second"] = float(np.median(targets / seconds))

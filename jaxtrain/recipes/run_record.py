@@ -20,6 +20,7 @@ from jaxtrain.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 _LENGTHS = ("train.steps", "train.epochs")
+_NEEDING_NO_STEP = ("cpu.", "train.trackers")
 _TRAINING_SECTIONS = ("optimizer", "model", "diffusion", "recipe_args")
 
 
@@ -75,7 +76,7 @@ class RunRecord(Callback):
             ConfigError: if they ask for other weights than the finished run has.
         """
         changed = self._changes_from(self._resumed.files[CONFIG]) if self._resumed else {}
-        lines = [line for key, line in changed.items() if not key.startswith("cpu.")]
+        lines = [line for key, line in changed.items() if not key.startswith(_NEEDING_NO_STEP)]
         if not lines:
             return
         message = "\n  ".join(

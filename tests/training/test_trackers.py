@@ -153,11 +153,13 @@ def test_a_tracker_that_is_down_is_named_and_the_run_is_whole(command, monkeypat
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
         (text := tmp_path / "text.txt").write_text("abcdefgh" * 100)
-        result = command(
+        arguments = [
             *("--data", text, "run_dir=run", "tokenizer.kind=char", "data.seq_len=8"),
             *("model={d_model: 8, num_heads: 2, num_layers: 1}", "data.val_fraction=0"),
-            *("train={steps: 2, trackers: [mlflow]}", "samples.every=0"),
-        )
+            *("train.steps=2", "samples.every=0"),
+        ]
+        result = command(*arguments, "train.trackers=[mlflow]")
+    assert "nothing was trained" not in command(*arguments, "train.trackers=[]").err
     assert "mlflow cannot take this run" in result.err
     assert list(toy.logged(tmp_path / "run", "train/loss")) == [2]
     config = json.loads((tmp_path / "run/tracked.json").read_text())["config"]
@@ -232,6 +234,7 @@ def test_the_id_stays_with_a_moved_run_but_not_with_a_copy_or_another_run(tmp_pa
     tracked_id = logger._tracked_id(first, CONFIG, is_resume=False)
     assert logger._tracked_id(first, CONFIG, is_resume=False) == tracked_id
     copy = shutil.copytree(first, tmp_path / "copy")
+    assert logger._tracked_id(first, {"longer": True}, is_resume=True) == tracked_id
     assert logger._tracked_id(copy, CONFIG, is_resume=True) != tracked_id
     moved = first.rename(tmp_path / "moved")
     assert logger._tracked_id(moved, {"other": 1}, is_resume=True) == tracked_id
