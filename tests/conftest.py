@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import importlib.metadata
 import io
 import json
 import logging
@@ -19,8 +20,12 @@ from jaxtrain.cli.cpu import keep_freed_memory
 from tests.emulator import Emulator, point_clients_at
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-# Compiling is most of the suite's time. This asks less of LLVM, and skips no pass of XLA.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# Compiling is most of the suite's time. These ask less of LLVM, and skip no pass of XLA.
+QUICK_FLAGS = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    # XLA's older code generator takes under half the time. The newest JAX has only the other.
+    QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_FLAGS)
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
 point_clients_at()  # Nor reach a real bucket.
 keep_freed_memory()  # The compiler frees much, and fresh pages are slow on virtual machines.
