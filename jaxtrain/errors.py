@@ -5,7 +5,7 @@ import difflib
 import errno
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 # The folders that hold copies of remote files, and what messages say in their place.
 _COPIES: dict[str, str] = {}
@@ -72,6 +72,12 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice nearest to `name`; or nothing."""
     nearest = difflib.get_close_matches(name, list(choices), n=1)
     return f" Did you mean {one_line(nearest[0])}?" if nearest else ""
+
+
+def some_of(names: Sequence[object], most: int = 12) -> str:
+    """The first few names and a count of the rest, for a message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
 
 
 def show_as(folder: os.PathLike[str], prefix: str) -> None:

@@ -1,5 +1,6 @@
 """Paths that may be on a disk or in a Google Cloud Storage bucket. Imports no JAX."""
 
+import base64
 import os
 import re
 from pathlib import Path
@@ -42,3 +43,14 @@ def as_path(path: PathLike) -> Path:
     from jaxtrain.buckets import bucket_path  # Its client takes a second to import.
 
     return cast(Path, bucket_path(text))
+
+
+def crc32c_of(file: Path) -> str:
+    """The checksum of a file on a disk, spelled as a bucket lists its own."""
+    import google_crc32c
+
+    checksum = google_crc32c.Checksum()
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            checksum.update(block)
+    return base64.b64encode(checksum.digest()).decode()

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 from jaxtrain.checks.outcome import Outcome, relative_error, verdict
-from jaxtrain.checks.workload import Gradients, Sizes, one_device
+from jaxtrain.checks.workload import Gradients, Sizes
 from jaxtrain.core.placement import place_batch
-from jaxtrain.core.sharding import make_mesh
+from jaxtrain.core.sharding import make_mesh, one_device
 from jaxtrain.training import processes
 
 _LIMIT = 1e-4

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxtrain.checks.outcome import Outcome, relative_error, verdict
-from jaxtrain.checks.workload import Gradients, Sizes, one_device
+from jaxtrain.checks.workload import Gradients, Sizes
+from jaxtrain.core.sharding import one_device
 from jaxtrain.recipes.recipe import Recipe
 
 # float32 comes to about 1e-7, TF32 to 3e-4, and bfloat16 to 2e-3.

@@ -13,7 +13,7 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.core import tuning
 from jaxtrain.core.compile import make_train_step
 from jaxtrain.core.model_def import named_leaves
-from jaxtrain.core.sharding import create_sharded, make_mesh
+from jaxtrain.core.sharding import create_sharded
 from jaxtrain.models.attention.kernels import Shape
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
@@ -83,11 +83,6 @@ def sizes_for_device() -> Sizes:
 
 def _packed(length: int, head_dim: int) -> Shape:
     return Shape(2, length, 4, 2, head_dim, "bfloat16", packed=True)
-
-
-def one_device() -> Mesh:
-    """A mesh of this process's first device."""
-    return make_mesh(devices=jax.local_devices()[:1])
 
 
 class Gradients:

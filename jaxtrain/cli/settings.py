@@ -44,13 +44,13 @@ def sampling_config(arguments: argparse.Namespace) -> Config:
 
 
 def _from_sources(arguments: argparse.Namespace) -> Config:
-    home = _run_of(arguments.config)
-    if home:
-        run_files.mend_lost_config(home)
+    own_run = _run_of(arguments.config)
+    if own_run:
+        run_files.mend_lost_config(own_run)
     settings = sources.read_settings(arguments.config, arguments.data, arguments.overrides)
-    if home and not any(override.startswith("run_dir=") for override in arguments.overrides):
+    if own_run and not any(override.startswith("run_dir=") for override in arguments.overrides):
         # A run's own config means that run, even if its folder has been moved or copied.
-        settings |= {"run_dir": str(home)}
+        settings |= {"run_dir": str(own_run)}
     place = sources.resolve({key: settings[key] for key in settings.keys() & {"run_dir"}})
     if not is_resume(place.run_dir):
         return sources.resolve(settings)

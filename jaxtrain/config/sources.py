@@ -25,7 +25,7 @@ def read_settings(file: str | None, data: str | None = None, overrides: Sequence
     """The keys that the user has set, not yet validated. A later source wins."""
     settings = _read(as_path(file)) if file is not None else {}
     if data is not None:
-        settings = _merge(settings, {"data": {"tasks": {task_name(data): {"path": data}}}})
+        settings = _merge(settings, {"data": {}})
         settings["data"]["tasks"] = {task_name(data): {"path": data}}
     given: Keys = {}
     for override in overrides:

@@ -57,6 +57,11 @@ def make_mesh(
     return Mesh(np.array(devices).reshape(shape), AXES, axis_types=types)
 
 
+def one_device() -> Mesh:
+    """A mesh of this process's first device."""
+    return make_mesh(devices=jax.local_devices()[:1])
+
+
 def use_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     """Lets the model that is being traced see the mesh, which may be abstract or None."""
     if mesh is None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.errors import ConfigError
+from jaxtrain.errors import ConfigError, some_of
 from jaxtrain.models.layers import Linear
 from jaxtrain.models.lm.transformer import Transformer
 
@@ -196,9 +196,8 @@ def _adaptable(layers: dict[str, Any], chosen: list[str]) -> dict[str, _Size]:
     sizes = {path: size for path in chosen if (size := _size(layers[path]))}
     others = [f"{path} ({type(layers[path]).__name__})" for path in chosen if path not in sizes]
     if others:
-        more = f" and {len(others) - 8} more" if len(others) > 8 else ""
         problem = (
-            f"model.lora cannot adapt {', '.join(others[:8])}{more}: it needs an nnx.Linear, or an "
+            f"model.lora cannot adapt {some_of(others, 8)}: it needs an nnx.Linear, or an "
             "nnx.LinearGeneral without batch_axis, stacked on leading axes or not at all."
         )
         if not sizes:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
 from jaxtrain.core.model_def import path_name
-from jaxtrain.core.sharding import bare_state, make_mesh
+from jaxtrain.core.sharding import bare_state, one_device
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.weights import fill_state, merged_weights
@@ -70,7 +70,7 @@ def _models_in(folder: Path, models: Any, ema: bool) -> Any:
                 f"{folder} holds the states {', '.join(names)}. Give model= in the form that the "
                 f"Trainer got them in, such as {{{names[0]!r}: model}}."
             )
-        blank = functools.partial(_blank, lambda _: _with_arrays(model), _one_device(), 0)
+        blank = functools.partial(_blank, lambda _: _with_arrays(model), one_device(), 0)
         return _off_mesh(_restored(folder, blank, name), ema)
 
     return jax.tree.map_with_path(
@@ -80,11 +80,7 @@ def _models_in(folder: Path, models: Any, ema: bool) -> Any:
 
 def open_model(config: Config, recipe: Recipe, checkpoint: int | str, *, ema: bool = True) -> Any:
     """As `load`, for the run or model folder that is the config's `run_dir`."""
-    return _off_mesh(open_state(config, recipe, checkpoint, _one_device()), ema)
-
-
-def _one_device() -> Mesh:
-    return make_mesh(devices=jax.local_devices()[:1])
+    return _off_mesh(open_state(config, recipe, checkpoint, one_device()), ema)
 
 
 def _off_mesh(state: TrainState, ema: bool) -> Any:

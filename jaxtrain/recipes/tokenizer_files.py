@@ -35,14 +35,14 @@ def tokenizer_in(folder: str | Path) -> Tokenizer | None:
         piecewise = RULE_KEY not in settings
         return Tokenizer.from_file(folder, settings, piecewise=piecewise) if has_own else None
     base = base_folder(folder, weights=False)
-    home = folder if has_own else base
-    if not (home / "tokenizer.json").exists():
+    source = folder if has_own else base
+    if not (source / "tokenizer.json").exists():
         return None
     try:
-        return _published(home, hub.read_json(base / "config.json"), generation_settings(folder))
+        return _published(source, hub.read_json(base / "config.json"), generation_settings(folder))
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ConfigError(
-            f"{home}: the tokenizer's settings have a missing or malformed key ({error})."
+            f"{source}: the tokenizer's settings have a missing or malformed key ({error})."
         ) from None
 
 

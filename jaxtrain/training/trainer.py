@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.states import States, named_states, only_rate
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
-from jaxtrain.storage import as_path
+from jaxtrain.storage import PathLike, as_path
 from jaxtrain.training import own_step, processes, run_folder
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
@@ -41,8 +40,6 @@ from jaxtrain.training.run import Run, RunField
 from jaxtrain.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 class Trainer:

@@ -19,6 +19,7 @@ from jaxtrain.checks.outcome import Outcome, verdict
 from jaxtrain.checks.workload import Sizes, Workload
 from jaxtrain.cli import runtime
 from jaxtrain.core import compile as compiled
+from jaxtrain.core.sharding import one_device
 from jaxtrain.main import main
 from jaxtrain.models import wide_sums
 from jaxtrain.models.attention import trial
@@ -97,7 +98,7 @@ def test_float32_is_checked_under_the_setting_that_training_gives_an_accelerator
         return model["w"] * batch["x"]
 
     recipe = Recipe(lambda key: {"w": 1.0}, loss_fn, tasks={})
-    workload.Gradients(recipe, "float32", workload.one_device())({"x": jnp.ones(1)})
+    workload.Gradients(recipe, "float32", one_device())({"x": jnp.ones(1)})
     assert seen == {"float32"}
 
 
@@ -119,7 +120,7 @@ def test_idle_devices_and_rows_that_reach_no_device_fail(check, monkeypatch):
     assert figures["used"] == jax.device_count() and figures["error"] > 0.1
 
     monkeypatch.setattr(compiled, "place_plain_batch", place)
-    monkeypatch.setattr(devices, "make_mesh", workload.one_device)
+    monkeypatch.setattr(devices, "make_mesh", one_device)
     figures = check("devices", status=1)["figures"]
     assert figures["used"] == 1 and figures["error"] < 1e-5
 

@@ -135,7 +135,7 @@ def test_files_that_need_an_unpickle_or_a_choice_are_refused(torch, tmp_path):
     net, file = torch.nn.Linear(2, 2), tmp_path / "net.pt"
     weights = net.state_dict()
     for content, message in [
-        (net, r"Linear\). It needs a general unpickle"),
+        (net, r"Linear\), which can run any code"),
         ({"model": weights, "args": argparse.Namespace()}, "argparse.Namespace"),
         ({"g": weights, "d": weights}, r"several state dicts, \['g', 'd'\]"),
         ({"epoch": 1}, "no state dict"),

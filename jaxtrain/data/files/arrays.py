@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxtrain.errors import DataError
+from jaxtrain.tensors import from_torch, read_torch_file
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -67,20 +68,8 @@ def load_npy(path: Path) -> np.ndarray:
 
 def load_torch(path: Path) -> Any:
     """What a .pt file holds: tensors, and plain containers of them."""
-    try:
-        import torch
-    except ImportError:
-        raise DataError(
-            f"reading {path} needs PyTorch, once. Run `pip install torch`, or save the data as "
-            ".npy with numpy.save."
-        ) from None
-    try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # Its own message advises an unsafe load.
-        raise DataError(
-            f"{path} is damaged, or holds Python objects, which are never unpickled. Save plain "
-            "tensors with torch.save."
-        ) from error
+    instead = "save the data as .npy with numpy.save"
+    return read_torch_file(path, instead, mmap=zipfile.is_zipfile(path))
 
 
 def _read_torch(path: Path) -> dict[str, np.ndarray]:
@@ -93,10 +82,8 @@ def _read_torch(path: Path) -> dict[str, np.ndarray]:
         try:
             if isinstance(item, list | tuple) and item and all(map(torch.is_tensor, item)):
                 item = torch.stack(item)
-            if torch.is_tensor(item) and item.dtype == torch.bfloat16:
-                arrays[str(name)] = item.detach().view(torch.int16).numpy().view(BFLOAT16)
-            elif torch.is_tensor(item):
-                arrays[str(name)] = item.numpy(force=True)
+            if torch.is_tensor(item):
+                arrays[str(name)] = from_torch(item)
         except (TypeError, RuntimeError) as error:
             raise DataError(
                 f"{path} holds {name or 'tensors'!r:.60} in a form that is no array ({error}). "

@@ -1,6 +1,5 @@
 """Listing the objects of a bucket, and copying them into the cache, where they read as files."""
 
-import base64
 import contextlib
 import fnmatch
 import functools
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jaxtrain.data.cache import cache_root, cached
 from jaxtrain.errors import ConfigError, DataError, did_you_mean, is_disk_full, one_line, show_as
-from jaxtrain.storage import as_path
+from jaxtrain.storage import as_path, crc32c_of
 
 logger = logging.getLogger(__name__)
 
@@ -188,12 +187,4 @@ def _download(objects: Sequence[Object], root: Path, url: str) -> None:
 
 
 def _is_same(one: Object, file: Path) -> bool:
-    import google_crc32c
-
-    if file.stat().st_size != one.size:
-        return False
-    checksum = google_crc32c.Checksum()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            checksum.update(block)
-    return base64.b64encode(checksum.digest()).decode() == one.crc32c
+    return file.stat().st_size == one.size and crc32c_of(file) == one.crc32c

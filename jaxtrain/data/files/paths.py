@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from jaxtrain.errors import DataError, did_you_mean
+from jaxtrain.errors import DataError, did_you_mean, some_of
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +89,7 @@ def format_suffix(path: Path) -> str:
 
 def name_files(files: Sequence[Path], shown: int = 3) -> str:
     """The first few names, for a message."""
-    more = f" and {len(files) - shown} more" if len(files) > shown else ""
-    return ", ".join(map(str, files[:shown])) + more
+    return some_of(files, shown)
 
 
 def _expand(pattern: str, notices: list[str] | None) -> list[Path]:

@@ -19,7 +19,7 @@ from jaxtrain.data.records.fields import fields_of, it_has, text_of
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
 from jaxtrain.data.records.shapes import Layout
-from jaxtrain.errors import DataError
+from jaxtrain.errors import DataError, some_of
 
 MAX_CAPTION_CHARS = 50_000
 PICTURE_SUFFIXES = (
@@ -71,8 +71,7 @@ class Notices:
         files = self.files | {_EMPTY: [name for name, text in pairs if not text]}
         lines = [notice.format(len(names), names[0]) for notice, names in files.items() if names]
         if unused := [f"{name!r:.60} ({count:,})" for name, count in self.unused.items() if count]:
-            more = f" and {len(unused) - 20} more" if len(unused) > 20 else ""
-            lines.append(f"unused fields, with their rows: {', '.join(unused[:20])}{more}")
+            lines.append(f"unused fields, with their rows: {some_of(unused, 20)}")
         return lines
 
 

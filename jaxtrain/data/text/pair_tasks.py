@@ -16,6 +16,7 @@ from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.data.text.pair_rows import PairRows, Widths
 from jaxtrain.data.text.pair_tokens import FAULTS, PairSet, open_pairs
+from jaxtrain.data.text.record_sets import check_validation_tasks
 from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.data.text.task_files import evaluation_files, kind_of, training_files
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -120,11 +121,7 @@ def _split(
     files.announce(spec.name)
     training = _open(files.train, spec, tokenizer)
     validation = _open(files.val, spec, tokenizer) if files.val else {}
-    if extra := [name for name in validation if name not in training]:
-        raise DataError(
-            f"{name_files(files.val)} has the task {extra[0]!r}, which {name_files(files.train)} "
-            "lacks. Correct its name, or remove its records."
-        )
+    check_validation_tasks(validation, training, files.val, files.train)
     if validation:
         return {name or spec.name: (one, validation.get(name)) for name, one in training.items()}
     tasks = {}

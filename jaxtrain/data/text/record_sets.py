@@ -2,7 +2,7 @@
 
 import array
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -143,6 +143,17 @@ def check_task_count(count: int, where: str, spec: TaskSpec) -> None:
         raise DataError(
             f"{where} names task number {count:,}, which is too many. Is task_field, "
             f"{spec.task_field!r}, the right field?"
+        )
+
+
+def check_validation_tasks(
+    val: Iterable[str], train: Container[str], val_files: Sequence[Path], files: Sequence[Path]
+) -> None:
+    """Raises a DataError if `val_files` name a task that `files` do not."""
+    if extra := [name for name in val if name not in train]:
+        raise DataError(
+            f"{name_files(val_files)} has the task {extra[0]!r}, which {name_files(files)} lacks. "
+            "Correct its name, or remove its records."
         )
 
 

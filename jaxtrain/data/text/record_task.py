@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.text.record_sets import RecordFiles, RecordSet, open_records
+from jaxtrain.data.text.record_sets import (
+    RecordFiles,
+    RecordSet,
+    check_validation_tasks,
+    open_records,
+)
 from jaxtrain.data.text.record_tokens import record_part
 from jaxtrain.data.text.spec import Part, TaskSpec
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -99,11 +104,8 @@ def open_record_tasks(
     """One task, or one for each value of `spec.task_field`, named by that value."""
     training = open_records(files, spec)
     validation = open_records(val_files, spec) if val_files else None
-    if validation and (extra := [name for name in validation.tasks if name not in training.tasks]):
-        raise DataError(
-            f"{name_files(val_files)} has the task {extra[0]!r}, which {name_files(files)} lacks. "
-            "Correct its name, or remove its records."
-        )
+    if validation:
+        check_validation_tasks(validation.tasks, training.tasks, val_files, files)
     tasks: dict[str, RecordTask] = {}
     unannounced = [training, validation] if validation else [training]
     for value, records in training.tasks.items():

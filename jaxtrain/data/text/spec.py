@@ -13,6 +13,8 @@ from jaxtrain.errors import DataError
 
 Rows = TokenRows | RecordRows
 
+DEFAULT_SEQ_LEN = 512
+
 
 @dataclass(frozen=True)
 class TaskSpec:

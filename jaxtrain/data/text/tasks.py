@@ -12,7 +12,7 @@ from jaxtrain.data.files.paths import name_files
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.data.text.record_task import RecordTask, open_record_tasks
-from jaxtrain.data.text.spec import Part, RecordCounts, Rows, TaskSpec
+from jaxtrain.data.text.spec import DEFAULT_SEQ_LEN, Part, RecordCounts, Rows, TaskSpec
 from jaxtrain.data.text.task_files import evaluation_files, kind_of, training_files
 from jaxtrain.data.text.text_task import TextTask
 from jaxtrain.data.text.token_task import TokenTask
@@ -24,7 +24,6 @@ __all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_t
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_SEQ_LEN = 512
 _Task = TextTask | TokenTask | RecordTask
 
 
@@ -104,7 +103,7 @@ def prepare_tasks(
     opened = _open_tasks(specs, val_fraction, seed)
     tasks = [task for _, task in opened.values()]
     if seq_len is None:
-        seq_len = max(task.natural_seq_len or 0 for task in tasks) or _DEFAULT_SEQ_LEN
+        seq_len = max(task.natural_seq_len or 0 for task in tasks) or DEFAULT_SEQ_LEN
     largest_id = max(task.largest_id or 0 for task in tasks)
     vocab_size = tokenizer.vocab_size if tokenizer else largest_id + 1
     # The rows of a batch need the same keys, but attention is quicker without segments.

@@ -164,7 +164,7 @@ def _score_chunks(
 
     def to_chunks(x: jax.Array) -> jax.Array:
         # Chunks cut across positions, so the rows stay on the devices that hold them.
-        x = x if order is None else _reordered(x, order)
+        x = x if order is None else at_positions(x, order)
         x = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
         x = x.reshape(rows, count, size, -1).swapaxes(0, 1)
         return x.reshape(count, replicas, rows // replicas * size, -1)
@@ -200,10 +200,10 @@ def _score_chunks(
     if d_hidden is not None:
         d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
         d_hidden = d_hidden.reshape(rows, -1, width)[:, :length]
-        d_hidden = d_hidden if order is None else _reordered(d_hidden, jnp.argsort(order, axis=1))
+        d_hidden = d_hidden if order is None else at_positions(d_hidden, jnp.argsort(order, axis=1))
     return losses, correct, (d_hidden, None if d_matrix is None else d_matrix.sum(0))
 
 
-def _reordered(x: jax.Array, order: jax.Array) -> jax.Array:
-    """`[rows, length, ...]` with each row's positions in its `order`."""
-    return jax.vmap(lambda row, indices: jnp.asarray(row)[indices])(x, order)
+def at_positions(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """`[rows, length, ...]` at each row's `positions`, `[rows, count]`."""
+    return jax.vmap(lambda row, indices: jnp.asarray(row)[indices])(x, positions)

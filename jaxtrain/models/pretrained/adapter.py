@@ -13,7 +13,12 @@ import numpy as np
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub, hub_config
 from jaxtrain.models.pretrained.family import Tensor
-from jaxtrain.models.pretrained.tensor_files import open_tensors, read_tensor, write_tensors
+from jaxtrain.models.pretrained.tensor_files import (
+    finite_as,
+    open_tensors,
+    read_tensor,
+    write_tensors,
+)
 from jaxtrain.models.transformer_config import TransformerConfig
 
 _LAYERS = ("q", "k", "v", "out", "gate", "up", "down")
@@ -191,11 +196,7 @@ def write_modules(
         tables[module.rpartition(".")[2]] = list(adapter.new_tokens)
         rows = adapter.token_rows[parts_of_table[0]]
         tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows
-    for name, value in tensors.items():
-        with np.errstate(over="ignore"):
-            tensors[name] = np.ascontiguousarray(value, dtype)
-        if not np.isfinite(tensors[name]).all():
-            raise ConfigError(f"{name} is not finite in {dtype}. Export in float32.")
+    tensors = {name: finite_as(name, value, dtype) for name, value in tensors.items()}
     other_ranks = {module: rank for module, rank in ranks.items() if rank != adapter.rank}
     options = {
         "peft_type": "LORA",

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.errors import DataError
 from jaxtrain.models.pretrained import hub, hub_config
 from jaxtrain.models.pretrained.family import Tensor
 from jaxtrain.models.pretrained.model_folder import HEAD, stored_shape
 from jaxtrain.models.pretrained.tensor_files import (
     Place,
     find_tensors,
+    finite_as,
     read_tensor,
     weight_files,
     write_tensors,
@@ -108,11 +109,7 @@ def write_weights(
     def joined(name: str) -> np.ndarray:
         parts, transposed = tensors[name]
         value = np.concatenate([read(path) for path in parts], -1)
-        with np.errstate(over="ignore"):
-            value = np.ascontiguousarray(value.T if transposed else value, kind)
-        if not np.isfinite(value).all():
-            raise ConfigError(f"{name} is not finite in {kind.name}. Export in float32.")
-        return value
+        return finite_as(name, value.T if transposed else value, kind)
 
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):

@@ -6,8 +6,9 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401 - it teaches NumPy bfloat16.
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jaxtrain.errors import DataError
+from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.pretrained import hub
 
 Place = tuple[Path, str]
@@ -31,6 +32,15 @@ def read_tensor(file: Path, name: str) -> np.ndarray:
         if kind not in ("F64", "F32", "F16", "BF16"):
             raise DataError(f"{file} holds {name} as {kind}. Quantised weights cannot be read.")
         return tensors.get_tensor(name)
+
+
+def finite_as(name: str, value: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """The tensor `name` as it is to be written. A narrow dtype may not hold its values."""
+    with np.errstate(over="ignore"):
+        stored = np.ascontiguousarray(value, dtype)
+    if not np.isfinite(stored).all():
+        raise ConfigError(f"{name} is not finite in {stored.dtype.name}. Export in float32.")
+    return stored
 
 
 def write_tensors(file: Path, tensors: dict[str, np.ndarray]) -> None:

@@ -2,22 +2,20 @@
 
 import logging
 import os
-import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxtrain.errors import DataError, one_line
+from jaxtrain.errors import DataError
 from jaxtrain.models.pretrained.tensor_files import open_tensors
-from jaxtrain.tensors import from_torch, is_torch
+from jaxtrain.tensors import from_torch, is_torch, read_torch_file
 
 logger = logging.getLogger(__name__)
 
 _MODEL_KEYS = ("model_state_dict", "state_dict", "model", "model_state", "net")
-_SAVE_WEIGHTS = "safetensors.torch.save_model(model, 'model.safetensors')"
+_INSTEAD = "save the weights with safetensors.torch.save_model(model, 'model.safetensors')"
 
 
 def read_weights(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -31,7 +29,7 @@ def read_weights(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str
         )
     if file.suffix.lower() == ".safetensors":
         return _read_safetensors(file)
-    return _model_tensors(_read_checkpoint(file), str(file))
+    return _model_tensors(read_torch_file(file, _INSTEAD), str(file))
 
 
 def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
@@ -45,35 +43,6 @@ def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
         # `save_model` stores a tied tensor once, and its other names in the metadata.
         others = stored.metadata() or {}
     return {name: tensors[kept] for name, kept in others.items() if kept in tensors} | tensors
-
-
-def _read_checkpoint(file: Path) -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise DataError(
-            f"Reading {file} needs PyTorch, which is not installed. Install it, or save the "
-            f"weights where it is, with {_SAVE_WEIGHTS}."
-        ) from None
-    if torch.__version__ < "2.6":  # This class compares as versions do.
-        raise DataError(
-            f"PyTorch {torch.__version__} can run code in {file} even with weights_only "
-            "(CVE-2025-32434). Install 2.6 or newer, or give a .safetensors file."
-        )
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # Damage raises nearly any type.
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        if needed and isinstance(error, pickle.UnpicklingError):
-            raise DataError(
-                f"{file} holds more than weights ({one_line(needed[1])}). It needs a general "
-                "unpickle, which can run any code, so jaxtrain does not read it. If you trust it, "
-                f"open it in PyTorch and save the weights alone, with {_SAVE_WEIGHTS}."
-            ) from None
-        raise DataError(
-            f"{file} is damaged, or is not from torch.save ({type(error).__name__}). Fetch it "
-            f"again, or save the weights with {_SAVE_WEIGHTS}."
-        ) from error
 
 
 def _is_state_dict(value: Any) -> bool:

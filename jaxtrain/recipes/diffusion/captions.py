@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.cache import digest
+from jaxtrain.data.mapped_rows import MappedRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
 from jaxtrain.recipes.diffusion.settings import LONGEST_CAPTION
@@ -27,10 +28,9 @@ def caption_context(tokenizer: Tokenizer, captions: Sequence[str], length: int) 
 
 
 @dataclasses.dataclass(frozen=True)
-class TokenizedRows:
+class TokenizedRows(MappedRows):
     """Rows that have a `caption`, with `caption_context` in place of it."""
 
-    batched: ClassVar[bool] = True
     rows: Any
     tokenizer: Tokenizer
     length: int
@@ -38,11 +38,7 @@ class TokenizedRows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        return {name: array[0] for name, array in self.take(np.array([index])).items()}
-
-    def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        """The rows at `indices`, stacked."""
+    def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         rows = self.rows.take(indices)
         captions = [str(caption) for caption in rows.pop("caption")]
         return rows | caption_context(self.tokenizer, captions, self.length)

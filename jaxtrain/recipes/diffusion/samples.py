@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import import_target
@@ -17,6 +16,7 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.diffusion.objective import guided_sample
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
+from jaxtrain.models.weights import on_host
 from jaxtrain.recipes.diffusion.captions import caption_context, caption_length
 from jaxtrain.recipes.diffusion.encoder_folders import (
     Autoencoder,
@@ -124,9 +124,7 @@ class Sampler:
                 clip=None if self.sizes.is_latent else 1.0,
                 **objective(self.config),
             )
-            if not x.is_fully_addressable:
-                x = multihost_utils.process_allgather(x, tiled=True)
-            parts.append((captions[start : start + size], np.asarray(x)[: len(prompts) - start]))
+            parts.append((captions[start : start + size], on_host(x)[: len(prompts) - start]))
         if autoencoder:
             with running_on(None) as run:  # The card is the training's.
                 parts = [(texts, run(decode_latents, autoencoder, x)) for texts, x in parts]
@@ -178,11 +176,7 @@ class Sampler:
         mask = (
             _as_array(result[1], "samples.encoder") if has_mask else np.ones(embeddings.shape[:2])
         )
-        if (
-            embeddings.ndim != 3
-            or not mask.shape == embeddings.shape[:2]
-            or len(mask) != len(prompts)
-        ):
+        if embeddings.ndim != 3 or mask.shape != embeddings.shape[:2] or len(mask) != len(prompts):
             raise DataError(
                 f"samples.encoder gave shape {embeddings.shape}, with a mask of {mask.shape}, for "
                 f"{len(prompts)} prompts. Return [prompts, length, width], or a tuple of that and "

@@ -5,11 +5,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxtrain.core.loss import Loss
 from jaxtrain.models.blocks import make_attend
-from jaxtrain.models.lm.loss import language_model_loss
+from jaxtrain.models.lm.loss import at_positions, language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.recipes.dpo.reference import reference_of
 
@@ -51,27 +50,23 @@ def _log_likelihoods(model: Transformer, batch: Batch, key: jax.Array | None) ->
         return x.reshape(2 * pairs, -1, *x.shape[2:])
 
     def merged(x: jax.Array) -> jax.Array:
-        return _take(x.reshape(pairs, 2 * length, *x.shape[2:]), origins)
+        return at_positions(x.reshape(pairs, 2 * length, *x.shape[2:]), origins)
 
     def attend(*qkv: jax.Array) -> jax.Array:
         """Only here are the sides apart, so that neither answer sees the other."""
-        return merged(causal(*(by_side(_take(x, places)) for x in qkv)))
+        return merged(causal(*(by_side(at_positions(x, places)) for x in qkv)))
 
     tokens = merged(batch["inputs"].reshape(-1, length))
     hidden = model.hidden(tokens, positions=origins % length, key=key, attends=attend)
 
     def at_answers(name: str) -> jax.Array:
-        return _take(batch[name].reshape(-1, length), batch["answers"].reshape(2 * pairs, -1))
+        answers = batch["answers"].reshape(2 * pairs, -1)
+        return at_positions(batch[name].reshape(-1, length), answers)
 
-    hidden = by_side(_take(hidden, at_answers("places").reshape(pairs, -1)))
+    hidden = by_side(at_positions(hidden, at_answers("places").reshape(pairs, -1)))
     # What is left for the language model's loss is the output layer, at the answers' positions.
     head: Any = SimpleNamespace(
         hidden=lambda *_, **__: hidden, output_matrix=model.output_matrix, config=model.config
     )
     rows = {name: at_answers(name) for name in ("inputs", "targets", "mask")}
     return -language_model_loss(head, rows, None).total.reshape(pairs, 2)
-
-
-def _take(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """`[rows, length, ...]` at each row's `positions`, `[rows, count]`."""
-    return jax.vmap(lambda row, at: jnp.asarray(row)[at])(x, positions)

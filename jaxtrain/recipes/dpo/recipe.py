@@ -10,6 +10,7 @@ from typing import Any
 from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
 from jaxtrain.data.text.pair_tasks import PairPart, PairTask, pair_tasks, whole_pair_task
+from jaxtrain.data.text.spec import DEFAULT_SEQ_LEN
 from jaxtrain.data.text.tasks import make_tokenizer
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.recipes.dpo import report
@@ -23,8 +24,6 @@ from jaxtrain.recipes.tokenizer_files import tokenizer_in
 from jaxtrain.recipes.tokenizers import choose_tokenizer
 
 logger = logging.getLogger(__name__)
-
-_DEFAULT_SEQ_LEN = 512
 
 
 def dpo_recipe(config: Config) -> Recipe:
@@ -47,7 +46,7 @@ def dpo_recipe(config: Config) -> Recipe:
     if config.purpose == "load":
         return recipe
     parts = {
-        spec.name: whole_pair_task(spec, tokenizer, config.data.seq_len or _DEFAULT_SEQ_LEN)
+        spec.name: whole_pair_task(spec, tokenizer, config.data.seq_len or DEFAULT_SEQ_LEN)
         for spec in lm.task_specs(config)
     }
     tasks = {name: part.rows for name, part in parts.items()}
@@ -68,7 +67,7 @@ def _without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
 def _for_training(config: Config) -> Recipe:
     if config.model.pretrained is None:
         logger.warning("There is no model.pretrained, so the reference is an untrained model.")
-    specs, seq_len = lm.task_specs(config), config.data.seq_len or _DEFAULT_SEQ_LEN
+    specs, seq_len = lm.task_specs(config), config.data.seq_len or DEFAULT_SEQ_LEN
     split: dict[str, Any] = {"val_fraction": config.data.val_fraction, "seed": config.seed}
     kind, vocab_size = config.tokenizer.kind, config.tokenizer.vocab_size
     tokenizer = choose_tokenizer(
@@ -78,10 +77,10 @@ def _for_training(config: Config) -> Recipe:
     assert tokenizer is not None
     config = lm.worked_out(config, tokenizer.vocab_size, seq_len, _commonest_format(tasks))
 
-    fingerprints: dict[str, str | None] = {"tokenizer": tokenizer.fingerprint}
-    for name, task in tasks.items():
-        fingerprints[f"data.tasks.{name}.path"] = task.train.fingerprint
-        fingerprints[f"data.tasks.{name}.val_path"] = task.val.fingerprint if task.val else None
+    hashes = {
+        name: (task.train.fingerprint, task.val.fingerprint if task.val else None)
+        for name, task in tasks.items()
+    }
     train = {name: task.train for name, task in tasks.items()}
     val = {name: task.val for name, task in tasks.items() if task.val and len(task.val.rows)}
     sources = {name: task.source for name, task in tasks.items()}
@@ -93,7 +92,7 @@ def _for_training(config: Config) -> Recipe:
         callbacks=_exact_match(config, val, tokenizer),
         loader_options={"weights": lm.task_weights(config, sources)},
         row_tokens=max(part.rows.widths.merged for part in train.values()),
-        fingerprints=fingerprints,
+        fingerprints=lm.fingerprints(tokenizer, hashes),
         summary=[report.summary(name, task) for name, task in tasks.items()],
         inspect_fn=functools.partial(report.inspect_tasks, tasks, tokenizer),
     )

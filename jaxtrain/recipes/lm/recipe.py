@@ -103,10 +103,7 @@ def _for_training(config: Config) -> Recipe:
     sized = worked_out(config, prepared.vocab_size, prepared.seq_len, format)
     recipe = without_data(sized, tokenizer)
 
-    fingerprints = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
-    for name, info in prepared.info.items():
-        fingerprints[f"data.tasks.{name}.path"] = info.fingerprint
-        fingerprints[f"data.tasks.{name}.val_path"] = info.val_fingerprint
+    hashes = {name: (one.fingerprint, one.val_fingerprint) for name, one in prepared.info.items()}
     tasks = {name: _strided(rows, data.stride) for name, rows in prepared.train.items()}
     sources = {name: info.source for name, info in prepared.info.items()}
     has_samples = tokenizer is not None and config.samples.every
@@ -118,10 +115,20 @@ def _for_training(config: Config) -> Recipe:
         prompts=samples.default_prompts(prepared, config.samples.count) if has_samples else None,
         callbacks=exact_match_callbacks(prepared.val, tokenizer, config.train.exact_match),
         loader_options={"weights": task_weights(config, sources)},
-        fingerprints=fingerprints,
+        fingerprints=fingerprints(tokenizer, hashes),
         summary=[report.summary(name, info) for name, info in prepared.info.items()],
         inspect_fn=functools.partial(report.inspect_tasks, tasks, prepared.info, tokenizer),
     )
+
+
+def fingerprints(
+    tokenizer: Tokenizer | None, tasks: Mapping[str, tuple[str, str | None]]
+) -> dict[str, str | None]:
+    """A recipe's `fingerprints`, from the hashes of each task's training and validation parts."""
+    found = {"tokenizer": tokenizer.fingerprint if tokenizer else None}
+    for name, (train, val) in tasks.items():
+        found |= {f"data.tasks.{name}.path": train, f"data.tasks.{name}.val_path": val}
+    return found
 
 
 def task_specs(config: Config) -> list[TaskSpec]:

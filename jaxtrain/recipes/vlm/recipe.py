@@ -121,10 +121,10 @@ def _trainable(config: Config) -> Trainable:
 def _with_tasks(recipe: Recipe, answerer: Answerer, train: Parts, val: Parts) -> Recipe:
     config, tokenizer = answerer.config, answerer.tokenizer
     tasks, held_out = ({name: p.rows for name, p in parts.items()} for parts in (train, val))
-    fingerprints: dict[str, str | None] = {"tokenizer": tokenizer.fingerprint}
-    for name, part in train.items():
-        fingerprints[f"data.tasks.{name}.path"] = part.fingerprint
-        fingerprints[f"data.tasks.{name}.val_path"] = val[name].fingerprint if name in val else None
+    hashes = {
+        name: (part.fingerprint, val[name].fingerprint if name in val else None)
+        for name, part in train.items()
+    }
     count, sources = config.samples.count, {name: part.source for name, part in train.items()}
     in_turns = itertools.zip_longest(*(r.questions(count) for r in (held_out or tasks).values()))
     prompts = [found[1] for found in itertools.chain(*in_turns) if found][:count]
@@ -142,7 +142,7 @@ def _with_tasks(recipe: Recipe, answerer: Answerer, train: Parts, val: Parts) ->
         ],
         loader_options={"weights": lm.task_weights(config, sources)} if is_training else {},
         row_tokens=next(iter(tasks.values())).length,
-        fingerprints=fingerprints,
+        fingerprints=lm.fingerprints(tokenizer, hashes),
         summary=[report.summary(name, part, val.get(name)) for name, part in train.items()],
         inspect_fn=functools.partial(report.inspect_tasks, train, tokenizer),
         predictions_fn=functools.partial(answerer.predictions, held_out),

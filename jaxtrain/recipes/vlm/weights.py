@@ -78,8 +78,9 @@ def export_adapter(
 ) -> str:
     """An `export_adapter_fn`, once the first three are bound."""
     _checked_shapes(source, model)
-    adapter, (base, home, name) = export.adapter_of(config, model), adapter_base.find_base(config)
-    adapter_base.require_same_weights(config, model, _read_folder(home), name)
+    adapter = export.adapter_of(config, model)
+    base, base_folder, name = adapter_base.find_base(config)
+    adapter_base.require_same_weights(config, model, _read_folder(base_folder), name)
     tensors = source.family.tensors(f"{path}/kernel" for path in linear_layers(model))
     modules = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items()}
     write_modules(folder, adapter, modules, source.family.tensors, base, dtype)

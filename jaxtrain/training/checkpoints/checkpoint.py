@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.states import States, is_state, named_states, within
-from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.errors import CheckpointError, ConfigError, some_of
 from jaxtrain.training.checkpoints import folders, format_1
 from jaxtrain.training.checkpoints.layout import INFO, SUMS, check_format, existing
 from jaxtrain.training.checkpoints.orbax_errors import cause_of, for_orbax
@@ -25,11 +25,6 @@ WEIGHTS = ("params", "frozen", "model_state", "ema")
 def array_keys(names: Iterable[str]) -> dict[str, str]:
     """Orbax's key for each array: its path, escaped as in a URL, since a name may be any text."""
     return {name: urllib.parse.quote(name) for name in names}
-
-
-def some_of(names: Sequence[str], most: int = 12) -> str:
-    """The first few names, for a message."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def find_damage(folder: Path) -> str | None:

@@ -1,16 +1,14 @@
 """Checksums, moves and removals of a checkpoint's folder, on a disk or in a bucket."""
 
-import base64
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from etils.epath.backend import fsspec_backend
 
 from jaxtrain.locks import check_held
-from jaxtrain.storage import is_remote
+from jaxtrain.storage import crc32c_of, is_remote
 from jaxtrain.training.checkpoints.layout import COMMIT_FILES, SUMS, beside, existing, is_committed
 from jaxtrain.training.run_folder import sync
 
@@ -25,15 +23,7 @@ def checksums(folder: Path) -> dict[str, str]:
         files = _on_bucket("find", folder, detail=True).items()
         return {name.removeprefix(prefix): f"{x['size']} {x.get('crc32c')}" for name, x in files}
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    return {p.relative_to(folder).as_posix(): f"{p.stat().st_size} {_crc32c(p)}" for p in paths}
-
-
-def _crc32c(path: Path) -> str:
-    checksum = google_crc32c.Checksum()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum.update(block)
-    return base64.b64encode(checksum.digest()).decode()
+    return {p.relative_to(folder).as_posix(): f"{p.stat().st_size} {crc32c_of(p)}" for p in paths}
 
 
 def seal(folder: Path) -> None:

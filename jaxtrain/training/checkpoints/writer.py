@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxtrain.errors import CheckpointError, NonFiniteError
+from jaxtrain.errors import CheckpointError, NonFiniteError, some_of
 from jaxtrain.storage import is_remote
 from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import folders, layout
-from jaxtrain.training.checkpoints.checkpoint import array_keys, some_of
+from jaxtrain.training.checkpoints.checkpoint import array_keys
 from jaxtrain.training.checkpoints.orbax_errors import cause_of, for_orbax
 from jaxtrain.training.run_folder import sync
 

@@ -115,9 +115,9 @@ def _plain(config: Any) -> dict[str, Any]:
 def _tracked_id(folder: Path, config: dict[str, Any], *, is_resume: bool) -> str:
     """The folder's own id. A copy of a run, or another run begun in its place, gets a new one."""
     stored = _read_id_file(folder)
-    home = as_path(stored.get("folder", folder))
-    is_elsewhere = not _is_same_place(home, folder)
-    is_copy = is_elsewhere and _read_id_file(home).get("id") == stored["id"]
+    origin = as_path(stored.get("folder", folder))
+    is_elsewhere = not _is_same_place(origin, folder)
+    is_copy = is_elsewhere and _read_id_file(origin).get("id") == stored["id"]
     # A start that died before its first checkpoint is taken again, step for step.
     is_same_run = is_resume or (bool(config) and stored.get("config") == config)
     tracked_id = stored["id"] if stored and is_same_run and not is_copy else uuid.uuid4().hex[:12]

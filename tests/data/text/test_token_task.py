@@ -129,6 +129,14 @@ def test_other_pt_content_is_refused(tmp_path, value, cause):
         prepare(tmp_path / "a.pt")
 
 
+def test_a_pytorch_whose_safe_load_can_run_code_opens_no_file(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.arange(100), tmp_path / "a.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    with pytest.raises(DataError, match=r"Install 2\.6 or newer"):
+        prepare(tmp_path / "a.pt")
+
+
 def test_a_pt_file_says_how_to_install_pytorch(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     (tmp_path / "a.pt").write_bytes(b"never opened")
