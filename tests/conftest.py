@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import os
+import shutil
 import signal
 import sys
 import warnings
@@ -26,9 +27,16 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     # XLA's older code generator takes under half the time. The newest JAX has only the other.
     QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_FLAGS)
+# Most programs here are so tiny that LLVM need not optimize them. See `optimized_compilation`.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download anything.
 point_clients_at()  # Nor reach a real bucket.
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**32:
+    # The tests sync and delete thousands of checkpoints, which is slow on a disk.
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 keep_freed_memory()  # The compiler frees much, and fresh pages are slow on virtual machines.
+gc.set_threshold(20_000)  # Imports and tracing make many objects that stay.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As in a script's background job.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -65,7 +73,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def old_objects_unscanned():
     """JAX's caches grow to millions of objects, which Python would scan again and again."""
-    gc.set_threshold(20_000)
     yield
     gc.collect()
     gc.freeze()
@@ -164,12 +171,12 @@ def logged():
 
 
 @pytest.fixture(scope="module")
-def quick_compilation():
-    """For modules whose programs are so tiny that optimizing them would be most of their time."""
+def optimized_compilation():
+    """For modules that check arithmetic against an oracle, or that train for many steps."""
     import jax
 
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
 

@@ -44,7 +44,7 @@ def anchors(file):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(PAGES[page], "python")])
-def test_a_pages_snippets_run_as_one_program(page, tmp_path, monkeypatch, quick_compilation):
+def test_a_pages_snippets_run_as_one_program(page, tmp_path, monkeypatch):
     program = blocks(PAGES[page], "python")
     if "import torch" in program:
         pytest.importorskip("torch")
@@ -62,7 +62,7 @@ def test_a_pages_commands_have_options_and_keys_that_exist(page):
         resolve(read_settings(None, getattr(parsed, "data", None), overrides))
 
 
-def test_the_tutorial_runs_to_its_export(command, tmp_path, monkeypatch, quick_compilation):
+def test_the_tutorial_runs_to_its_export(command, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     tutorial = PAGES["docs/tutorial.md"]
     monkeypatch.chdir(tmp_path)

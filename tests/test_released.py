@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 FIXTURES = Path(__file__).with_name("fixtures")
 PINNED = json.loads((FIXTURES / "pinned.json").read_text())
 RUN = Path("run")

@@ -18,8 +18,6 @@ from examples import own_torch_model  # noqa: E402
 from jaxtrain.benchmark import denoising, job  # noqa: E402
 from jaxtrain.benchmark.pytorch import side  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 STEPS = 4
 TINY = ("model.d_model=16", "model.num_heads=2", "model.num_layers=1", "data.batch_size=4")
 GPT2 = "model={positions: learned, norm: layernorm, activation: gelu, bias: true}"

@@ -21,7 +21,6 @@ from jaxtrain.recipes.tokenizer_files import tokenizer_in
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 8))
 TEXT = "In 1999 it's cafe\u0301, 1999 times.\n"

@@ -15,8 +15,6 @@ from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.builtin_data import locate
 from jaxtrain.storage import as_path
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TOKENS = np.arange(8)[None]
 QUICK = [
     "train={steps: 1, tensorboard: false}",
@@ -32,7 +30,7 @@ def upload(folder, url):
 
 
 @pytest.fixture(scope="module")
-def run(command, tmp_path_factory, quick_compilation):
+def run(command, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "a.txt").write_text("One text, and then another.\n" * 20)
     shape = ["model={d_model: 16, num_layers: 1}", "tokenizer.kind=byte"]

@@ -4,8 +4,6 @@ import io
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +12,7 @@ import pytest
 import jaxtrain
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
+from tests import processes
 from tests.training import resumable
 
 ROOT = Path(__file__).parents[2]
@@ -38,19 +37,16 @@ class Kill(jaxtrain.Callback):
 
 
 @pytest.fixture(scope="module")
-def runs(command, emulator, tmp_path_factory, quick_compilation):
+def runs(command, emulator, tmp_path_factory):
     """An unbroken run on a disk, and one in a bucket whose first machine was lost."""
     local, remote = tmp_path_factory.mktemp("local") / "run", f"{emulator.new_bucket()}/a/run"
     command(*SETTINGS, f"run_dir={local}")
     first, second = tmp_path_factory.mktemp("first"), tmp_path_factory.mktemp("second")
-    variables = {"KILL_AT": "6", "JAXTRAIN_CACHE": str(first / "cache"), "PYTHONPATH": str(ROOT)}
-    killed = subprocess.run(
-        [sys.executable, "-m", "jaxtrain.main", *SETTINGS, f"run_dir={remote}"],
-        env={**os.environ, **variables, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
-        cwd=first,
-        capture_output=True,
+    arguments = ("jaxtrain.main", *SETTINGS, f"run_dir={remote}")
+    status, output = processes.run(
+        processes.run_module, *arguments, folder=first, KILL_AT="6", JAXTRAIN_CACHE=f"{first}/cache"
     )
-    assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
+    assert status == -signal.SIGKILL, output
     assert resumable.lines(as_path(remote))[-1][0] > saved_steps(as_path(remote))[-1] == 3
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(second)

@@ -31,9 +31,7 @@ from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.training import trainer
 from jaxtrain.training.callbacks import diagnostics
 from jaxtrain.training.checkpoints import checkpoint
-from tests.cli.test_processes import launch
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+from tests.processes import launch
 
 MODEL = Workload(TransformerConfig(8, 16, 16, 2, 1, 16), rows=2)
 TINY = Sizes((Shape(1, 16, 2, 1, 8, "float32", packed=True),), MODEL, MODEL, seconds=0)
@@ -145,7 +143,6 @@ def test_a_run_that_starts_anew_is_no_resume_though_it_ends_alike(check, monkeyp
 
 def test_beside_a_gpu_the_resume_alone_runs_under_the_deterministic_flags(command, monkeypatch):
     monkeypatch.setattr(runtime, "may_use_gpu", lambda: True)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     monkeypatch.setattr(suite, "CHECKS", {"resume": None})  # Only the child has the real one.
     report = json.loads(command("check", "--json").out)

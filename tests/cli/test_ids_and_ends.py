@@ -52,7 +52,6 @@ def test_an_older_run_keeps_its_ids_and_a_run_that_starts_from_it_does_not(tmp_p
     assert tokenizer_in(old).fingerprint == started.fingerprint != resumed.fingerprint
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_base_model_tuned_on_chats_stops_here_and_in_transformers(command, logged, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     base, run, out, chats = (tmp_path / name for name in ("base", "run", "out", "chats.jsonl"))

@@ -38,7 +38,7 @@ def make(config):
 
 
 @pytest.fixture
-def train(command, tmp_path, monkeypatch, quick_compilation):
+def train(command, tmp_path, monkeypatch):
     (tmp_path / "watcher.py").write_text(MODULE)
     monkeypatch.chdir(tmp_path)
     jax.devices()  # XLA reads the suite's own flags, and not those that a test sets.

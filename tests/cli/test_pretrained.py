@@ -11,8 +11,6 @@ import pytest
 import jaxtrain
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -1,14 +1,8 @@
 """Two real processes on loopback, each with two devices."""
 
 import json
-import os
 import random
 import shutil
-import socket
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,8 +12,8 @@ import jaxtrain
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.cli import peers
+from tests.processes import ROOT, fresh_interpreter, launch
 
-ROOT = Path(__file__).parents[2]
 SETTINGS = [
     *("tokenizer.kind=byte", "data.seq_len=16", "data.batch_size=8", "model.dropout=0.1"),
     *("model.d_model=16", "model.num_heads=2", "model.num_layers=1", "train.accumulation=1"),
@@ -27,33 +21,6 @@ SETTINGS = [
     *("checkpoint.every=2", "samples.every=12", "samples.max_new_tokens=4", "samples.count=1"),
     "callbacks=[{target: 'tests.cli.peers:SignalLastProcess'}]",
 ]
-
-
-def launch(*arguments, **variables):
-    """Each process's exit status and output. One that hangs fails the test."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {
-        **os.environ,
-        **{"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)},
-        **{"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAXTRAIN_TIMEOUT": "20"},
-        **{"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables},
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        logs, children = [Path(folder, str(rank)) for rank in range(2)], []
-        try:
-            for rank, log in enumerate(logs):
-                with log.open("w") as file:
-                    options = {"cwd": ROOT, "env": {**shared, "RANK": str(rank)}, "stdout": file}
-                    children.append(
-                        subprocess.Popen([sys.executable, "-m", *arguments], stderr=file, **options)
-                    )
-            statuses = [child.wait(timeout=240) for child in children]
-        finally:
-            for child in children:
-                child.kill()
-        return statuses, [log.read_text() for log in logs]
 
 
 def figures(run_dir):
@@ -65,14 +32,14 @@ def test_two_processes_train_stop_die_and_resume_like_one(tmp_path, command, log
     text = tmp_path / "text.txt"
     text.write_text(" ".join(random.Random(0).choices(["to", "be", "or", "not"], k=600)))
 
-    def train(name, **variables):
+    def train(name, **options):
         own = ["--data", str(text), f"run_dir={tmp_path / name}", "mesh.fsdp=4"]
-        return launch("jaxtrain.main", *own, *SETTINGS, **variables)
+        return launch("jaxtrain.main", *own, *SETTINGS, **options)
 
     def in_one_process(name):
         command("--data", str(text), f"run_dir={tmp_path / name}", "mesh.fsdp=1", *SETTINGS)
 
-    statuses, outputs = train("whole")
+    statuses, outputs = train("whole", target=fresh_interpreter)
     assert statuses == [0, 0], outputs
     assert "sample at step 12" in outputs[0] and "loss" not in outputs[1]
     assert "".join(outputs).count("Tokenizing") <= 2  # The training and the validation part.

@@ -2,22 +2,20 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import re
 import resource
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
 import jaxtrain
-from jaxtrain.main import main
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.layout import saved_steps
+from tests import processes
 from tests.training import resumable
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1"
@@ -132,22 +130,17 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def train_with(callback):
-    with open("err", "w") as file:
-        os.dup2(file.fileno(), 2)
-    status = main([*GO_ON, f"callbacks=[{{target: 'tests.cli.test_resume:{callback}'}}]"])
-    sys.exit(status)
-
-
 @pytest.fixture
 def start(unbroken):
-    """Starts a real process. A fork server imports the libraries once for all of them."""
-    context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["jaxtrain.recipes.loading", "tensorboard.summary", "pytest"])
+    """Starts a real process that goes on with one of the callbacks above."""
+    started = []
 
     def begin(callback):
-        started.append(process := context.Process(target=train_with, args=[callback]))
-        process.start()
+        callbacks = f"callbacks=[{{target: 'tests.cli.test_resume:{callback}'}}]"
+        process = processes.start(
+            processes.run_module, "jaxtrain.main", *GO_ON, callbacks, log="err", folder=Path.cwd()
+        )
+        started.append(process)
         wait_until(lambda: Path("paused").exists() or not process.is_alive())
         return process
 

@@ -10,8 +10,6 @@ import pytest
 
 import jaxtrain
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RUN = Path("run")
 

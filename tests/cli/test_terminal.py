@@ -16,10 +16,7 @@ import jaxtrain
 from jaxtrain.data.files.arrays import read_arrays
 from jaxtrain.errors import DataError
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_compilation"),
-    pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full"),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 
 ROOT = Path(__file__).parents[2]
 ODD = "x\nerror: forged\u202e"
@@ -68,7 +65,7 @@ def test_a_tasks_name_stays_text_in_errors(tmp_path, command, mistake):
 
 def test_ctrl_c_on_a_pipeline_saves_though_the_reader_dies_of_it_too(tmp_path):
     arguments = [sys.executable, "-m", "jaxtrain.main", *config(tmp_path), "train.steps=100000"]
-    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_NUM_CPU_DEVICES": "1"}
+    quick = {"JAX_NUM_CPU_DEVICES": "1"}
     pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(arguments, cwd=ROOT, env=os.environ | quick, **pipe) as child:
         try:

@@ -10,8 +10,6 @@ import jaxtrain
 from tests.core import toys
 from tests.core.toys import assert_close, assert_same, linear_state, rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize(
     "loss_fn, weight",

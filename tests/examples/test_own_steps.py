@@ -2,9 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,30 +10,23 @@ from flax import nnx
 
 import jaxtrain
 from examples import distillation, gan
+from tests import processes
 
-KILLED_AT_150 = """
-import os, signal, sys
-import jaxtrain
-from examples import gan
 
-@jaxtrain.on("on_train_batch_end", when=lambda trainer: trainer.step == 150)
-def kill(trainer, metrics):
-    trainer.saver.wait()
-    os.kill(os.getpid(), signal.SIGKILL)
+def killed_at_150(run_dir):
+    @jaxtrain.on("on_train_batch_end", when=lambda trainer: trainer.step == 150)
+    def kill(trainer, metrics):
+        trainer.saver.wait()
+        os.kill(os.getpid(), signal.SIGKILL)
 
-gan.main(sys.argv[1], 600, [kill])
-"""
+    gan.main(run_dir, 600, [kill])
 
 
 def test_the_gan_killed_and_resumed_equals_its_unbroken_run(tmp_path, logged):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     gan.main(broken, 50, [])  # So that both runs' first weights come from one compiled program.
-    command = [sys.executable, "-c", KILLED_AT_150, broken]
-    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # As in this process.
-    killed = subprocess.run(
-        command, cwd=Path(gan.__file__).parents[1], env=env, capture_output=True
-    )
-    assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
+    status, output = processes.run(killed_at_150, broken)
+    assert status == -signal.SIGKILL, output
 
     starts = []
     note = jaxtrain.on("on_train_begin")(lambda trainer: starts.append(trainer.step))

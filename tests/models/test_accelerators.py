@@ -21,8 +21,6 @@ from jaxtrain.models.diffusion.objective import diffusion_loss
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from tests.models.test_meshes import SHAPE, new_state, packed_batch
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SIGNS = {"portable": "stablehlo.dot_general", "cudnn": "__cudnn$fmha", "splash": "tpu_custom_call"}
 PRETENDING = jax.make_user_context(False)
 

@@ -5,6 +5,8 @@ import pytest
 
 from jaxtrain.models.attention.attend import attention
 
+pytestmark = pytest.mark.usefixtures("optimized_compilation")
+
 
 def inputs(length, kv_heads):
     rng = np.random.default_rng(0)

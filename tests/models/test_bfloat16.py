@@ -12,8 +12,6 @@ from flax import nnx
 import jaxtrain
 from benchmarks.bfloat16_gradients import batch_of, build, gradient_errors
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def made_up_text():
     """As in real text, a few letters are most of it."""

@@ -8,7 +8,7 @@ from jaxtrain.models.blocks import MATRICES_PER_BLOCK, Block, make_attend, run_b
 from jaxtrain.models.transformer_config import block_config
 
 
-def test_an_encoder_block_agrees_with_numpy(quick_compilation):
+def test_an_encoder_block_agrees_with_numpy():
     """SigLIP's block: LayerNorm, biases, tanh GELU, and attention that sees every position."""
     sizes = {"d_model": 6, "num_heads": 2, "num_layers": 1, "d_ff": 10}
     config = block_config(**sizes, norm="layernorm", activation="gelu_tanh", bias=True)

@@ -15,8 +15,6 @@ from jaxtrain import (
     scaled_linear_noise_schedule,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 STD, ROWS = 0.5, 4000
 CURVED = [cosine_noise_schedule, linear_noise_schedule, scaled_linear_noise_schedule]
 OBJECTIVES = [(kind, schedule) for kind in ("noise", "v") for schedule in CURVED]

@@ -17,8 +17,6 @@ from jaxtrain.models.lora import ADAPTERS, add_lora
 from jaxtrain.models.pretrained import hub_config, hub_weights
 from jaxtrain.models.weights import Weights, fill_state, parameter_shapes, weights_of
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TOKENS = np.random.default_rng(0).integers(0, 64, (4, 24))
 LLAMA = {
     "vocab_size": 64,

@@ -14,10 +14,8 @@ from jaxtrain.models.attention import choice, trial
 from jaxtrain.models.attention.attend import attention
 from jaxtrain.models.attention.kernels import Kernel, Shape
 from jaxtrain.training import distributed
-from tests.cli.test_processes import launch
 from tests.models.test_meshes import SHAPE, new_state, packed_batch
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+from tests.processes import launch
 
 CALL = Shape(rows=2, length=16, heads=2, kv_heads=1, head_dim=8, dtype="float32", packed=True)
 

@@ -7,6 +7,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.models.lm.loss import cross_entropy, language_model_loss
 
+pytestmark = pytest.mark.usefixtures("optimized_compilation")
+
 
 def make_batch(rows=4, length=16):
     rng = np.random.default_rng(0)

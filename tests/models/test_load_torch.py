@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 import jaxtrain
 from jaxtrain import ConfigError, DataError, load_torch
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 RNG = np.random.default_rng(0)
 
 

@@ -13,8 +13,6 @@ from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 from jaxtrain.models.lora import ADAPTERS, add_lora
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
 

@@ -17,8 +17,6 @@ from jaxtrain.models.lm.generate import generate
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SHAPE = TransformerConfig(
     64, 16, d_model=32, num_heads=4, num_layers=2, d_ff=64, bias=True, dropout=0.1
 )

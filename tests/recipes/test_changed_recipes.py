@@ -14,8 +14,6 @@ from flax import nnx
 
 import jaxtrain
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 ROOT = Path(__file__).parents[2]
 PINNED = json.loads((ROOT / "tests/fixtures/pinned.json").read_text())["curves"]
 RUN = Path("run")

@@ -20,8 +20,6 @@ from jaxtrain.data.records.shapes import Layout
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.recipes.building import make_recipe
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TINY = "model={d_model: 8, num_heads: 1, num_layers: 1, d_ff: 8}"
 PAIRS = [
     {"prompt": "2 + 2", "chosen": "four", "rejected": "5"},

@@ -11,8 +11,6 @@ import pytest
 import jaxtrain
 from jaxtrain.recipes.dpo.reference import reference_of
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TOKENS = np.arange(12).reshape(2, 6)
 QUIET = ["samples.every=0", "train={tensorboard: false, log_every: 1, eval_every: 0}"]
 

@@ -10,8 +10,6 @@ import jaxtrain
 from jaxtrain.data.tokenizer.new_tokens import new_ids, spelled_out, with_new_tokens
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @given(st.lists(st.text("aé字 <>_{}", min_size=1).map("<{}>".format), min_size=1, unique=True))
 def test_each_is_one_new_id_that_gives_its_text_back(tokens):

@@ -6,8 +6,6 @@ import pytest
 import jaxtrain
 from tests.training import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def test_what_fit_returned_outlives_the_next_fit_of_any_trainer():
     mesh = jaxtrain.make_mesh(data=2)

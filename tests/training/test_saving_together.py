@@ -15,7 +15,7 @@ from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import checkpoint, store, writer
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.checkpoints.saver import Saver
-from tests.cli.test_processes import launch
+from tests.processes import launch
 
 
 def weights(seed):

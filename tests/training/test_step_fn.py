@@ -10,8 +10,6 @@ import jaxtrain
 from jaxtrain import ConfigError, TrainState
 from tests.training import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def states():
     """`fit` regresses; `follow` is pulled towards it, and has a frozen part and an average."""

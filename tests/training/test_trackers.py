@@ -8,7 +8,6 @@ import shutil
 import socket
 import sqlite3
 import struct
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,6 +21,7 @@ import pytest
 import jaxtrain
 from jaxtrain.training.trackers import logger, relay
 from jaxtrain.training.trackers.tracker import TRACKERS, Row, TrackedRun
+from tests import processes
 from tests.training import toy
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +68,11 @@ def train(run_dir, trackers, steps=12, dies_at=None, config=CONFIG):
     toy.trainer(callbacks, run_dir, log_every=1, config=config).fit(steps)
 
 
+def train_and_die(run_dir, trackers):
+    os.setsid()  # So that the trackers' processes die with it.
+    train(run_dir, trackers, dies_at=8)
+
+
 def wandb_records(file):
     """The file is a header of 7 bytes, and then records in LevelDB's log format."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -109,8 +114,8 @@ def mlflow_table(query):
 @installed
 def test_a_killed_and_resumed_run_has_each_step_once_under_one_id(tmp_path):
     run, both = tmp_path / "run", ["wandb", "mlflow"]
-    program = f"from {__name__} import train; train({str(run)!r}, {both}, dies_at=8)"
-    assert subprocess.run([sys.executable, "-c", program], start_new_session=True).returncode == -9
+    status, output = processes.run(train_and_die, run, both, folder=tmp_path)
+    assert status == -9, output
     assert max(toy.logged(run, "train/loss")) == 7  # Past the checkpoint of step 6.
     tracked_id = json.loads((run / "tracked.json").read_text())["id"]
     train(run, both, config=CONFIG | {"note": "new"})

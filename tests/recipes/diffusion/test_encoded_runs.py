@@ -12,8 +12,6 @@ import jaxtrain
 from jaxtrain.recipes.diffusion import encoders as running
 from jaxtrain.recipes.diffusion import shards
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TINY = [
     *("recipe=diffusion", "model={d_model: 16, num_heads: 1, num_layers: 1}"),
     *("data={batch_size: 4, flip: true, val_fraction: 0.25}", "optimizer.lr=1e-2"),
@@ -43,7 +41,7 @@ def train(command, home, name, *more, **options):
 
 
 @pytest.fixture(scope="module")
-def run(command, home, quick_compilation):
+def run(command, home):
     train(command, home, "run")
     return home / "run"
 

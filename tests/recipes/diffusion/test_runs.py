@@ -12,8 +12,6 @@ from PIL import Image
 
 import jaxtrain
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TINY = [
     *("recipe=diffusion", "model={d_model: 32, num_heads: 1, num_layers: 1}", "data.batch_size=16"),
     *("optimizer={lr: 1e-2, decay_steps: 100}", "train={steps: 100, log_every: 10}"),
@@ -46,7 +44,7 @@ def train_pixels(command, home, name, *more, **options):
 
 
 @pytest.fixture(scope="module")
-def pixel_run(command, home, quick_compilation):
+def pixel_run(command, home):
     train_pixels(command, home, "run")
     return home / "run"
 
@@ -63,7 +61,7 @@ def codec(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def latent_run(command, home, quick_compilation):
+def latent_run(command, home):
     """A run whose data is gone."""
     data, empty, kinds = home / "z.npz", home / "empty.npy", np.arange(40) % 2
     np.savez(data, latents=LATENTS[kinds], text_embeddings=EMBEDDINGS[kinds])

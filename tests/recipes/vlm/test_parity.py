@@ -16,7 +16,6 @@ from jaxtrain.recipes.vlm.source import describe
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 sides = st.integers(1, 90)
 

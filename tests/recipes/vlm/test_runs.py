@@ -15,7 +15,6 @@ from jaxtrain.recipes.vlm import features
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 CONFIG = Path(__file__).parents[3] / "configs" / "vision_language.yaml"
 NAMES = ("wide", "tall", "square", "large")
