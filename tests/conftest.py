@@ -18,8 +18,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jaxtrain.cli.cpu import keep_freed_memory
+from tests import cores
 from tests.emulator import Emulator, point_clients_at
 
+cores.take_own_share()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Compiling is most of the suite's time. These ask less of LLVM, and skip no pass of XLA.
 QUICK_FLAGS = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
@@ -179,6 +181,13 @@ def optimized_compilation():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def all_cores():
+    """For tests of races: the threads and processes that they start really run side by side."""
+    with cores.unrestricted():
+        yield
 
 
 @pytest.fixture

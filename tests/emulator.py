@@ -48,6 +48,8 @@ class Emulator:
         logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # It logs each 404.
         self.requests, self.bytes_received = [], 0
         self._storage = storage.Storage(use_memory_fs=True)
+        # It would copy its index of every file after each upload, and never read the copy.
+        self._storage._write_config_to_file = lambda: None
         self._numbers = itertools.count()
         self._fault, self._acts_first = None, False
         one_at_a_time, emulator = threading.Lock(), self

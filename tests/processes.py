@@ -11,6 +11,8 @@ from pathlib import Path
 import jax
 
 ROOT = Path(__file__).parents[1]
+# For a launch in which a process is lost: the other one waits this long for it.
+IMPATIENT = {"JAXTRAIN_TIMEOUT": "8"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

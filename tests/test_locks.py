@@ -64,6 +64,7 @@ def test_a_job_that_was_taken_over_writes_nothing_more(folder):
     assert not (folder / "config.yaml").exists()
 
 
+@pytest.mark.usefixtures("all_cores")
 def test_jobs_that_start_together_take_turns(folder):
     start, inside = threading.Barrier(4), []
 

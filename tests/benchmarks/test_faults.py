@@ -92,6 +92,7 @@ def test_parts_add_up(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks after its imports")
+@pytest.mark.usefixtures("all_cores")
 def test_a_run_comes_through_a_few_real_faults(tmp_path):
     script = ROOT / "benchmarks/kill_resume.py"
     arguments = [sys.executable, script, "--seeds", "1", "--scenario", "text", "--faults", "6"]

@@ -12,7 +12,7 @@ import jaxtrain
 from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.cli import peers
-from tests.processes import ROOT, fresh_interpreter, launch
+from tests.processes import IMPATIENT, ROOT, fresh_interpreter, launch
 
 SETTINGS = [
     *("tokenizer.kind=byte", "data.seq_len=16", "data.batch_size=8", "model.dropout=0.1"),
@@ -57,7 +57,7 @@ def test_two_processes_train_stop_die_and_resume_like_one(tmp_path, command, log
             expected = logged(tmp_path / "whole", key)
             assert logged(tmp_path / name, key) == pytest.approx(expected, abs=1e-4)
 
-    statuses, outputs = train("broken", SIGNAL_AT="SIGKILL:9")
+    statuses, outputs = train("broken", SIGNAL_AT="SIGKILL:9", **IMPATIENT)
     assert statuses[0] != 0 and statuses[1] == -9, outputs
     statuses, outputs = train("broken")
     assert statuses == [0, 0], outputs
@@ -72,7 +72,7 @@ def test_two_processes_die_and_resume_in_a_bucket(tmp_path, bucket):
     own = ["--data", str(text), f"run_dir={run}", "mesh.fsdp=4", *SETTINGS, "samples.every=0"]
     own += ["train.steps=6", "data.seq_len=8", "checkpoint.every=2", "train.eval_every=0"]
     patient = {"JAXTRAIN_BUCKET_PATIENCE": "60"}
-    statuses, outputs = launch("jaxtrain.main", *own, SIGNAL_AT="SIGKILL:5", **patient)
+    statuses, outputs = launch("jaxtrain.main", *own, SIGNAL_AT="SIGKILL:5", **patient, **IMPATIENT)
     assert statuses[0] != 0 and statuses[1] == -9, outputs
     before = figures(run)
     statuses, outputs = launch("jaxtrain.main", *own, **patient)

@@ -64,6 +64,7 @@ def test_a_killed_build_is_not_trusted_and_leaves_no_lock():
     assert (cached("test", "killed", write_whole).folder / "data").read_text() == "whole"
 
 
+@pytest.mark.usefixtures("all_cores")
 def test_processes_that_start_together_build_once():
     builders = [start_builder("together", "live") for _ in range(2)]
     assert b"".join(builder.communicate()[0] for builder in builders).count(b"built") == 1

@@ -143,6 +143,7 @@ def test_a_reader_whose_checkpoint_is_pruned_takes_the_next(
     assert "damaged" not in caplog.text
 
 
+@pytest.mark.usefixtures("all_cores")
 def test_a_reader_beside_a_run_that_keeps_saving_gets_whole_checkpoints(tmp_path, caplog):
     def keep_saving():
         for step in range(2, 14):

@@ -15,7 +15,7 @@ from jaxtrain.storage import as_path
 from jaxtrain.training.checkpoints import checkpoint, store, writer
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.checkpoints.saver import Saver
-from tests.processes import launch
+from tests.processes import IMPATIENT, launch
 
 
 def weights(seed):
@@ -36,7 +36,7 @@ def state(seed):
 @pytest.mark.parametrize(("place", "fault"), [("bucket", "dies"), ("tmp_path", "has no room")])
 def test_a_process_that_fails_inside_a_save_leaves_no_checkpoint(request, place, fault):
     run = as_path(request.getfixturevalue(place)) / "run"
-    statuses, outputs = launch(__name__, str(run), fault)
+    statuses, outputs = launch(__name__, str(run), fault, **IMPATIENT)
     assert all("read back" in output for output in outputs), outputs
     assert statuses[0] != 0 and statuses[1] == (-9 if fault == "dies" else 7), outputs
     assert (saved_steps(run), store.prepare_resume(run)) == ([2], 2)
