@@ -11,6 +11,8 @@ import pytest
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import DataError, JaxtrainError
 
+pytestmark = pytest.mark.usefixtures("all_cores")
+
 
 def source(row, size=103):
     class Rows:  # A local class travels by value, so workers need not import this module.

@@ -168,6 +168,7 @@ def test_only_what_has_changed_is_encoded_again(encoders, draw, encoded, tmp_pat
     np.testing.assert_array_equal(again()[0]["posterior"], found["posterior"])
 
 
+@pytest.mark.usefixtures("all_cores")
 def test_hosts_that_share_a_cache_share_the_work(encoders, draw, encoded, tmp_path, monkeypatch):
     draw(tmp_path / "data", 16)
     host, started, seen = threading.local(), threading.Barrier(2), collections.Counter()
