@@ -132,6 +132,7 @@ def test_a_shape_that_transformers_lacks_says_so_and_opens_again(command, tmp_pa
     data, run, out = tmp_path / "a.txt", tmp_path / "run", tmp_path / "out"
     data.write_text("to be or not to be\n" * 30)
     small = ["model={d_model: 16, num_layers: 1, activation: relu2}", "data.seq_len=8"]
+    small += ["data.batch_size=8"]  # As an export is evaluated, so that both sums round alike.
     command("--data", data, f"run_dir={run}", *QUIET, *small, "train.steps=1")
     assert "no averaged weights" in command("export", run, "--out", out, "--ema", status=2).err
     assert "only jaxtrain opens it" in command("export", run, "--out", out).out
