@@ -18,6 +18,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jaxtrain.cli.cpu import keep_freed_memory
+from jaxtrain.cli.runtime import collect_garbage_rarely
 from tests import cores
 from tests.emulator import Emulator, point_clients_at
 
@@ -38,7 +39,7 @@ if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**32:
     # The tests sync and delete thousands of checkpoints, which is slow on a disk.
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 keep_freed_memory()  # The compiler frees much, and fresh pages are slow on virtual machines.
-gc.set_threshold(20_000)  # Imports and tracing make many objects that stay.
+collect_garbage_rarely()
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As in a script's background job.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -174,7 +175,7 @@ def logged():
 
 @pytest.fixture(scope="module")
 def optimized_compilation():
-    """For modules that check arithmetic against an oracle, or that train for many steps."""
+    """For modules whose arithmetic should be checked after LLVM has optimized it."""
     import jax
 
     before = jax.config.read("jax_disable_most_optimizations")
