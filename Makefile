@@ -2,7 +2,7 @@
 # With EXTRAS=dev there is no PyTorch and no tracker, and the tests that need them skip.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,bench,wandb,mlflow
+EXTRAS ?= dev,plan,bench,wandb,mlflow
 # Which tests to run, as a marker expression such as "newest". By default, all.
 MARKED ?=
 BIN := $(VENV)/bin

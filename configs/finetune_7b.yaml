@@ -11,7 +11,7 @@ data:
   tasks:
     chats: {path: chats.jsonl}
   val_fraction: 0.05
-  batch_size: 1 # For a larger batch, raise train.accumulation with it.
+  batch_size: 1 # A larger one is split into microbatches that fit.
   seq_len: 2048
 optimizer: {lr: 2e-4, weight_decay: 0, schedule: linear}
 train: {steps: 1000, precision: bfloat16, log_every: 10, eval_every: 250}

@@ -1,6 +1,6 @@
-# GPT-2's smallest shape on one GPU, in bfloat16, with half a million tokens a step: 10 billion in all.
+# GPT-2's smallest shape on one GPU, with half a million tokens a step: 10 billion in all.
 #   jaxtrain --config configs/gpt2_124m.yaml --data corpus/ tokenizer.path=gpt2/tokenizer.json
-# Without tokenizer.path, one is trained on the corpus. Raise train.accumulation on a small card.
+# Without tokenizer.path, one is trained on the corpus. The microbatches are fitted to the card.
 run_dir: runs/gpt2_124m
 data:
   tasks:
@@ -21,6 +21,6 @@ model:
   bias: true
   tie_embeddings: true
 optimizer: {lr: 6e-4, betas: [0.9, 0.95], weight_decay: 0.1, warmup_steps: 700}
-train: {steps: 19000, accumulation: 32, log_every: 10, eval_every: 500}
+train: {steps: 19000, log_every: 10, eval_every: 500}
 checkpoint: {every: 1000}
 samples: {every: 1000}

@@ -1,5 +1,5 @@
 # Llama 2 7B's shape for a pod of 64 devices or more, with 4 million tokens a step.
-#   jaxtrain inspect --config configs/llama_7b.yaml --data tokens.bin --devices 64
+#   jaxtrain inspect --config configs/llama_7b.yaml --data tokens.bin --card h100 --devices 64
 # run_dir must be on a file system that every host sees.
 run_dir: runs/llama_7b
 data:
@@ -19,7 +19,7 @@ model:
   remat: true
   scan_layers: true
 optimizer: {lr: 3e-4, betas: [0.9, 0.95], weight_decay: 0.1, warmup_steps: 2000}
-train: {steps: 250000, accumulation: 4, precision: bfloat16, log_every: 10, eval_every: 1000}
+train: {steps: 250000, precision: bfloat16, log_every: 10, eval_every: 1000}
 checkpoint: {every: 1000, every_minutes: 30}
 samples: {every: 0}
 mesh: {data: -1, fsdp: 64, tensor: 1}

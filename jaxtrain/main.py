@@ -55,16 +55,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from jaxtrain.cli import parser  # Only now does a Ctrl-C during an import end quietly.
+    from jaxtrain.cli import gpus, parser  # Only now does a Ctrl-C during an import end quietly.
 
     parsed = parser.parse(arguments)
     console.show_notices()
+    gpus.choose_cpu_without_a_card()
+    if not getattr(parsed, "card", None):
+        gpus.skip_unused_plugin()
     # As `python -m` does, so that `module:name` finds the user's files under either spelling.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     name = _MODULES.get(parsed.command, parsed.command)
     command = importlib.import_module(f"jaxtrain.cli.{name}")
-    if parsed.command in _ANSWER_ON_STDOUT and not getattr(parsed, "out", None):
+    answers_in_files = getattr(parsed, "out", None) and parsed.command != "inspect"
+    if parsed.command in _ANSWER_ON_STDOUT and not answers_in_files:
         with console.answering():
             command.run(parsed)
     else:

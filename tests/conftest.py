@@ -17,12 +17,14 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxtrain.cli import gpus
 from jaxtrain.cli.cpu import keep_freed_memory
 from jaxtrain.cli.runtime import collect_garbage_rarely
 from tests import cores
 from tests.emulator import Emulator, point_clients_at
 
 cores.take_own_share()
+gpus.choose_cpu_without_a_card()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Compiling is most of the suite's time. These ask less of LLVM, and skip no pass of XLA.
 QUICK_FLAGS = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
@@ -116,6 +118,7 @@ def _process_state_restored():
     names = (
         "jax_compilation_cache_dir",
         "jax_persistent_cache_min_compile_time_secs",
+        "jax_persistent_cache_enable_xla_caches",
         "jax_default_matmul_precision",
     )
     options = {name: getattr(jax.config, name) for name in names}

@@ -11,6 +11,7 @@ import jax
 
 from jaxtrain import Callback, Trainer
 from jaxtrain.benchmark import turns
+from jaxtrain.core import target
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.placement import place_batch
 
@@ -67,7 +68,7 @@ class Turns(Callback):
             next(self._server)
 
     def _product(self) -> Callable[[], Any]:
-        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        dtype = "bfloat16" if target.current().has_bfloat16 else "float32"
         size = json.loads((self._folder / "job.json").read_text())["product_size"]
         x = jax.random.normal(jax.random.key(0), (size, size), dtype)
         return lambda: (x @ x).block_until_ready()

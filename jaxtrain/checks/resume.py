@@ -15,6 +15,7 @@ from jaxtrain.checks.environment import without_paths
 from jaxtrain.checks.outcome import Outcome, verdict
 from jaxtrain.checks.workload import Sizes, Workload
 from jaxtrain.config.sources import resolve
+from jaxtrain.core import kernel_choices
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.recipes.assembly import make_trainer
@@ -59,6 +60,7 @@ def _trainer(workload: Workload, run_dir: Path) -> tuple[Trainer, list[int]]:
     note_step = on("on_train_batch_end")(lambda trainer, _: steps.append(trainer.step))
     recipe = workload.recipe(rows * (_SAVED_AT + 1), dropout=0.1)
     recipe = dataclasses.replace(recipe, callbacks=[note_step])
+    kernel_choices.begin_run(deterministic=config.train.deterministic)
     return make_trainer(config, recipe, mesh, accumulation=1), steps
 
 

@@ -16,12 +16,9 @@ _M_ARENA_MAX = -8
 # costs gigabytes, and the step is so long that fresh pages add little to it.
 LARGEST_KEPT_MB = 128
 
-# About as many tokens as a core can work on before its activations fall out of cache.
-TOKENS_PER_DEVICE = 1024
-
 # A step of adapters does little arithmetic for each byte of its buffer, so fresh pages would take a
-# third of its time. Its microbatches are smaller, so that the buffer can be kept.
-LORA_KEPT_MB, LORA_TOKENS_PER_DEVICE = 1200, 512
+# third of its time.
+LORA_KEPT_MB = 1200
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -50,20 +47,6 @@ def pick_device_count(batch_size: int, accumulation: int = 1) -> int:
     """The most XLA CPU devices, one a usable core at most, that divide a microbatch evenly."""
     rows = max(1, batch_size // accumulation)
     return max(count for count in range(1, usable_cores() + 1) if rows % count == 0)
-
-
-def pick_accumulation(
-    batch_size: int, seq_len: int, devices: int, tokens: int = TOKENS_PER_DEVICE
-) -> int:
-    """The fewest microbatches that give each device at most `tokens`, or else one row each.
-
-    `accumulation * devices` divides `batch_size`, provided that `devices` does.
-    """
-    if batch_size % devices:
-        return 1
-    rows = batch_size // devices
-    most = max(1, min(rows, tokens // seq_len))
-    return rows // max(count for count in range(1, most + 1) if rows % count == 0)
 
 
 def usable_cores() -> int:

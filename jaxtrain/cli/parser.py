@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxtrain import __version__
 from jaxtrain.errors import did_you_mean, printable
+from jaxtrain.planning.cards import CARDS
 
 _COMMANDS = {
     "init": "write a commented config to start from",
@@ -58,9 +59,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     _add_export(parsers["export"])
     _add_comparison(parsers["compare"])
     _add_benchmark(parsers["benchmark"])
-    parsers["inspect"].add_argument(
-        "--devices", type=int, metavar="N", help="plan memory for N devices"
-    )
+    _add_planning(parsers["inspect"])
 
     first = arguments[0] if arguments else "--help"
     if first in ("-h", "--help", "--version"):
@@ -77,6 +76,14 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         advice = ". Set a config key as in train.steps=10." if "overrides" in parsed else ""
         parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}{advice}"))
     return parsed
+
+
+def _add_planning(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--devices", type=int, metavar="N", help="plan memory for N devices")
+    parser.add_argument(
+        "--card", type=str.lower, choices=CARDS, help="compile the steps for this NVIDIA card"
+    )
+    parser.add_argument("--out", metavar="DIR", help="with --card, write train_step.hlo there")
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:

@@ -5,19 +5,12 @@ import importlib.util
 import logging
 import math
 import os
-from pathlib import Path
 
-from jaxtrain.cli import cpu
+from jaxtrain.cli import cpu, gpus
 from jaxtrain.config.schema import Config
 from jaxtrain.training.launchers import read_launch
 
 logger = logging.getLogger(__name__)
-
-_NVIDIA_SIGNS = (
-    Path("/dev/nvidiactl"),
-    Path("/proc/driver/nvidia/version"),
-    Path("/usr/lib/wsl/lib/nvidia-smi"),
-)
 
 
 def collect_garbage_rarely() -> None:
@@ -36,12 +29,7 @@ def start_jax() -> None:
     init_distributed()
     if jax.process_index() != 0:
         logging.getLogger("jaxtrain").setLevel(logging.ERROR)
-    is_unasked = jax.default_backend() == "cpu" and not os.environ.get("JAX_PLATFORMS")
-    if is_unasked and any(path.exists() for path in _NVIDIA_SIGNS):
-        logger.warning(
-            "This machine has an NVIDIA card, but JAX runs on the CPU. To use the card, run: "
-            'pip install -U "jax[cuda12]"'
-        )
+    gpus.warn_of_a_wrong_installation(jax.default_backend())
 
 
 def set_matmul_precision(config: Config) -> None:

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import TYPE_CHECKING
 
-from jaxtrain.cli import cpu, interrupts, runtime, settings
+from jaxtrain.cli import interrupts, runtime, settings
 from jaxtrain.config.schema import Config
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.training.determinism import make_repeatable
@@ -26,9 +26,10 @@ def run(arguments: argparse.Namespace) -> None:
     runtime.start_jax()
     # Imported only now, so that a wrong config is reported without waiting for JAX.
     from jaxtrain.cli.summary import closing_summary
+    from jaxtrain.core import kernel_choices
     from jaxtrain.core.memory import memory_advice
-    from jaxtrain.core.sharding import make_mesh, row_shards
-    from jaxtrain.recipes import assembly, loading, same_data
+    from jaxtrain.core.sharding import make_mesh
+    from jaxtrain.recipes import assembly, fitting, loading, same_data
     from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
     from jaxtrain.recipes.run_record import RunRecord
 
@@ -37,14 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
         config, recipe = make_recipe(config)
     same_data.check_old_run(config, recipe)
     warn_of_unread_keys(config, recipe)
-    accumulation = config.train.accumulation or 1
-    is_tuned = config.cpu.tune and mesh.devices.flat[0].platform == "cpu"
-    if config.train.accumulation is None and recipe.row_tokens and is_tuned:
-        tokens = cpu.LORA_TOKENS_PER_DEVICE if config.model.lora else cpu.TOKENS_PER_DEVICE
-        accumulation = cpu.pick_accumulation(
-            config.data.batch_size, recipe.row_tokens, row_shards(mesh), tokens
-        )
+    kernel_choices.begin_run(deterministic=config.train.deterministic)
     with memory_advice():
+        accumulation, recipe = fitting.choose_accumulation(config, recipe, mesh)
         trainer = assembly.make_trainer(config, recipe, mesh, accumulation)
     _announce(config, recipe, trainer, accumulation)
     if config.model.pretrained and not is_resume(config.run_dir):

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from jax._src.core import trace_state_clean
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxtrain.core import step as pure
+from jaxtrain.core import tuning
 from jaxtrain.core.custom_step import StepFn, custom_step, ignoring_lr_scale
 from jaxtrain.core.loss import Batch, LossFn, is_scalar, metric_names
 from jaxtrain.core.model_def import Parts, named_leaves
@@ -21,6 +23,7 @@ from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings, use_me
 from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.core.states import States, check_states
 from jaxtrain.core.step import Gradients, Metrics
+from jaxtrain.core.target import shapes_of
 
 _MANY_SHAPES = 12
 
@@ -47,7 +50,7 @@ class _CompiledStep:
             return pure.call_loss(state, parts, batch, key, self._loss_fn, train=self._train)[1]
 
         if self._result is None:
-            self._result = jax.eval_shape(result, state, batch)
+            self._result = shapes_of(result, state, batch)
         return self._result
 
     def _is_maskable(self, state: TrainState, batch: Batch) -> bool:
@@ -106,24 +109,24 @@ class TrainStep(_CompiledStep):
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         state, batch, mesh = self._place(state, batch)
-        return self._whole(mesh, state, batch)
+        return self._whole()(mesh, state, batch)
 
     def compute_gradients(self, state: TrainState, batch: Batch) -> Gradients:
         """The first half. It donates nothing."""
         state, batch, mesh = self._place(state, batch)
-        return self._first_half(mesh, state, batch)
+        return self._first_half()(mesh, state, batch)
 
     def apply_gradients(
         self, state: TrainState, gradients: Gradients
     ) -> tuple[TrainState, Metrics]:
         """The second half. It donates the state, and not the gradients."""
         state, mesh = self._place_state(state)
-        return self._second_half(mesh, state, gradients)
+        return self._second_half()(mesh, state, gradients)
 
     def trace(self, state: TrainState, batch: Batch) -> Any:
         """The whole step traced and not run, to `.lower()` it or read its costs."""
         state, batch, mesh = self._place(state, batch)
-        return self._whole.trace(mesh, state, batch)
+        return self._whole().trace(mesh, state, batch)
 
 
 class CustomStep(_CompiledStep):
@@ -136,12 +139,12 @@ class CustomStep(_CompiledStep):
 
     def __call__(self, states: States, batch: Batch) -> tuple[States, Metrics]:
         states, batch, mesh = self._place(states, batch)
-        return self._whole(mesh, states, batch)
+        return self._whole()(mesh, states, batch)
 
     def metric_names(self, state: States, batch: Batch) -> list[str]:
         """The names of all that is logged of the step, `loss` too if it has one."""
         states, batch, mesh = self._place(state, batch)
-        metrics = self._whole.eval_shape(mesh, states, batch)[1]
+        metrics = self._whole().eval_shape(mesh, states, batch)[1]
         return sorted(metrics.keys() - {"weight", "skipped", "skip_streak", "rows"})
 
     def ignoring_lr_scale(self, states: States, batch: Batch) -> list[str]:
@@ -162,11 +165,17 @@ class EvalStep(_CompiledStep):
 
     def __init__(self, loss_fn: LossFn, mesh: Mesh | None, **options: Any) -> None:
         super().__init__(loss_fn, mesh, options["compute_dtype"], train=False)
+        self.accumulation: int = options["accumulation"]
         self._step = _jit(functools.partial(pure.eval_step, loss_fn=loss_fn, **options), False)
 
     def __call__(self, state: TrainState, batch: Batch, index: int = 0) -> Metrics:
         state, batch, mesh = self._place(state, batch)
-        return self._step(mesh, state, batch, index)
+        return self._step()(mesh, state, batch, index)
+
+    def trace(self, state: TrainState, batch: Batch) -> Any:
+        """The step traced and not run, as `TrainStep.trace`."""
+        state, batch, mesh = self._place(state, batch)
+        return self._step().trace(mesh, state, batch, 0)
 
 
 def make_train_step(
@@ -190,17 +199,28 @@ def make_train_step(
 
 def make_eval_step(
     loss_fn: LossFn,
+    accumulation: int = 1,
     *,
     mesh: Mesh | None = None,
     compute_dtype: DTypeLike | None = None,
     per_row: bool = False,
 ) -> EvalStep:
     """Compiles `eval_step` into `step(state, batch, index=0) -> metrics`."""
-    return EvalStep(loss_fn, mesh, compute_dtype=compute_dtype, per_row=per_row)
+    options = {"accumulation": accumulation, "compute_dtype": compute_dtype, "per_row": per_row}
+    return EvalStep(loss_fn, mesh, **options)
 
 
-def _jit(function: Callable[..., Any], donate: bool, packed: bool = False) -> Any:
-    """`function(state, ...)` as a jitted function of `(mesh, state, ...)`."""
+def loop_steps(
+    loss_fn: LossFn, mesh: Mesh, accumulation: int, compute_dtype: DTypeLike | None
+) -> tuple[TrainStep, EvalStep]:
+    """The two steps as the trainer runs them, and so as a plan must compile them."""
+    options = {"accumulation": accumulation, "compute_dtype": compute_dtype, "per_row": True}
+    train = TrainStep(loss_fn, mesh, donate=True, packed=True, **options)
+    return train, EvalStep(loss_fn, mesh, **options)
+
+
+def _jit(function: Callable[..., Any], donate: bool, packed: bool = False) -> Callable[[], Any]:
+    """A getter of `function(state, ...)` as a jitted function of `(mesh, state, ...)`."""
 
     def call(state: TrainState, *arguments: Any) -> Any:
         if not packed:
@@ -215,7 +235,11 @@ def _jit(function: Callable[..., Any], donate: bool, packed: bool = False) -> An
             return _pin(call(state, *arguments), state_shardings(state, mesh), mesh)
 
     on_mesh.__name__ = getattr(function, "func", function).__name__
-    return jax.jit(on_mesh, static_argnums=0, donate_argnums=(1,) if donate else ())
+    donated = (1,) if donate else ()
+    jit = functools.partial(jax.jit, on_mesh, static_argnums=0, donate_argnums=donated)
+    outermost = functools.cache(lambda: jit(compiler_options=tuning.compiler_options() or None))
+    nested = jit()  # JAX refuses options within a user's own `jit` or `scan`.
+    return lambda: outermost() if trace_state_clean() else nested
 
 
 def _pin(result: Any, layout: TrainState, mesh: Mesh) -> Any:

@@ -12,6 +12,7 @@ from jaxtrain.core.optimizers import is_rate, logged_rates
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.states import States, map_states, named_states, within
 from jaxtrain.core.step import Metrics
+from jaxtrain.core.target import shapes_of
 from jaxtrain.errors import ConfigError
 
 StepFn = Callable[[States, Batch], tuple[States, Mapping[str, Any]]]
@@ -123,7 +124,7 @@ def ignoring_lr_scale(states: States, batch: Batch, step_fn: StepFn) -> list[str
     def ignores(state: TrainState) -> bool:
         without = map_states(lambda s: s.replace(lr_scale=None) if s is state else s, states)
         try:
-            jax.eval_shape(step_fn, without, batch)
+            shapes_of(step_fn, without, batch)
         except (TypeError, ValueError):  # It has tried to compute with None.
             return False
         return True

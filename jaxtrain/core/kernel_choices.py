@@ -16,9 +16,6 @@ from jax._src import distributed
 kept: dict[str, str] = {}
 """The kernel's name for each shape, as chosen in this process or read from a checkpoint."""
 
-shapes_only = jax.make_user_context(False)
-"""Under `with shapes_only(True)`, what is traced will never run, and needs no kernel."""
-
 _deterministic = False
 _REPEATABLE_XLA = re.compile(
     r"--xla_gpu_(exclude_nondeterministic|deterministic)_ops(=true|=1|\s|$)", re.IGNORECASE

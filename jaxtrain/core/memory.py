@@ -15,11 +15,12 @@ from jaxtrain.core.model_def import Parts, Tree
 from jaxtrain.core.sharding import state_shardings
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step import call_loss
+from jaxtrain.core.target import shapes_of
 
 ADVICE = (
     "The device ran out of memory. In order of cost: raise train.accumulation (the same batch in "
     "smaller parts); set model.remat=true; split the state over devices with mesh.fsdp; lower "
-    "data.seq_len. `jaxtrain inspect` shows what each of these would need."
+    "data.seq_len. `jaxtrain inspect --card NAME` shows what would fit."
 )
 
 
@@ -40,20 +41,10 @@ def memory_advice() -> Iterator[None]:
         raise
 
 
-def plan_memory(
-    state: TrainState,
-    loss_fn: LossFn,
-    batch: Batch,
-    mesh: Any,
-    *,
-    rows: int,
-    compute_dtype: DTypeLike | None,
-) -> dict[str, int]:
-    """Bytes on each device, from shapes alone: the state and the mesh may be abstract.
+def state_memory(state: TrainState, mesh: Any, compute_dtype: DTypeLike | None) -> dict[str, int]:
+    """The exact bytes on each device of all that is shaped like the parameters.
 
-    The state's parts and the gradients are exact. `activations` is what the forward pass keeps
-    for the backward pass, for `rows` rows shaped like those of `batch`. It is an estimate: the
-    compiler fuses some of it away, a tensor axis splits some, and scratch space comes on top.
+    It works from shapes alone: the state and the mesh may be abstract.
     """
     layout = state_shardings(state, mesh)
 
@@ -65,29 +56,38 @@ def plan_memory(
             for x, sharding in zip(arrays, shardings, strict=True)
         )
 
-    def residual_bytes(count: int) -> int:
-        def residuals(state: TrainState, batch: Batch) -> Any:
-            params, frozen = optax.tree.cast((state.params, state.frozen), compute_dtype)
-
-            def objective(params: Tree) -> jax.Array:
-                parts = Parts(params, frozen, state.model_state)
-                _, result = call_loss(state, parts, batch, jax.random.key(0), loss_fn, train=True)
-                return to_sums(result, batch)[0]
-
-            return jax.vjp(objective, params)[1]
-
-        some = jax.tree.map(lambda x: np.repeat(x[:1], count, 0) if np.ndim(x) else x, batch)
-        saved = jax.tree.leaves(jax.eval_shape(residuals, state, some))
-        return sum(x.size * x.dtype.itemsize for x in saved)
-
+    copy = bytes_of("params", np.dtype(compute_dtype).itemsize) if compute_dtype else 0
     return {
         "parameters": bytes_of("params") + bytes_of("frozen") + bytes_of("model_state"),
         "optimizer": bytes_of("opt_state"),
         "ema": bytes_of("ema"),
         "gradients": bytes_of("params"),
-        "compute_copy": bytes_of("params", np.dtype(compute_dtype).itemsize)
-        if compute_dtype
-        else 0,
-        # The difference leaves out the weights, which are among what is kept.
-        "activations": rows * (residual_bytes(2) - residual_bytes(1)),
+        "compute_copy": copy,
     }
+
+
+def activation_bytes(
+    state: TrainState, loss_fn: LossFn, batch: Batch, compute_dtype: DTypeLike | None
+) -> int:
+    """What the forward pass keeps for the backward pass, for one row like those of `batch`.
+
+    It is an estimate for where no compiler can be asked, as for a TPU that is not there. A compiler
+    fuses some of it away, a tensor axis splits some, and scratch space comes on top.
+    """
+
+    def residuals(state: TrainState, batch: Batch) -> Any:
+        params, frozen = optax.tree.cast((state.params, state.frozen), compute_dtype)
+
+        def objective(params: Tree) -> jax.Array:
+            parts = Parts(params, frozen, state.model_state)
+            _, result = call_loss(state, parts, batch, jax.random.key(0), loss_fn, train=True)
+            return to_sums(result, batch)[0]
+
+        return jax.vjp(objective, params)[1]
+
+    def kept_for(rows: int) -> int:
+        some = jax.tree.map(lambda x: np.repeat(x[:1], rows, 0) if np.ndim(x) else x, batch)
+        saved = jax.tree.leaves(shapes_of(residuals, state, some))
+        return sum(x.size * x.dtype.itemsize for x in saved)
+
+    return kept_for(2) - kept_for(1)  # The difference leaves out the weights, which are kept too.

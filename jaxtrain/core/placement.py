@@ -40,7 +40,8 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     """This process's rows as part of a global batch, split over the mesh.
 
     Args:
-        batch: `[local rows, ...]` arrays. Traced ones, and those that span processes, stay as is.
+        batch: `[local rows, ...]` arrays. Traced and bare ones stay as they are, as do those
+            that span processes.
         mesh: None leaves the placing to `jit`.
         maskable: whether the loss has a value per row. If so, padding rows are added until the
             rows divide by the mesh. If not, padding rows are removed, and a
@@ -72,6 +73,18 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     return jax.device_put(batch, shardings)
 
 
+def bare_batch(batch: Batch, mesh: Mesh) -> Batch:
+    """The bare shapes of the global batch that this process's rows would be part of."""
+    processes = len({device.process_index for device in mesh.devices.flat})
+
+    def bare(leaf: Any) -> jax.ShapeDtypeStruct:
+        shape = jax.typeof(np.asarray(leaf))
+        sizes = (len(leaf) * processes, *shape.shape[1:]) if shape.ndim else ()
+        return jax.ShapeDtypeStruct(sizes, shape.dtype, sharding=_sharding(mesh, leaf, True))
+
+    return jax.tree.map(bare, without_text(batch))
+
+
 def is_plain(batch: Batch, mesh: Mesh) -> bool:
     """Whether a batch is a flat dict of NumPy numbers that one process can split evenly."""
     if mesh.is_multi_process or type(batch) is not dict:
@@ -92,7 +105,7 @@ def place_plain_batch(batch: Batch, mesh: Mesh, *, maskable: bool) -> Batch:
 
 
 def _is_local(leaf: Any) -> bool:
-    if isinstance(leaf, jax.core.Tracer):
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable
 

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtrain.core.model_def import path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.states import States, map_states
+from jaxtrain.core.target import shapes_of
 from jaxtrain.errors import ConfigError
 
 AXES = ("data", "fsdp", "tensor")
@@ -46,7 +47,13 @@ def make_mesh(
     # The default, explicit axes, breaks embedding gathers.
     types = (AxisType.Auto,) * 3
     if len({device.process_index for device in devices}) == 1:
-        return jax.make_mesh(shape, AXES, types, devices=devices[: math.prod(shape)])
+        try:
+            return jax.make_mesh(shape, AXES, types, devices=devices[: math.prod(shape)])
+        except (AssertionError, NotImplementedError) as error:  # A TPU's chips must fill a box.
+            raise ConfigError(
+                f"mesh (data={data}, fsdp={fsdp}, tensor={tensor}) cannot be laid out on the first "
+                f"{math.prod(shape)} of these {devices[0].device_kind} chips. Use powers of 2."
+            ) from error
     if math.prod(shape) != len(devices):
         raise ConfigError(
             f"mesh (data={data}, fsdp={fsdp}, tensor={tensor}) leaves some of the processes' "
@@ -138,7 +145,7 @@ def shard_state(state: TrainState, mesh: Mesh) -> TrainState:
 
 def bare_state(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
     """What `create` would give, as bare shapes, each with its place on `mesh`."""
-    shapes = jax.eval_shape(create)
+    shapes = shapes_of(create)
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         shapes,

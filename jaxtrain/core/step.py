@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxtrain.core.accumulation import accumulate
+from jaxtrain.core.accumulation import accumulate, map_microbatches
 from jaxtrain.core.loss import Batch, LossFn, RowSums, to_sums
 from jaxtrain.core.model_def import Parts, Tree
 from jaxtrain.core.optimizers import logged_rates
@@ -117,14 +117,12 @@ def compute_gradients(
 
         grads, (changed, sums) = jax.grad(objective, has_aux=True)(params)
         # A microbatch or replica of no weight, such as all padding, adds nothing, not even a NaN.
-        total, weight = sums.sums["loss"]
-        grads, changed, total = optax.tree.where(
-            weight.sum() == 0,
-            (optax.tree.zeros_like(grads), model_state, jnp.zeros_like(total)),
-            (grads, changed, total),
+        grads, changed = optax.tree.where(
+            sums.sums["loss"][1].sum() == 0,
+            (optax.tree.zeros_like(grads), model_state),
+            (grads, changed),
         )
-        sums = sums._replace(sums={**sums.sums, "loss": (total, weight)})
-        return _cast_like(grads, state.params), changed, sums
+        return _cast_like(grads, state.params), changed, _without_weightless_loss(sums)
 
     grads, model_state, sums = accumulate(microbatch, params, model_state, batch, accumulation)
     if axis_name is not None:
@@ -192,6 +190,7 @@ def eval_step(
     index: int | jax.Array = 0,
     *,
     loss_fn: LossFn,
+    accumulation: int = 1,
     compute_dtype: DTypeLike | None = None,
     axis_name: str | None = None,
     per_row: bool = False,
@@ -199,14 +198,23 @@ def eval_step(
     """The `loss`, `weight` and metrics of a batch: in eval mode, with the EMA if there is one.
 
     The key depends on the seed and on `index`, the batch's number, and not on the step, so a
-    loss that draws noise draws the same at every evaluation. Other arguments: see `train_step`.
+    loss that draws noise draws the same at every evaluation. Each microbatch has a key of its own.
+    To draw the same whatever `accumulation` is, a loss takes a parameter `eval_microbatches`: it
+    then gets that count and the whole batch, to split itself. Other arguments: see `train_step`.
     """
     key = _key(state, _EVALUATION, index, axis_name)
     params = state.params if state.ema is None else state.ema
     params, frozen = _cast((params, state.frozen), compute_dtype)
     parts = Parts(params, frozen, state.model_state)
-    _, result = call_loss(state, parts, batch, key, loss_fn, train=False)
-    return _summarize(to_sums(result, batch)[1], axis_name, per_row)
+    if accumulation > 1 and "eval_microbatches" in inspect.signature(loss_fn).parameters:
+        loss_fn, accumulation = functools.partial(loss_fn, eval_microbatches=accumulation), 1
+
+    def microbatch(rows: Batch, number: Any) -> RowSums:
+        own_key = key if accumulation == 1 else jax.random.fold_in(key, number)
+        _, result = call_loss(state, parts, rows, own_key, loss_fn, train=False)
+        return _without_weightless_loss(to_sums(result, rows)[1])
+
+    return _summarize(map_microbatches(microbatch, batch, accumulation), axis_name, per_row)
 
 
 def call_loss(
@@ -231,6 +239,13 @@ def _key(state: TrainState, purpose: int, number: Any, axis_name: str | None) ->
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), purpose)
     key = jax.random.fold_in(key, number)
     return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+
+
+def _without_weightless_loss(rows: RowSums) -> RowSums:
+    """Rows that have no weight between them get a loss of 0, where `loss_fn` may give NaN."""
+    total, weight = rows.sums["loss"]
+    total = jnp.where(weight.sum() == 0, 0, total)
+    return rows._replace(sums={**rows.sums, "loss": (total, weight)})
 
 
 def _summarize(rows: RowSums, axis_name: str | None, per_row: bool) -> Metrics:

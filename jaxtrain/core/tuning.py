@@ -10,10 +10,44 @@ from typing import Any
 import jax
 import optax
 
+from jaxtrain.core import kernel_choices, target
+
 
 def on_cpu() -> bool:
     """Whether the program being traced will run on a CPU."""
-    return jax.default_backend() == "cpu"
+    return target.current().platform == "cpu"
+
+
+def on_gpu() -> bool:
+    """Whether it will run on a GPU."""
+    return target.current().platform == "gpu"
+
+
+def compiler_options() -> dict[str, Any]:
+    """The options that the steps are compiled with, as `jax.jit` takes them."""
+    if not on_gpu():
+        return {}
+    options: dict[str, Any] = {
+        # This pass joins the weights of products that share an input, by copying them each step.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+        # Every product is then cuBLAS's. Timing Triton's against them takes minutes of compiling,
+        # and would make the program differ from its plan.
+        "xla_gpu_enable_triton_gemm": False,
+        # A process that finds the step in its cache would never do its share of the timing.
+        "xla_gpu_shard_autotuning": False,
+    }
+    if kernel_choices.is_deterministic():
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+        options["xla_gpu_per_fusion_autotune_cache_dir"] = ""  # It has other runs' timed kernels.
+    return options
+
+
+def has_quick_scatter() -> bool:
+    """Whether adding into indexed rows is quick. A GPU that must repeat its bits adds one by one.
+
+    XLA's own remedy, its scatter determinism expander, has open reports of wrong results.
+    """
+    return not (on_gpu() and kernel_choices.is_deterministic())
 
 
 def attention_block() -> int:

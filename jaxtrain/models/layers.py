@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxtrain.core import tuning
 from jaxtrain.models import wide_sums
 from jaxtrain.models.hashed_random import random_bits
 
 Rotation = tuple[jax.Array, jax.Array]
+
+_statistic = functools.partial(checkpoint_name, name="norm_statistic")
+_KEEP_STATISTICS = jax.checkpoint_policies.save_only_these_names("norm_statistic")
 
 
 @jax.checkpoint
@@ -24,7 +28,8 @@ def gelu(x: jax.Array) -> jax.Array:
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swiglu": jax.nn.silu,
     "gelu": gelu,
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    # With only its input kept, cuBLAS computes it within the product before it.
+    "gelu_tanh": jax.checkpoint(functools.partial(jax.nn.gelu, approximate=True)),
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 
@@ -71,12 +76,17 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width)) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
-        if self.centred:
-            y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
-        y *= self.scale[...]
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+        def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
+            y = x.astype(jnp.float32)
+            if self.centred:
+                y -= _statistic(y.mean(-1, keepdims=True))
+            y *= _statistic(jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps))
+            y *= scale
+            return (y if bias is None else y + bias).astype(x.dtype)
+
+        if tuning.on_gpu():  # Else the scale's gradient goes through a float32 array like `x`.
+            normalize = jax.checkpoint(normalize, policy=_KEEP_STATISTICS)
+        return normalize(x, self.scale[...], None if self.bias is None else self.bias[...])
 
 
 def make_rotation(

@@ -7,6 +7,8 @@ JAX sums a gradient in the dtype of its input. bfloat16 has 8 bits, so a sum sto
 import jax
 import jax.numpy as jnp
 
+from jaxtrain.core import tuning
+
 
 def widen(x: jax.Array) -> jax.Array:
     """`x` in at least float32."""
@@ -30,5 +32,19 @@ def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
 @lookup.defjvp
 def _lookup_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     (table, ids), (d_table, _) = primals, tangents
+    if not tuning.has_quick_scatter():
+        return lookup(table, ids), _lookup_by_product(d_table, ids)
     d_rows = jnp.take(widen(d_table), ids, axis=0, fill_value=0)
     return lookup(table, ids), d_rows.astype(table.dtype)
+
+
+@jax.checkpoint  # The one-hot matrix lives only while it is used.
+def _lookup_by_product(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Its gradient is a matrix product, where that of indexing is a scatter."""
+    return jax.nn.one_hot(ids, len(table), dtype=table.dtype) @ table
+
+
+def at_positions(x: jax.Array, positions: jax.Array) -> jax.Array:
+    """`[rows, length, ...]` at each row's `positions`, `[rows, count]`."""
+    rows, length, *rest = x.shape
+    return jax.vmap(lookup)(x.reshape(rows, length, -1), positions).reshape(rows, -1, *rest)

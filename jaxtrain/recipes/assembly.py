@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target, import_target
-from jaxtrain.core import kernel_choices
+from jaxtrain.core import target
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.sharding import bare_state, check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) -> Trainer:
     """A trainer with the config's callbacks, whose state was created on `mesh`."""
     check_batch_size(config.data.batch_size, accumulation, mesh)
-    kernel_choices.begin_run(deterministic=config.train.deterministic)
     loader = train_loader(config, recipe)
     config = work_out_schedule(config, len(loader))
     callbacks = _callbacks(config, recipe)
@@ -80,7 +79,7 @@ def total_steps(config: Config, steps_per_epoch: int) -> int:
     return config.train.steps or (config.train.epochs or 1) * steps_per_epoch
 
 
-def work_out_schedule(config: Config, steps_per_epoch: int) -> Config:
+def work_out_schedule(config: Config, steps_per_epoch: int, *, quiet: bool = False) -> Config:
     """Fixes the schedule's lengths, so that extending the run later never lifts the rate."""
     settings, steps = config.optimizer, total_steps(config, steps_per_epoch)
     decay_steps = settings.decay_steps or steps
@@ -91,9 +90,10 @@ def work_out_schedule(config: Config, steps_per_epoch: int) -> Config:
                 f"the steps from there to {steps} would learn nothing. Set optimizer.decay_steps="
                 f"{steps} to stretch the schedule, or optimizer.min_lr_ratio above 0."
             )
-        logger.info(
-            "From step %d (optimizer.decay_steps) the rate stays at its floor.", decay_steps
-        )
+        if not quiet:
+            logger.info(
+                "From step %d (optimizer.decay_steps) the rate stays at its floor.", decay_steps
+            )
     warmup = settings.warmup_steps
     if warmup is None:
         warmup = 0 if settings.schedule == "constant" else min(decay_steps // 20, 1000)
@@ -148,7 +148,7 @@ def compute_dtype(config: Config) -> Any:
     """The dtype that the loss gets the parameters in; None if they are float32 already."""
     precision = config.train.precision
     if precision == "auto":
-        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        precision = "bfloat16" if target.current().has_bfloat16 else "float32"
     if precision in ("bfloat16", "bf16"):
         return jnp.bfloat16
     return jnp.float32 if config.model.frozen_dtype else None

@@ -13,6 +13,7 @@ from jaxtrain.config.keys import unread_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target
 from jaxtrain.core.model_def import Trainable
+from jaxtrain.core.target import shapes_of
 from jaxtrain.errors import CheckpointError, ConfigError, one_line
 from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
 from jaxtrain.recipes.recipe import Recipe
@@ -74,7 +75,7 @@ def _has_adapters(recipe: Recipe) -> bool:
         model = recipe.init_model(jax.random.key(0))
         found.extend(node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.LoRAParam))
 
-    jax.eval_shape(build)
+    shapes_of(build)
     return bool(found)
 
 

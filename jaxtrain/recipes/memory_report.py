@@ -7,22 +7,26 @@ from typing import Any
 import jax
 
 from jaxtrain.config.schema import Config
-from jaxtrain.core.memory import plan_memory
+from jaxtrain.core.memory import activation_bytes, state_memory
 from jaxtrain.core.placement import without_text
 from jaxtrain.core.sharding import AXES, check_batch_size, mesh_shape, row_shards, use_mesh
+from jaxtrain.core.target import shapes_of
 from jaxtrain.recipes import assembly
 from jaxtrain.recipes.recipe import Recipe
 
 
-def memory_report(config: Config, recipe: Recipe, devices: int | None) -> dict[str, Any]:
+def memory_report(
+    config: Config, recipe: Recipe, devices: int | None, *, activations: bool = True
+) -> dict[str, Any]:
     """Works from shapes alone, so neither the devices nor the memory need exist.
 
     Args:
         devices: how many the mesh has. By default as many as its sizes ask for, and with a size
             of -1 the visible ones if it fits them.
+        activations: whether to add an estimate of them, and the total.
     """
     sizes = [getattr(config.mesh, axis) for axis in AXES]
-    fixed = abs(math.prod(sizes)) or 1
+    fixed = fewest_devices(config)
     fits_here = -1 in sizes and jax.device_count() % fixed == 0
     devices = devices or (jax.device_count() if fits_here else fixed)
     mesh = jax.sharding.AbstractMesh(mesh_shape(sizes[0], sizes[1], sizes[2], devices), AXES)
@@ -30,22 +34,23 @@ def memory_report(config: Config, recipe: Recipe, devices: int | None) -> dict[s
     check_batch_size(batch_size, accumulation, mesh)
 
     with use_mesh(mesh):
-        state = jax.eval_shape(
+        state = shapes_of(
             lambda: assembly.initial_state(assembly.work_out_schedule(config, 1), recipe)
         )
-    plan = plan_memory(
-        state,
-        recipe.loss_fn,
-        without_text(next(assembly.train_loader(config, recipe).sweep())),
-        mesh,
-        rows=batch_size // accumulation // row_shards(mesh),
-        compute_dtype=assembly.compute_dtype(config),
-    )
-    return {
-        "parameters": state.sizes(),
-        "mesh": dict(mesh.shape),
-        "bytes_per_device": {**plan, "total": sum(plan.values())},
-    }
+    dtype = assembly.compute_dtype(config)
+    plan = state_memory(state, mesh, dtype)
+    if activations:
+        batch = without_text(next(assembly.train_loader(config, recipe).sweep()))
+        # Left to itself, a run goes down to one row at a time if it must.
+        rows = batch_size // accumulation // row_shards(mesh) if config.train.accumulation else 1
+        plan["activations"] = rows * activation_bytes(state, recipe.loss_fn, batch, dtype)
+        plan["total"] = sum(plan.values())
+    return {"parameters": state.sizes(), "mesh": dict(mesh.shape), "bytes_per_device": plan}
+
+
+def fewest_devices(config: Config) -> int:
+    """How many devices the config's mesh takes, with 1 for a size of -1."""
+    return abs(math.prod(config.mesh.model_dump().values())) or 1
 
 
 def describe_memory(report: dict[str, Any]) -> Iterator[str]:
@@ -54,7 +59,9 @@ def describe_memory(report: dict[str, Any]) -> Iterator[str]:
         **report["parameters"]
     )
     mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
-    yield f"Memory on each device of the mesh {mesh} (activations are an estimate):"
+    caveat = " (activations are an estimate, for one row unless train.accumulation is set)"
+    has_activations = "activations" in report["bytes_per_device"]
+    yield f"Memory on each device of the mesh {mesh}{caveat if has_activations else ''}:"
     for part, size in report["bytes_per_device"].items():
         if size:
             yield f"  {part:<13}{size / 2**20:>12,.1f} MiB"

@@ -58,6 +58,8 @@ class Recipe:
             figures, and lines of text by label.
         predictions_fn: `predictions_fn(model)` yields a dict for each validation record, which
             `eval --predictions` writes as a line of JSON.
+        batch_shapes_fn: like `batch_fn`, for a state of bare shapes. Only the shapes and dtypes of
+            its result count. With it, a recipe that has a `batch_fn` is fitted to memory.
     """
 
     init_model: Callable[[jax.Array], Any]
@@ -86,6 +88,7 @@ class Recipe:
     inspect_fn: InspectFn | None = None
     batch_fn: BatchFn | None = None
     predictions_fn: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None
+    batch_shapes_fn: BatchFn | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,15 +7,17 @@ import math
 from pathlib import Path
 
 import jax
+from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import task_name
+from jaxtrain.core import tuning
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.errors import ConfigError, one_line
-from jaxtrain.recipes import assembly, same_data
+from jaxtrain.recipes import assembly, fitting, same_data
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
-from jaxtrain.recipes.recipe import require
+from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run, write_file
 from jaxtrain.training.trainer import Trainer
@@ -49,11 +51,7 @@ def evaluate(
         require(config, recipe, "predictions_fn", "write predictions")
     check = functools.partial(same_data.check_evaluation, recipe) if data is None else None
 
-    # The devices at hand may not be the run's. FSDP lets a large model fit on any number of them.
-    count = math.gcd(jax.device_count(), config.data.batch_size)
-    if jax.process_count() > 1:
-        count = jax.device_count()
-    mesh = make_mesh(data=count) if jax.default_backend() == "cpu" else make_mesh(1, count)
+    mesh, accumulation = _mesh_and_accumulation(config, recipe)
     loader = assembly.val_loader(config, recipe, recipe.val_tasks)
     trainer = Trainer(
         open_state(config, recipe, checkpoint, mesh, check),
@@ -61,6 +59,7 @@ def evaluate(
         loader,
         loader,
         recipe.callbacks,
+        accumulation=accumulation,
         compute_dtype=assembly.compute_dtype(config),
         predict_fn=recipe.predict_fn,
         metrics=recipe.metrics,
@@ -74,6 +73,20 @@ def evaluate(
         if trainer.is_main_process:
             write_file(predictions, lines)
     return results
+
+
+def _mesh_and_accumulation(config: Config, recipe: Recipe) -> tuple[Mesh, int]:
+    """The devices at hand may not be the run's. FSDP lets a large model fit on any number."""
+    batch_size, available = config.data.batch_size, jax.device_count()
+    is_alone = jax.process_count() == 1
+    if not tuning.on_cpu():
+        mesh = make_mesh(1, math.gcd(available, batch_size) if is_alone else available)
+        return mesh, fitting.accumulation_for_eval(config, recipe, mesh)
+    # With the run's own microbatches, a loss that draws noise draws what it did in the run.
+    wanted = fitting.on_cpu(config, recipe, config.cpu.devices or available)
+    accumulation = math.gcd(wanted, batch_size if is_alone else batch_size // available)
+    count = math.gcd(available, batch_size // accumulation) if is_alone else available
+    return make_mesh(data=count), accumulation
 
 
 def _with_only(config: Config, path: str, name: str | None) -> Config:

@@ -34,6 +34,10 @@ def make_repeatable() -> None:
             f'import. Move that into a function, or add "{_spelled(missing)}" to XLA_FLAGS.'
         )
     os.environ["XLA_FLAGS"] = f"{text} {_spelled(missing)}".strip()
+    import jax
+
+    # XLA would take the kernels that an ordinary run has timed, which a fresh machine lacks.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def resume_caveat() -> str:

@@ -1,5 +1,6 @@
 """Which devices a trainer uses, and how it takes a state onto them."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxtrain.core.sharding import check_batch_size, make_mesh, mesh_of, state_shardings
 from jaxtrain.core.states import States, joined
+from jaxtrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +20,25 @@ def choose_mesh(mesh: Mesh | None, state: States, batch_size: int, accumulation:
     """The given mesh, else the state's, else data parallelism over all that the batch allows."""
     mesh = mesh or mesh_of(joined(state))
     if mesh is None:
-        count = available = jax.device_count()
-        if jax.process_count() == 1:
-            rows = batch_size // max(accumulation, 1)
-            count = max(n for n in range(1, available + 1) if rows % n == 0)
-        if count < available:
+        available, rows = jax.device_count(), batch_size // max(accumulation, 1)
+        mesh = make_mesh() if jax.process_count() > 1 else _largest_mesh(rows, available)
+        if mesh.size < available:
             logger.warning(
                 "Using %d of %d devices. To use all, make batch_size a multiple of %d.",
-                count,
+                mesh.size,
                 available,
                 available * accumulation,
             )
-        mesh = make_mesh(data=count)
     check_batch_size(batch_size, max(accumulation, 1), mesh)
     return mesh
+
+
+def _largest_mesh(rows: int, available: int) -> Mesh:
+    for count in range(available, 1, -1):
+        if rows % count == 0:
+            with contextlib.suppress(ConfigError):  # Not every count of TPU chips makes a mesh.
+                return make_mesh(data=count)
+    return make_mesh(data=1)
 
 
 def adopt_state(state: States, mesh: Mesh, placed: States | None) -> States:

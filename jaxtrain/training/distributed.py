@@ -20,7 +20,11 @@ def init_distributed() -> None:
     When one process dies, the others exit within `JAXTRAIN_TIMEOUT` seconds, by default 60.
     """
     launch = read_launch(os.environ, _has_tpu())
-    if launch is None or jax.distributed.is_initialized():
+    if launch is None:
+        return
+    if not _has_tpu():
+        _autotune_alone()
+    if jax.distributed.is_initialized():
         return
     timeout = whole_number(os.environ, "JAXTRAIN_TIMEOUT", 60)
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -55,6 +59,19 @@ def jax_options(launch: Launch) -> dict[str, Any]:
     if launch.devices is not None:
         options["local_device_ids"] = list(launch.devices)
     return options
+
+
+def _autotune_alone() -> None:
+    """By default, GPU processes share out the timing of kernels, and wait for each other's share.
+
+    One that finds its program in a cache never does its share, nor do those that do not compile
+    that program at all. The flag is the process's, since this holds for every compiled function.
+    """
+    flags, name = os.environ.get("XLA_FLAGS", "").strip(), "--xla_gpu_shard_autotuning"
+    if name not in flags and flags[:1] in ("", "-"):
+        os.environ["XLA_FLAGS"] = f"{flags} {name}=false".strip()
+    elif f"{name}=false" not in flags:  # The user's flags, perhaps in a file, may ask for sharing.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _has_tpu() -> bool:

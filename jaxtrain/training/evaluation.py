@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxtrain.core.accumulation import map_microbatches
 from jaxtrain.core.compile import EvalStep
 from jaxtrain.core.loss import RowSums, count_rows
 from jaxtrain.core.placement import place_batch, real_rows, without_text
@@ -56,8 +57,13 @@ class Evaluator:
         self._step, self._mesh, self.with_perplexity = step, mesh, with_perplexity
 
         def predict(state: TrainState, batch: Any) -> Any:
+            def microbatch(rows: Any, _: Any) -> Any:
+                predictions = predict_fn(state.ema_model, rows) if predict_fn else None
+                _check_rows(predictions, count_rows(rows))
+                return predictions
+
             with use_mesh(mesh):
-                return predict_fn(state.ema_model, batch) if predict_fn else None
+                return map_microbatches(microbatch, batch, step.accumulation)
 
         self._predict = jax.jit(predict, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
@@ -123,14 +129,9 @@ class Evaluator:
         leaves, structure = jax.tree.flatten(batch)
         parts = [jax.tree.unflatten(structure, part) for part in processes.gather(leaves)]
         whole = jax.tree.map(lambda *x: np.concatenate(x), *parts) if len(parts) > 1 else batch
-        real, rows = real_rows(whole), count_rows(placed)
+        real = real_rows(whole)
 
         def unpadded(values: Any) -> np.ndarray:
-            if np.shape(values)[:1] != (rows,):
-                raise ValueError(
-                    f"predict_fn gave an array of shape {np.shape(values)} for a batch of {rows} "
-                    "rows. Each of its results needs one entry per row."
-                )
             # Each process's rows may have been padded further, to divide by its devices.
             by_process = values.reshape(len(parts), -1, *values.shape[1:])
             return np.concatenate(by_process[:, : len(real) // len(parts)])[real]
@@ -143,3 +144,12 @@ class Evaluator:
         )
         for metric in self.metrics.values():
             metric.update(predictions, whole)
+
+
+def _check_rows(predictions: Any, rows: int) -> None:
+    for values in jax.tree.leaves(predictions):
+        if np.shape(values)[:1] != (rows,):
+            raise ValueError(
+                f"predict_fn gave an array of shape {np.shape(values)} for a batch of {rows} "
+                "rows. Each of its results needs one entry per row."
+            )

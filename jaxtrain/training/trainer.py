@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxtrain.core.compile import CustomStep, TrainStep, make_eval_step
+from jaxtrain.core.compile import CustomStep, TrainStep, loop_steps
 from jaxtrain.core.custom_step import StepFn
 from jaxtrain.core.loss import LossFn
 from jaxtrain.core.memory import memory_advice
@@ -53,7 +53,7 @@ class Trainer:
         callbacks: None means `default_callbacks()`. With a `run_dir`, a `ModelCheckpoint` and a
             `JSONLLogger` are added unless the list has them.
         run_dir: where the run is kept. Without it nothing is written.
-        accumulation: microbatches in a step.
+        accumulation: microbatches in a step, and in a batch of evaluation.
         compute_dtype: the dtype that `loss_fn` gets the parameters in.
         mesh: by default the state's own, or else data parallelism over all devices.
         log_every, eval_every: steps, `"N epochs"`, a list of both, or 0 for the last step only.
@@ -129,18 +129,14 @@ class Trainer:
         view: TrainerView = self  # Has the type checker confirm what the callbacks rely on.
         self.callbacks = CallbackHandler(with_essentials(callbacks, run_dir is not None), view)
 
-        options: Any = {"mesh": self.mesh, "compute_dtype": compute_dtype, "per_row": True}
         self.train_step: TrainStep | CustomStep
+        if loss_fn is not None:
+            self.train_step, step = loop_steps(loss_fn, self.mesh, accumulation, compute_dtype)
         if step_fn is not None:
             own_step.check_callbacks(self.callbacks)
             self.train_step = CustomStep(step_fn, self.mesh)
-        elif loss_fn is not None:
-            self.train_step = TrainStep(
-                loss_fn, donate=True, packed=True, accumulation=accumulation, **options
-            )
         self.evaluator = None
         if validation and loss_fn is not None:
-            step = make_eval_step(loss_fn, **options)
             self.evaluator = Evaluator(
                 step, validation, self.mesh, predict_fn, metrics or {}, perplexity, batch_fn
             )

@@ -6,7 +6,7 @@ import logging
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxtrain.core import kernel_choices
+from jaxtrain.core import kernel_choices, target
 from jaxtrain.core.sharding import ROW_AXES, current_mesh, row_shards
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.attention import trial
@@ -63,14 +63,18 @@ def chosen_attention(
 def choose_kernel(wanted: str, shape: Shape) -> Kernel:
     """The kernel named `wanted`, or the best for `auto`. Either way it has passed its trial.
 
+    A planned target can try nothing, so it takes the likeliest winner that suits the shape.
+
     Raises:
         ConfigError: if the kernel was named, or chosen by another host, and does not pass here.
     """
-    if wanted == "portable" or kernel_choices.shapes_only.value:
+    if wanted == "portable" or target.shapes_only.value:
         return PORTABLE
     if wanted != "auto":
         return _named(wanted, shape)
     offered = trial.candidates()
+    if target.current().is_planned:
+        return next(kernel for kernel in offered.values() if not kernel.needs(shape))
     _forget_other_devices_kernels(offered)
     if len(offered) == 1:
         return PORTABLE
@@ -94,10 +98,11 @@ def choose_kernel(wanted: str, shape: Shape) -> Kernel:
 
 
 def _named(name: str, shape: Shape) -> Kernel:
-    if kernel := trial.candidates().get(name):
+    kernel = trial.candidates().get(name)
+    if kernel and not target.current().is_planned:
         problem = _problem(kernel, shape)
-    else:  # Another device's kernel cannot run here, though it can be planned for or exported.
-        kernel = next(fused[name] for fused in trial.FUSED.values() if name in fused)
+    else:  # It cannot run here, though it can be planned for or exported.
+        kernel = kernel or next(fused[name] for fused in trial.FUSED.values() if name in fused)
         need = kernel.needs(shape)
         problem = need and f"it needs {need}"
     if problem:

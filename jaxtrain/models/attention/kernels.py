@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
+
+from jaxtrain.core import target
 
 # cuDNN takes segments as a dense 16-bit bias, `[rows, length, length]`. This one takes 2 GiB.
 _LARGEST_DENSE_MASK = 2**30
-_AMPERE, _HOPPER = 8, 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,33 +56,29 @@ def cudnn(
     _, length, _, head_dim = q.shape
     q, k, v, ids = _padded(q, k, v, segment_ids, causal, length_unit=2, width_unit=8)
     mask = None if ids is None else (ids[:, :, None] == ids[:, None, :])[:, None]
-    out = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, scale=head_dim**-0.5, is_causal=causal, implementation="cudnn"
-    )
+    # JAX 0.10 passes the mask as a bias and always asks for its gradient, for which cuDNN takes
+    # `rows x heads x length²` more. It has no argument against that. JAX 0.12 does not ask.
+    with mock.patch.object(jax_cudnn, "should_export_dbias", lambda *_: False, create=True):
+        out = jax.nn.dot_product_attention(
+            q, k, v, mask=mask, scale=head_dim**-0.5, is_causal=causal, implementation="cudnn"
+        )
     return out[:, :length, :, :head_dim]
 
 
 def cudnn_needs(shape: Shape) -> str | None:
     """What a shape or the card lacks for cuDNN."""
-    generation = _card_generation()
-    if generation < _AMPERE:
+    device = target.current()
+    # On another platform, the program is being exported for a card that is not known.
+    capability = (device.capability or 0) if device.platform == "gpu" else target.HOPPER
+    if capability < target.AMPERE:
         return "an NVIDIA card of the Ampere generation or later"
     if shape.dtype not in ("bfloat16", "float16"):
         return "16-bit floats"
-    if shape.head_dim > (256 if generation >= _HOPPER else 128):
+    if shape.head_dim > (256 if capability >= target.HOPPER else 128):
         return "heads of at most 128, or of 256 on a Hopper card or later"
     if shape.packed and shape.rows * shape.length**2 > _LARGEST_DENSE_MASK:
         return "a mask of at most 2 GiB, so fewer or shorter packed rows in a microbatch"
     return None
-
-
-def _card_generation() -> int:
-    """The major compute capability, which only NVIDIA's cards report as a number."""
-    device = jax.local_devices()[0]
-    if device.platform != "gpu":
-        return _HOPPER  # The program is being planned or exported for another machine.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdigit() else 0
 
 
 def splash(
@@ -108,8 +107,22 @@ def splash(
         interpret=interpret,
     )
     segments = None if ids is None else splash_attention.SegmentIds(ids, ids)
-    out: Any = jax.vmap(one_row)(*(x.swapaxes(1, 2) for x in (q, k, v)), segments)
+    attend: Callable[..., Any] = jax.vmap(one_row)
+    if jax.default_matmul_precision.value in ("tensorfloat32", "high", "bfloat16_3x"):
+        attend = _in_full_precision(attend)  # A TPU's kernels have no three-pass products.
+    out = attend(*(x.swapaxes(1, 2) for x in (q, k, v)), segments)
     return out.swapaxes(1, 2)[:, :length, :, :head_dim]
+
+
+def _in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with float32 products, in its backward pass too, which is traced later."""
+    exactly = jax.default_matmul_precision("float32")
+    wrapped = jax.custom_vjp(exactly(function))
+    wrapped.defvjp(
+        exactly(lambda *inputs: jax.vjp(function, *inputs)),
+        exactly(lambda backward, d_out: backward(d_out)),
+    )
+    return wrapped
 
 
 def _padded(

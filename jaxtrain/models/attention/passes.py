@@ -116,33 +116,46 @@ def by_blocks(
     return _blocks_forward(causal, q, k, v, segments)[0]
 
 
+def _block_pairs(count: int, *, causal: bool, diagonal: bool = True) -> tuple[np.ndarray, ...]:
+    """The numbers of each block of queries, and of each block of keys that it may see.
+
+    One loop over these has a known length. In nested loops over a triangle the inner one has
+    none, and a GPU would wait for the host at every turn.
+    """
+    square = np.ones((count, count))
+    return np.nonzero(np.tril(square, 0 if diagonal else -1) if causal else square)
+
+
 def _blocks_forward(
     causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
 ) -> tuple[jax.Array, tuple]:
     size = k.shape[-2]
 
-    def query_block(inputs: tuple) -> tuple[jax.Array, jax.Array]:
-        i, queries = inputs
+    def add_keys(i: jax.Array, j: jax.Array, sums: tuple, on_diagonal: bool = False) -> tuple:
+        out, row_max, row_sum = (x[i] for x in sums)
+        visible = _visible(False, segments, (i * size, size), (j * size, size))
+        if on_diagonal:
+            earlier = jnp.asarray(np.tri(size, dtype=bool)[None])  # Quicker as a constant.
+            visible = earlier if visible is None else visible & earlier
+        block = scores(q[i], k[j], visible)
+        new_max = jnp.maximum(row_max, block.max(-1, keepdims=True))
+        weights, rescale = jnp.exp(block - new_max), jnp.exp(row_max - new_max)
+        out = out * rescale + _product(weights.astype(v.dtype), v[j])
+        return out, new_max, row_sum * rescale + weights.sum(-1, keepdims=True)
 
-        def add_keys(j: jax.Array, carry: tuple, on_diagonal: bool = False) -> tuple:
-            out, row_max, row_sum = carry
-            visible = _visible(False, segments, (i * size, size), (j * size, size))
-            if on_diagonal:
-                earlier = jnp.asarray(np.tri(size, dtype=bool)[None])  # Quicker as a constant.
-                visible = earlier if visible is None else visible & earlier
-            block = scores(queries, k[j], visible)
-            new_max = jnp.maximum(row_max, block.max(-1, keepdims=True))
-            weights, rescale = jnp.exp(block - new_max), jnp.exp(row_max - new_max)
-            out = out * rescale + _product(weights.astype(v.dtype), v[j])
-            return out, new_max, row_sum * rescale + weights.sum(-1, keepdims=True)
+    def add_pair(sums: tuple, pair: tuple) -> tuple[tuple, None]:
+        i, j = pair
+        return jax.tree.map(lambda x, new: _with_block(x, i, new), sums, add_keys(i, j, sums)), None
 
-        zeros = jnp.zeros_like(queries, jnp.float32)
-        carry = zeros, zeros[..., :1] + _MASKED_SCORE, zeros[..., :1]
-        carry = jax.lax.fori_loop(0, i if causal else len(k), add_keys, carry)
-        out, row_max, row_sum = add_keys(i, carry, on_diagonal=True) if causal else carry
+    zeros = jnp.zeros_like(q, jnp.float32)
+    start = zeros, zeros[..., :1] + _MASKED_SCORE, zeros[..., :1]
+    sums, _ = jax.lax.scan(add_pair, start, _block_pairs(len(q), causal=causal, diagonal=False))
+
+    def finish(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        out, row_max, row_sum = add_keys(i, i, sums, True) if causal else (x[i] for x in sums)
         return (out / row_sum).astype(q.dtype), row_max + jnp.log(row_sum)
 
-    out, logsumexp = jax.lax.map(query_block, (jnp.arange(len(q)), q))
+    out, logsumexp = jax.lax.map(finish, jnp.arange(len(q)))
     return out, (q, k, v, segments, out, logsumexp)
 
 
@@ -151,35 +164,29 @@ def _blocks_backward(causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, segments, out, logsumexp = saved
     size, group = k.shape[-2], q.shape[-2] // k.shape[-2]
     mean = (d_out.astype(jnp.float32) * out).sum(-1)[..., None, :]
-    logsumexp = logsumexp.mT
+    logsumexp, k_transposed = logsumexp.mT, k.mT
 
-    def key_block(d_q: jax.Array, inputs: tuple) -> tuple[jax.Array, tuple]:
-        j, keys, keys_transposed, values = inputs
+    def add_pair(grads: tuple, pair: tuple) -> tuple[tuple, None]:
+        (d_q, d_k, d_v), (i, j) = grads, pair
+        block = _row_dots(k[j], q[i])
+        visible = _visible(causal, segments, (i * size, size), (j * size, size))
+        if visible is not None:
+            block = jnp.where(jnp.repeat(visible.mT, group, axis=2)[:, None], block, _MASKED_SCORE)
+        weights = jnp.exp(block - logsumexp[i])
+        d_scores = (weights * (_row_dots(v[j], d_out[i]) - mean[i])).astype(q.dtype)
+        return (
+            _with_block(d_q, i, d_q[i] + _product(k_transposed[j], d_scores)),
+            _with_block(d_k, j, d_k[j] + _product(d_scores, q[i])),
+            _with_block(d_v, j, d_v[j] + _product(weights.astype(v.dtype), d_out[i])),
+        ), None
 
-        def add_queries(i: jax.Array, carry: tuple) -> tuple:
-            d_q, d_k, d_v = carry
-            block = _row_dots(keys, q[i])
-            visible = _visible(causal, segments, (i * size, size), (j * size, size))
-            if visible is not None:
-                block = jnp.where(
-                    jnp.repeat(visible.mT, group, axis=2)[:, None], block, _MASKED_SCORE
-                )
-            weights = jnp.exp(block - logsumexp[i])
-            d_scores = (weights * (_row_dots(values, d_out[i]) - mean[i])).astype(q.dtype)
-            return (
-                d_q.at[i].add(_product(keys_transposed, d_scores)),
-                d_k + _product(d_scores, q[i]),
-                d_v + _product(weights.astype(v.dtype), d_out[i]),
-            )
+    start = tuple(jnp.zeros_like(x, jnp.float32) for x in (q.mT, k, v))
+    (d_q, d_k, d_v), _ = jax.lax.scan(add_pair, start, _block_pairs(len(q), causal=causal))
+    return d_q.mT.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
 
-        zeros = jnp.zeros_like(keys, jnp.float32)
-        start = d_q, zeros, zeros
-        d_q, d_k, d_v = jax.lax.fori_loop(j if causal else 0, len(q), add_queries, start)
-        return d_q, (d_k.astype(k.dtype), d_v.astype(v.dtype))
 
-    blocks = jnp.arange(len(k)), k, k.mT, v
-    d_q, (d_k, d_v) = jax.lax.scan(key_block, jnp.zeros_like(q.mT, jnp.float32), blocks)
-    return d_q.mT.astype(q.dtype), d_k, d_v, None
+def _with_block(blocks: jax.Array, index: jax.Array, block: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, block, index, 0)
 
 
 by_blocks.defvjp(_blocks_forward, _blocks_backward)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.core import target, tuning
 from jaxtrain.models.attention import kernels
 from jaxtrain.models.attention.attend import attention
 from jaxtrain.models.attention.kernels import Kernel, Shape
@@ -64,8 +65,8 @@ class Trial:
 
 
 def candidates() -> dict[str, Kernel]:
-    """The present device's kernels by name. The last is `portable`."""
-    return {**FUSED.get(jax.default_backend(), {}), "portable": PORTABLE}
+    """The target's kernels by name. The last is `portable`."""
+    return {**FUSED.get(target.current().platform, {}), "portable": PORTABLE}
 
 
 def try_kernel(kernel: Kernel, shape: Shape, *, timed: bool = True) -> Trial:
@@ -84,13 +85,10 @@ def try_kernel(kernel: Kernel, shape: Shape, *, timed: bool = True) -> Trial:
 
 def _run_trial(kernel: Kernel, shape: Shape, precision: str | None, timed: bool) -> Trial:
     inputs, segments = _random_inputs(shape), _random_segments(shape)
-    with jax.default_matmul_precision("highest"):
-        exact = [x.astype(jnp.float32) for x in inputs]
-        expected = _both_passes(attention, shape.causal, segments, *exact)
     run = functools.partial(_both_passes, kernel.attend, shape.causal, segments)
     with jax.default_matmul_precision(precision):
         found = run(*inputs)
-        errors = np.array([_error(a, b) for a, b in zip(found, expected, strict=True)])
+        errors = np.asarray(_errors(shape.causal, segments, inputs, found))
         trial = Trial(
             output_error=float(errors[0]),
             gradient_error=float(errors[1:].max()),
@@ -139,13 +137,28 @@ def _hidden_positions(shape: Shape) -> np.ndarray:
     return (_documents(shape) > _DOCUMENTS_IN_A_ROW // 2) & shape.causal
 
 
-@jax.jit
-def _error(found: jax.Array, expected: jax.Array) -> jax.Array:
-    """Taken by position, since a fault at a block's edge would vanish in the whole's norm."""
-    gap, size = (jnp.sqrt((x**2).sum((2, 3))) for x in (found - expected, expected))
+@functools.partial(jax.jit, static_argnums=0)
+def _errors(
+    causal: bool, segments: jax.Array | None, inputs: list[jax.Array], found: Results
+) -> jax.Array:
+    """Of each of the results, against the portable path in float32.
+
+    They are taken by position, since a fault at a block's edge would vanish in the whole's norm;
+    and a row at a time, so that a trial needs less memory than a step.
+    """
+
+    def norms(row: tuple) -> jax.Array:
+        segments, inputs, found = jax.tree.map(lambda x: x[None], row)
+        with jax.default_matmul_precision("highest"):
+            exact = [x.astype(jnp.float32) for x in inputs]
+            expected = _both_passes(attention, causal, segments, *exact)
+        pairs = [(a - b, b) for a, b in zip(found, expected, strict=True)]
+        return jnp.array([[jnp.sqrt((x[0] ** 2).sum((1, 2))) for x in pair] for pair in pairs])
+
+    gap, size = jax.lax.map(norms, (segments, inputs, found)).transpose(2, 1, 0, 3)
     # Some gradients are 0 but for rounding, such as that of a document's first query.
-    errors = gap / jnp.maximum(size, jnp.maximum(size.mean(), 1.0))
-    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+    errors = gap / jnp.maximum(size, jnp.maximum(size.mean((1, 2), keepdims=True), 1.0))
+    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max((1, 2))
 
 
 def _leak(
@@ -162,7 +175,7 @@ def _leak(
 
 def _tolerance(shape: Shape, precision: str | None) -> float:
     """Unless told otherwise, an accelerator rounds the inputs of float32 products."""
-    has_exact_products = precision in ("highest", "float32") or jax.default_backend() == "cpu"
+    has_exact_products = precision in ("highest", "float32") or tuning.on_cpu()
     is_exact = shape.dtype == "float32" and has_exact_products
     return _TOLERANCE_IN_32_BITS if is_exact else _TOLERANCE_IN_16_BITS
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxtrain.core import tuning
 from jaxtrain.core.loss import Loss
 from jaxtrain.core.sharding import current_mesh
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.wide_sums import at_positions
 
 # A chunk has enough positions to keep its products efficient, however many logits that makes.
 _MIN_CHUNK = 64
@@ -27,8 +29,8 @@ def language_model_loss(
 ) -> Loss:
     """Next-token cross-entropy, as a `Loss` whose mean is in nats a scored token.
 
-    The logits are computed a few positions at a time, so they never fill memory, and positions
-    that are not scored are passed over.
+    The logits are computed a few positions at a time, so they never fill memory. A CPU passes
+    over the positions that are not scored.
 
     Args:
         batch: `inputs`, `targets` and the bool `mask` of scored targets, each `[rows, length]`.
@@ -154,11 +156,13 @@ def _score_chunks(
     if mesh is not None and rows % mesh.shape["data"] == 0:
         replicas = mesh.shape["data"]
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+    softmax_terms = _softmax_terms_in_one_pass if tuning.on_gpu() else _softmax_terms
 
-    # Each row's scored positions go first, and the chunks that then hold none are left out.
+    # Each row's scored positions go first, and the chunks that then hold none are left out. Only
+    # on a CPU: in a loop of unknown length, a GPU waits for the host at every turn.
     order = None
     needed: int | jax.Array = count
-    if count > 1:
+    if count > 1 and tuning.on_cpu():
         order = jnp.argsort(weights == 0, axis=1, stable=True)
         needed = ((weights != 0).sum(1).max() + size - 1) // size
 
@@ -175,10 +179,9 @@ def _score_chunks(
         row_losses, row_correct, d_hidden, d_matrix = sums
         h, target, weight = (x[index] for x in chunks)
         logits = product(h, matrix)
-        max_logit = logits.max(-1, keepdims=True)
+        max_logit, sum_exps, target_logit = softmax_terms(logits, target)
         exps = jnp.exp(logits - max_logit)
-        sum_exps = exps.sum(-1, keepdims=True)
-        losses = max_logit + jnp.log(sum_exps) - jnp.take_along_axis(logits, target, axis=-1)
+        losses = max_logit + jnp.log(sum_exps) - target_logit
         correct = logits.argmax(-1, keepdims=True) == target
         row_losses += (losses * weight).reshape(rows, size).sum(1)
         row_correct += (correct * weight).reshape(rows, size).sum(1)
@@ -204,6 +207,28 @@ def _score_chunks(
     return losses, correct, (d_hidden, None if d_matrix is None else d_matrix.sum(0))
 
 
-def at_positions(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """`[rows, length, ...]` at each row's `positions`, `[rows, count]`."""
-    return jax.vmap(lambda row, indices: jnp.asarray(row)[indices])(x, positions)
+def _softmax_terms(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
+    """The top logit, the sum of `exp(logits - top)` and the target's logit, each `[..., 1]`."""
+    top = logits.max(-1, keepdims=True)
+    sum_exps = jnp.exp(logits - top).sum(-1, keepdims=True)
+    return top, sum_exps, jnp.take_along_axis(logits, target, axis=-1)
+
+
+def _softmax_terms_in_one_pass(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
+    """The same by Milakov and Gimelshein's online softmax (2018), which reads the logits once."""
+
+    def merge(left: tuple, right: tuple) -> tuple:
+        (left_top, left_sum, left_target), (right_top, right_sum, right_target) = left, right
+        gap = left_top - right_top
+        lesser = jnp.exp(-jnp.abs(gap))
+        sum_exps = jax.lax.select(
+            gap > 0, left_sum + lesser * right_sum, lesser * left_sum + right_sum
+        )
+        return jnp.maximum(left_top, right_top), sum_exps, left_target + right_target
+
+    vocabulary = logits.shape[-1]
+    terms = logits, jnp.ones_like(logits), jnp.where(jnp.arange(vocabulary) == target, logits, 0)
+    nothing = tuple(np.array([jnp.finfo(logits.dtype).min, 0, 0], logits.dtype))
+    sums = jax.lax.reduce(terms, nothing, merge, [logits.ndim - 1])
+    top, sum_exps, target_logit = (x[..., None] for x in sums)
+    return top, sum_exps, jnp.where((target >= 0) & (target < vocabulary), target_logit, jnp.nan)

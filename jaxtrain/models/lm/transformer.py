@@ -133,7 +133,7 @@ class Transformer(nnx.Module):
         if soft_tokens is None:
             x = self._embed(tokens)
         else:
-            soft = jnp.take_along_axis(soft_tokens, jnp.maximum(-1 - tokens, 0)[..., None], axis=1)
+            soft = wide_sums.at_positions(soft_tokens, jnp.maximum(-1 - tokens, 0))
             x = self._embed(jnp.maximum(tokens, 0))
             x = jnp.where(tokens[..., None] < 0, soft.astype(x.dtype), x)
         rotation = None
@@ -159,7 +159,8 @@ class Transformer(nnx.Module):
         if not hasattr(self, "lora_tokens"):
             return matrix
         gained = self.lora_tokens if self.head is None else self.lora_head
-        return matrix.at[:, np.array(self.new_tokens)].add(gained[...].T.astype(matrix.dtype))
+        columns = matrix.at[:, np.array(self.new_tokens)]
+        return columns.add(gained[...].T.astype(matrix.dtype), unique_indices=True)
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         x = wide_sums.lookup(self.embed_tokens[...], tokens)

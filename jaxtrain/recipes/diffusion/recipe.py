@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
+from jaxtrain.core.accumulation import map_microbatches
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.objective import diffusion_loss
@@ -111,11 +112,18 @@ def _loss(
     batch: Mapping[str, Any],
     key: jax.Array,
     train: bool = True,
+    eval_microbatches: int = 1,
 ) -> jax.Array:
     noise_key, dropout_key = jax.random.split(key)
+
+    def denoise(*inputs: Any) -> jax.Array:
+        """Only the model takes microbatches, so that a row's noise does not depend on them."""
+        call = functools.partial(model, key=dropout_key)
+        return map_microbatches(lambda part, _: call(*part), inputs, eval_microbatches)
+
     context, unconditional = contexts(model, batch, whole=bool(config.diffusion.text_encoder))
     return diffusion_loss(
-        functools.partial(model, key=dropout_key),
+        denoise,
         clean_examples(batch, jax.random.fold_in(key, 2), flip=train and config.data.flip),
         context,
         noise_key,

@@ -8,8 +8,9 @@ import jax
 
 from jaxtrain.core.loss import Loss
 from jaxtrain.models.blocks import make_attend
-from jaxtrain.models.lm.loss import at_positions, language_model_loss
+from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.wide_sums import at_positions
 from jaxtrain.recipes.dpo.reference import reference_of
 
 Batch = Mapping[str, jax.Array]

@@ -17,6 +17,7 @@ from flax import nnx
 
 from jaxtrain.config.schema import Config
 from jaxtrain.core.state import TrainState
+from jaxtrain.core.target import shapes_of
 from jaxtrain.recipes.building import with_adapters
 from jaxtrain.recipes.recipe import Recipe
 
@@ -31,7 +32,7 @@ def with_reference(config: Config, recipe: Recipe) -> Recipe:
     def plain_state() -> TrainState:
         """The bare shapes of a state without a reference."""
         options: dict[str, Any] = {"trainable": plain.trainable, "freeze": config.model.freeze}
-        return jax.eval_shape(
+        return shapes_of(
             lambda: TrainState.create(
                 plain.init_model(jax.random.key(0)), optax.identity(), **options
             )

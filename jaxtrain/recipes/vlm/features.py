@@ -116,5 +116,14 @@ class FrozenEncoder(Callback):
             return batch
         if self._features is None:
             self._features = Features(state.model.encoder, self._dtype, is_cached=True)
-        rest = {name: value for name, value in batch.items() if name != "tiles"}
-        return rest | {"features": self._features.of(batch["tiles"], batch["tile_count"])}
+        return _with_features(batch, self._features.of(batch["tiles"], batch["tile_count"]))
+
+    def batch_shapes_fn(self, state: TrainState, batch: dict[str, Any]) -> dict[str, Any]:
+        if "encoder" in state.params:
+            return batch
+        shape = *batch["tiles"].shape[:2], *state.frozen["encoder"]["positions"]["weight"].shape
+        return _with_features(batch, np.broadcast_to(np.zeros((), self._dtype), shape))
+
+
+def _with_features(batch: dict[str, Any], features: np.ndarray) -> dict[str, Any]:
+    return {name: x for name, x in batch.items() if name != "tiles"} | {"features": features}

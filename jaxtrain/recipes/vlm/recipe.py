@@ -66,6 +66,7 @@ def vlm_recipe(config: Config) -> Recipe:
         perplexity=True,
         callbacks=[frozen],
         batch_fn=frozen.batch_fn,
+        batch_shapes_fn=frozen.batch_shapes_fn,
         config=config,
         files=source_files(config) | source.run_files() | tokenizer.files(),
         reads=(Topic.LANGUAGE, Topic.TOKENIZER, Topic.VISION),
