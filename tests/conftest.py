@@ -63,6 +63,8 @@ NEWEST = (
     "tests/models/test_attention.py",
     "tests/models/test_lm_loss.py",
     "tests/models/test_lora.py",
+    "tests/planning/",
+    "tests/recipes/test_fitting.py",
     "tests/test_released.py",
     "tests/training/test_checkpoints.py",
 )

@@ -11,6 +11,7 @@ import jax
 import optax
 
 from jaxtrain.core import kernel_choices, target
+from jaxtrain.core.sharding import current_mesh
 
 
 def on_cpu() -> bool:
@@ -70,12 +71,23 @@ def transposed(x: jax.Array) -> jax.Array:
 
 
 def linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x @ kernel`, whose kernel gradient uses `transposed` unless `x` is the wider side."""
+    """`x @ kernel`, with a backward pass that suits the device and the mesh.
+
+    On a CPU, the kernel's gradient uses `transposed` unless `x` is the wider side. Under FSDP the
+    kernel is gathered again, where the compiler would keep every layer's from the forward pass.
+    """
     is_plain_product = x.ndim == 2 and x.dtype == kernel.dtype
-    is_faster = on_cpu() and is_plain_product and kernel.shape[0] <= kernel.shape[1]
+    is_faster = on_cpu() and kernel.shape[0] <= kernel.shape[1]
     # Under `shard_map`, a hand-written gradient would have to sum over the replicas itself.
     is_manual = jax.sharding.get_abstract_mesh().manual_axes
-    return _linear(x, kernel) if is_faster and not is_manual else x @ kernel
+    is_apt = is_plain_product and not is_manual and (is_faster or gathers_weights())
+    return _linear(x, kernel) if is_apt else x @ kernel
+
+
+def gathers_weights() -> bool:
+    """Whether accelerators hold parts of each weight, and gather it to use it, as under FSDP."""
+    mesh = current_mesh()
+    return not on_cpu() and mesh is not None and mesh.shape["fsdp"] > 1
 
 
 @jax.custom_vjp
@@ -89,6 +101,8 @@ def _linear_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
 
 def _linear_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
+    if gathers_weights():
+        kernel = jax.lax.optimization_barrier(kernel)
     return d_out @ kernel.T, transposed(x) @ d_out
 
 

@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.core import tuning
 from jaxtrain.core.sharding import current_mesh, keep_rows_split
 from jaxtrain.models.attention.choice import chosen_attention
 from jaxtrain.models.hashed_random import normal
@@ -192,11 +193,23 @@ def run_blocks(
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
         x, _ = jax.lax.scan(run, x, stacked)
         return x
-    for block, block_keys in layers:
+    for number, (block, block_keys) in enumerate(layers, 1):
+        if tuning.gathers_weights() and number < len(layers):
+            # The next block's weights may be gathered while this one runs, and no sooner.
+            x, layers[number] = _ready_together((x, layers[number]))
         if config.remat and _has_adapter(block):
             x, block = _with_gradients_tied(x, block)
         x, _ = run(x, (block, block_keys))
     return x
+
+
+@jax.custom_jvp
+def _ready_together(arrays: Any) -> Any:
+    """No array is used before all are computed. This does not hold up their gradients."""
+    return jax.lax.optimization_barrier(arrays)
+
+
+_ready_together.defjvp(lambda given, d: (_ready_together(*given), *d), symbolic_zeros=True)
 
 
 def _with_gradients_tied(x: jax.Array, block: nnx.Module) -> tuple[jax.Array, nnx.Module]:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxtrain.cli import cpu
+from jaxtrain.recipes.fitting import pick_accumulation
 
 # Prints the page faults caused by filling 64 MB that was in use a moment ago.
 REFILL = """
@@ -64,9 +65,9 @@ def test_the_most_devices_that_divide_a_microbatch_are_used(batch_size, accumula
 
 
 def test_long_rows_go_one_at_a_time_and_short_ones_together():
-    assert cpu.pick_accumulation(4, 4096, devices=2) == 2
-    assert cpu.pick_accumulation(12, 64, devices=2) == 1
-    assert cpu.pick_accumulation(4, 256, devices=1, tokens=512) == 2
+    assert pick_accumulation(4, 4096, devices=2) == 2
+    assert pick_accumulation(12, 64, devices=2) == 1
+    assert pick_accumulation(4, 256, devices=1, tokens=512) == 2
 
 
 @given(st.integers(1, 512), st.integers(1, 8192), st.integers(1, 64))
@@ -74,4 +75,4 @@ def test_the_choices_always_divide_the_batch(batch_size, seq_len, cores):
     with mock.patch.object(cpu, "usable_cores", return_value=cores):
         devices = cpu.pick_device_count(batch_size)
     assert devices <= cores
-    assert batch_size % (devices * cpu.pick_accumulation(batch_size, seq_len, devices)) == 0
+    assert batch_size % (devices * pick_accumulation(batch_size, seq_len, devices)) == 0

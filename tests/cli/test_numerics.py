@@ -7,14 +7,18 @@ import sys
 import jax
 import pytest
 
+from jaxtrain.core import tuning
+from jaxtrain.core.target import building_for
 from jaxtrain.errors import ConfigError
-from jaxtrain.training import determinism
+from jaxtrain.training import determinism, distributed
+from tests.targets import H100
 
 FIXED_ORDER, AUTOTUNING = "--xla_gpu_exclude_nondeterministic_ops", "--xla_gpu_autotune_level"
+SHARING = "--xla_gpu_shard_autotuning"
 MODULE = """
 import os, re, jax, numpy as np, jaxtrain
 
-precisions, flags = set(), []
+precisions, flags, caches = set(), [], []
 
 def note_precisions():
     '''Those that a product traced at this point would have on a GPU and on a TPU.'''
@@ -32,6 +36,7 @@ def sample_fn(model, prompts, key):
 
 def make(config):
     flags.append(os.environ.get("XLA_FLAGS", ""))
+    caches.append(jax.config.jax_persistent_cache_enable_xla_caches)
     rows = {"points": [{"x": np.float32(1)}] * 8}
     return jaxtrain.Recipe(lambda key: {"w": np.float32(0)}, loss_fn, rows, rows, sample_fn)
 """
@@ -80,6 +85,39 @@ def test_a_resume_on_a_gpu_promises_no_more_than_holds(train, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", flags)
     said = train("train.steps=5", "train.deterministic=true").err
     assert "Resuming" in said and "rounding" not in said
+
+
+def test_a_deterministic_run_takes_no_kernel_that_another_run_has_timed(train, monkeypatch):
+    train()
+    train("train.steps=2", "train.deterministic=true")
+    assert ["autotune" in caches for caches in sys.modules["watcher"].caches] == [True, False]
+    monkeypatch.setenv("XLA_FLAGS", FIXED_ORDER)  # From Python, there is only this.
+    with building_for(H100):
+        assert tuning.compiler_options()["xla_gpu_per_fusion_autotune_cache_dir"] == ""
+
+
+@pytest.mark.parametrize(
+    "given, flags, is_cached",
+    [
+        ("", f"{SHARING}=false", True),
+        ("--xla_dump_to=dump", f"--xla_dump_to=dump {SHARING}=false", True),
+        (f"{SHARING}=true", f"{SHARING}=true", False),
+        ("flags.txt", "flags.txt", False),
+    ],
+)
+def test_no_process_waits_for_one_that_has_its_program_cached(monkeypatch, given, flags, is_cached):
+    settings, at_joining = {"jax_enable_compilation_cache": True}, []
+    launch = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for name, value in (launch | {"XLA_FLAGS": given}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(distributed, "_keep_cpu_traffic_on", lambda host: None)
+    monkeypatch.setattr(
+        jax.distributed, "initialize", lambda **_: at_joining.append(os.environ["XLA_FLAGS"])
+    )
+    distributed.init_distributed()
+    assert (at_joining, settings["jax_enable_compilation_cache"]) == ([flags], is_cached)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ import pytest
 
 import jaxtrain
 from jaxtrain.core import tuning
+from jaxtrain.core.target import building_for
+from tests.targets import CPU, H100
 
 
 @pytest.fixture(params=[True, False], ids=["cpu", "accelerator"])
-def on_cpu(request, monkeypatch):
-    monkeypatch.setattr(tuning, "on_cpu", lambda: request.param)
-    return request.param
+def on_cpu(request):
+    with building_for(CPU if request.param else H100):
+        yield request.param
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 3), (3, 7), (7, 3)])
@@ -47,3 +49,10 @@ def test_a_step_updates_or_skips_alike_on_either_kind_of_device(on_cpu):
     for row, expected in ((1.0, 0.5), (np.nan, 0.5), (2.0, -0.5)):
         state, metrics = step(state, np.array([row], "f"))
         assert (state.model["w"], state.model["fixed"], metrics["lr"]) == (expected, 1, 0.5)
+
+
+def test_a_compiled_step_works_inside_the_users_own_scan(on_cpu):
+    tx = jaxtrain.optimizer("sgd", 0.5, weight_decay=0, clip_norm=None)
+    state = jaxtrain.TrainState.create({"w": jnp.ones(())}, tx)
+    step = jaxtrain.make_train_step(lambda model, batch, key: model["w"] * batch)
+    assert jax.lax.scan(step, state, jnp.ones((3, 1)))[0].model["w"] == -0.5

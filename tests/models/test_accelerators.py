@@ -11,8 +11,9 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 import jaxtrain
-from jaxtrain.core import tuning
-from jaxtrain.core.sharding import state_shardings, use_mesh
+from jaxtrain.core import kernel_choices
+from jaxtrain.core.sharding import bare_state, state_shardings, use_mesh
+from jaxtrain.core.target import building_for
 from jaxtrain.models.attention import kernels, trial
 from jaxtrain.models.attention.attend import attention
 from jaxtrain.models.attention.choice import chosen_attention
@@ -20,18 +21,17 @@ from jaxtrain.models.attention.kernels import Kernel, Shape
 from jaxtrain.models.diffusion.objective import diffusion_loss
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from tests.models.test_meshes import SHAPE, new_state, packed_batch
+from tests.targets import CPU, H100, T4, TPU
 
 SIGNS = {"portable": "stablehlo.dot_general", "cudnn": "__cudnn$fmha", "splash": "tpu_custom_call"}
-PRETENDING = jax.make_user_context(False)
 
 
 @pytest.fixture
-def on_an_accelerator(monkeypatch):
-    """What is traced takes the branches of an accelerator, and JAX finds cuDNN on a Hopper card."""
-    monkeypatch.setattr(tuning, "on_cpu", lambda: False)
+def on_an_accelerator(monkeypatch, platform):
+    """What is traced is planned for an accelerator, and JAX finds cuDNN on a Hopper card."""
     monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 91300)
     monkeypatch.setattr(jax_cudnn, "check_compute_capability", lambda least: float(least) <= 9)
-    with PRETENDING(True):  # Keeps these traces apart from a CPU's in JAX's caches.
+    with building_for(dataclasses.replace(TPU if platform == "tpu" else H100, is_planned=True)):
         yield
 
 
@@ -101,6 +101,38 @@ def test_a_kernel_lowers_for_rows_that_are_not_packed(platform, kernel):
         assert SIGNS[kernel] in text and "2048x2048" not in text
 
 
+@pytest.mark.usefixtures("on_an_accelerator")
+@pytest.mark.parametrize("platform", ["tpu"])
+@pytest.mark.parametrize("precision", ["tensorfloat32", "float32"])
+def test_splash_lowers_in_each_precision_of_float32(platform, precision):
+    mesh = jaxtrain.make_mesh(1)
+    step = jaxtrain.make_train_step(jaxtrain.language_model_loss, mesh=mesh)
+    with jax.default_matmul_precision(precision):
+        traced = step.trace(bare_state(new_state, mesh), packed_batch(0))
+        assert SIGNS["splash"] in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize(
+    "target, sizes, deterministic",
+    [(T4, (1, 1, 1), True), (T4, (1, 2, 2), False), (TPU, (1, 4, 1), False)],
+)
+def test_an_accelerators_program_gives_a_cpus_gradients(monkeypatch, target, sizes, deterministic):
+    options = {"norm": "layernorm", "activation": "gelu_tanh", "positions": "learned", "bias": True}
+    shape = dataclasses.replace(SHAPE, attention="portable", **options)
+    monkeypatch.setattr(kernel_choices, "_deterministic", deterministic)
+
+    def gradients(target, mesh):
+        with building_for(target):
+            state = jaxtrain.create_sharded(lambda: new_state(shape), mesh)
+            step = jaxtrain.make_train_step(jaxtrain.language_model_loss)
+            found = step.compute_gradients(state, packed_batch(0))
+        return jax.tree.leaves((found.grads, found.metrics))
+
+    expected = gradients(CPU, jaxtrain.make_mesh(1))
+    for a, b in zip(gradients(target, jaxtrain.make_mesh(*sizes)), expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
+
+
 def by_the_formula(q, k, v, *, causal, segment_ids):
     ids = segment_ids
     mask = None if ids is None else ids[:, None, :, None] == ids[:, None, None]
@@ -165,10 +197,10 @@ def test_cudnn_is_given_the_right_mask_scale_and_padding(monkeypatch, causal, pa
         (7, {}, "Ampere"),
     ],
 )
-def test_cudnns_limits(monkeypatch, generation, changes, need):
-    monkeypatch.setattr(kernels, "_card_generation", lambda: generation)
+def test_cudnns_limits(generation, changes, need):
     shape = dataclasses.replace(Shape(4, 4096, 8, 2, 64, "bfloat16", packed=True), **changes)
-    found = kernels.cudnn_needs(shape)
+    with building_for(dataclasses.replace(H100, capability=generation)):
+        found = kernels.cudnn_needs(shape)
     assert found is None if need is None else need in found
 
 

@@ -173,6 +173,28 @@ def test_a_model_without_a_config_gets_a_kernel_tried_on_each_devices_part(devic
     assert kernel_choices.kept[str(CALL)] == "quick"
 
 
+def test_only_the_shape_that_trains_is_tried(device, command, tmp_path, monkeypatch):
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 99)
+    settings = [
+        *("--data", text, f"run_dir={tmp_path / 'run'}", "tokenizer.kind=byte", "mesh.data=2"),
+        *("data.seq_len=16", "data.batch_size=24", "data.val_fraction=0.2", "samples.every=0"),
+        *("model={d_model: 16, num_heads: 2, num_layers: 1}", "checkpoint.monitor=val/accuracy"),
+        "train={accumulation: 4, steps: 1, tensorboard: false}",
+    ]
+    device(quick=2)
+    tried, try_kernel = set(), trial.try_kernel
+
+    def noting(kernel, shape, *, timed):
+        tried.add(shape.rows)
+        return try_kernel(kernel, shape, timed=timed)
+
+    monkeypatch.setattr(trial, "try_kernel", noting)
+    command("inspect", *settings)
+    assert not tried
+    command(*settings)
+    assert tried == {3}
+
+
 def test_a_resume_keeps_the_choice_or_says_that_it_cannot(device, command, tmp_path):
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20)
     settings = [

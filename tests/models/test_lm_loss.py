@@ -5,9 +5,17 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxtrain.core.target import building_for
 from jaxtrain.models.lm.loss import cross_entropy, language_model_loss
+from tests.targets import CPU, H100
 
 pytestmark = pytest.mark.usefixtures("optimized_compilation")
+
+
+@pytest.fixture(params=[CPU, H100], ids=["cpu", "gpu"])
+def target(request):
+    with building_for(request.param):
+        yield
 
 
 def make_batch(rows=4, length=16):
@@ -25,6 +33,7 @@ def make_batch(rows=4, length=16):
         (4, lambda total, rows: total + rows[0] ** 2 / 50),
     ],
 )
+@pytest.mark.usefixtures("target")
 def test_chunks_give_the_plain_loss_and_gradients(chunk, objective):
     rng = np.random.default_rng(0)
     hidden, matrix = rng.normal(size=(3, 11, 8)), rng.normal(size=(8, 37))
@@ -78,6 +87,15 @@ def test_chunks_without_a_target_are_not_computed(scored):
 
     rows = jax.jit(cross_entropy, static_argnums=4)(hidden, matrix, targets, weights, 4)[1]
     np.testing.assert_allclose(rows, nats.sum(1), rtol=1e-5)
+
+
+@pytest.mark.usefixtures("target")
+def test_logits_of_any_size_give_the_exact_loss_and_an_id_past_the_vocabulary_none():
+    logits = np.array([[-900, -901, -2000], [500, -500, 499], [0, 0, 0], [-1e30, 3, 3], [0, 0, 0]])
+    hidden, targets = logits[:, None].astype("f"), np.array([[1], [1], [2], [1], [3]])
+    rows = cross_entropy(hidden, np.eye(3, dtype="f"), targets, np.ones((5, 1), "f"), 4)[1]
+    gap = np.log1p(np.exp(-1))
+    np.testing.assert_allclose(rows, [1 + gap, 1000 + gap, np.log(3), np.log(2), np.nan], 1e-4)
 
 
 def test_a_frozen_output_matrix_gets_no_gradient():

@@ -10,12 +10,13 @@ import pytest
 from flax import nnx
 
 import jaxtrain
-from jaxtrain.core.memory import memory_advice, plan_memory
+from jaxtrain.core.memory import activation_bytes, memory_advice, state_memory
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.sharding import check_batch_size
 from jaxtrain.models.lm.generate import generate
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.training.devices import choose_mesh
 
 SHAPE = TransformerConfig(
     64, 16, d_model=32, num_heads=4, num_layers=2, d_ff=64, bias=True, dropout=0.1
@@ -78,14 +79,7 @@ def test_under_fsdp_each_device_holds_a_quarter_of_the_state_as_planned():
     for part in (state.params, state.opt_state, state.ema):
         assert share_on_one_device(part) == pytest.approx(0.25, abs=0.01)
     mesh = jax.sharding.AbstractMesh((1, 4, 1), ("data", "fsdp", "tensor"))
-    plan = plan_memory(
-        jax.eval_shape(new_state),
-        language_model_loss,
-        packed_batch(0),
-        mesh,
-        rows=2,
-        compute_dtype=None,
-    )
+    plan = state_memory(jax.eval_shape(new_state), mesh, None)
     held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state.opt_state))
     assert plan["optimizer"] == held
 
@@ -122,11 +116,7 @@ def test_a_users_own_model_gets_fsdp_with_no_annotations():
 def test_remat_keeps_far_fewer_activations():
     def activations(remat):
         state = jax.eval_shape(lambda: new_state(dataclasses.replace(SHAPE, remat=remat)))
-        mesh = jaxtrain.make_mesh(data=1)
-        plan = plan_memory(
-            state, language_model_loss, packed_batch(0), mesh, rows=8, compute_dtype=None
-        )
-        return plan["activations"]
+        return activation_bytes(state, language_model_loss, packed_batch(0), None)
 
     assert 0 < activations(True) < activations(False) / 3
 
@@ -144,3 +134,25 @@ def test_sizes_that_do_not_divide_are_refused_with_values_that_would():
 def test_a_real_failed_allocation_gets_advice():
     with pytest.raises(Exception, match=r"train\.accumulation"), memory_advice():
         jax.jit(lambda x: jnp.broadcast_to(x, (2**30, 2**28)))(1.0).block_until_ready()
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """What JAX reads of a chip of a TPU v5e-8 to lay out a mesh."""
+
+    id: int
+    platform, device_kind, process_index, core_on_chip = "tpu", "TPU v5 lite", 0, 0
+
+    @property
+    def coords(self):
+        return self.id % 2, self.id // 2, 0
+
+
+@pytest.mark.parametrize("batch_size, count", [(10, 2), (50, 2), (100, 4), (7, 1), (16, 8)])
+def test_the_trainer_takes_a_number_of_tpu_chips_that_makes_a_mesh(monkeypatch, batch_size, count):
+    state = jaxtrain.TrainState.create({"w": jnp.ones(())}, jaxtrain.optimizer())
+    monkeypatch.setattr(jax, "devices", lambda: [Chip(number) for number in range(8)])
+    monkeypatch.setattr(jax, "device_count", lambda: 8)
+    assert choose_mesh(None, state, batch_size, 1).size == count
+    with pytest.raises(jaxtrain.ConfigError, match="first 5 of these TPU v5 lite chips"):
+        jaxtrain.make_mesh(5)

@@ -1,3 +1,5 @@
+import types
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -32,6 +34,42 @@ def evaluate(val_loader, loss=value, **options):
 def test_each_row_counts_once_on_four_devices(batch_size, loss):
     results = evaluate(numbers(range(13), batch_size), loss)
     assert (results["val/tokens"], results["val/loss"]) == (13, pytest.approx(6))
+
+
+@pytest.mark.parametrize("loss", [value, lambda *a: value(*a).mean()], ids=["rows", "scalar"])
+def test_evaluation_and_prediction_take_the_microbatches_of_training(loss):
+    seen, predicted = set(), []
+
+    def noting(model, batch, key=None):
+        seen.add(len(batch["v"]))
+        return (
+            loss(model, batch, key)
+            if key is not None
+            else {"v": jnp.outer(batch["v"], jnp.array([1, 2]))}
+        )
+
+    metric = types.SimpleNamespace(
+        reset=list, update=lambda found, _: predicted.extend(found["v"].tolist()), compute=int
+    )
+    options = {"accumulation": 3, "predict_fn": noting, "metrics": {"none": metric}}
+    train, val = numbers(range(12), 12), numbers(range(31), 12)
+    results = toy.trainer(loss=noting, train=train, val_loader=val, **options).evaluate()
+    assert (results["val/tokens"], results["val/loss"]) == (31, pytest.approx(15))
+    assert predicted == [[v, 2 * v] for v in range(31)]
+    assert max(seen - {12}) == 4  # The whole batch is only traced, for the form of the result.
+
+
+def test_evaluation_needs_no_more_memory_than_training():
+    def loss(model, batch, key):
+        hidden = jnp.tanh(batch[:, None, None] * model["w"])
+        return (hidden @ hidden).sum((1, 2))
+
+    state = jaxtrain.TrainState.create({"w": jnp.ones((32, 32))}, optax.sgd(0.1))
+    scratch = [
+        make(loss, 64).trace(state, np.ones(512, "f")).lower().compile().memory_analysis()
+        for make in (jaxtrain.make_eval_step, jaxtrain.make_train_step)
+    ]
+    assert 0 < scratch[0].temp_size_in_bytes <= scratch[1].temp_size_in_bytes
 
 
 def test_tasks_of_5_and_103_rows_are_each_counted_once_under_a_balanced_loader():

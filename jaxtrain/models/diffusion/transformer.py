@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxtrain.core import tuning
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import wide_sums
@@ -63,6 +64,8 @@ class ModulatedBlock(nnx.Module):
         keys: BlockKeys,
     ) -> jax.Array:
         """`x` is `[batch, length, d_model]`, and `condition` `[batch, d_model]`."""
+        if tuning.gathers_weights():  # Else all blocks' modulations are gathered at the very end.
+            x, condition = jax.lax.optimization_barrier((x, condition))
         scale, shift, gate = _modulation(self.modulation, condition, 3)
         # `h` stays in float32: a small change would not survive being added and taken off again.
         h = x * (1 + scale) + shift

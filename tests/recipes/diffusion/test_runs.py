@@ -191,3 +191,12 @@ def test_an_export_of_latents_names_no_code_to_import(command, latent_run, codec
     (export / "config.json").write_text(json.dumps(content))
     refusal = command("generate", export, "--prompt", "0", "--out", tmp_path, status=2).err
     assert "samples.encoder" in refusal
+
+
+def test_the_validation_noise_does_not_depend_on_the_microbatches(command, logged, tmp_path):
+    keys = ["recipe=diffusion", "data={image_size: 8, batch_size: 32}", "samples.every=0"]
+    keys += ["model={d_model: 16, num_heads: 2, num_layers: 1}", "optimizer.lr=0"]
+    keys += ["--data", "builtin:shapes", "train={steps: 1, tensorboard: false}"]
+    for count in (1, 4):
+        command(*keys, f"run_dir={tmp_path / str(count)}", f"train.accumulation={count}")
+    assert logged(tmp_path / "4", "val/loss") == pytest.approx(logged(tmp_path / "1", "val/loss"))
