@@ -61,6 +61,7 @@ def export(trainer: Trainer, folder: Path) -> list[Batch]:
     else:
         job |= models.for_hand_written(trainer.state, folder)
 
+    microbatches = getattr(trainer.train_step, "accumulation", 1)
     is_built_in = isinstance(model, Transformer | DiffusionTransformer)
     device = jax.devices()[0].device_kind
     cores = f"{job['cores']} core{'' if job['cores'] == 1 else 's'} of {processor_name()}"
@@ -70,7 +71,8 @@ def export(trainer: Trainer, folder: Path) -> list[Batch]:
         "is_random": is_denoiser or job["dropout"] > 0,
         "optimizer": config.optimizer.model_dump(include=_OPTIMIZER),
         "ema_decay": config.train.ema_decay,
-        "accumulation": config.train.accumulation or 1,
+        # A CPU's microbatches are jaxtrain's own tuning. An accelerator's are what fits.
+        "accumulation": (config.train.accumulation or 1) if platform == "cpu" else microbatches,
         "bfloat16": is_bfloat16,
         "tf32": config.train.precision == "tf32",
         "platform": platform,

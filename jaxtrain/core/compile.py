@@ -103,6 +103,7 @@ class TrainStep(_CompiledStep):
     ) -> None:
         super().__init__(loss_fn, mesh, options["compute_dtype"], train=True)
         self.loss_fn = options["loss_fn"] = loss_fn
+        self.accumulation: int = options["accumulation"]
         self._whole = _jit(functools.partial(pure.train_step, **options), donate, packed)
         self._first_half = _jit(functools.partial(pure.compute_gradients, **options), False)
         self._second_half = _jit(pure.apply_gradients, donate, packed)

@@ -25,11 +25,15 @@ def gelu(x: jax.Array) -> jax.Array:
     return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
+def gelu_tanh(x: jax.Array) -> jax.Array:
+    """GELU's tanh form. If only its input is kept, cuBLAS computes it within the product."""
+    return (jax.checkpoint(jax.nn.gelu) if tuning.on_gpu() else jax.nn.gelu)(x)
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swiglu": jax.nn.silu,
     "gelu": gelu,
-    # With only its input kept, cuBLAS computes it within the product before it.
-    "gelu_tanh": jax.checkpoint(functools.partial(jax.nn.gelu, approximate=True)),
+    "gelu_tanh": gelu_tanh,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 

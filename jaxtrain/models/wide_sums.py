@@ -47,4 +47,5 @@ def _lookup_by_product(table: jax.Array, ids: jax.Array) -> jax.Array:
 def at_positions(x: jax.Array, positions: jax.Array) -> jax.Array:
     """`[rows, length, ...]` at each row's `positions`, `[rows, count]`."""
     rows, length, *rest = x.shape
-    return jax.vmap(lookup)(x.reshape(rows, length, -1), positions).reshape(rows, -1, *rest)
+    found = jax.vmap(lookup)(jnp.asarray(x).reshape(rows, length, -1), jnp.asarray(positions))
+    return found.reshape(rows, -1, *rest)

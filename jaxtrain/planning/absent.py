@@ -11,6 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 from jax.experimental import topologies
 
 from jaxtrain.core.target import Target, building_for
+from jaxtrain.errors import ConfigError
 from jaxtrain.planning.cards import Card
 
 _CUDNN = 9, 13
@@ -35,7 +36,15 @@ def absent_cards(card: Card, count: int) -> Iterator[list[Any]]:
     }
     target = Target("gpu", card.kind, capability, memory, is_planned=True)
     with building_for(target), mock.patch.multiple(jax_cudnn, **answers):
-        yield list(topology.devices)
+        try:
+            yield list(topology.devices)
+        except RuntimeError as error:
+            if "Unknown backend" not in str(error):
+                raise
+            raise ConfigError(
+                "The step calls back to Python, as jax.debug.print does, and JAX compiles that "
+                "only for a card that is there. The card would wait for each call: take it out."
+            ) from error
 
 
 def memory_fraction() -> float:

@@ -168,4 +168,4 @@ def test_inspect_plans_a_7b_model_for_a_pod_that_is_not_there(command, tmp_path)
     assert report["parameters"] == {"trained": count, "frozen": 0}
     assert report["mesh"] == {"data": 2, "fsdp": 64, "tensor": 1}
     assert report["bytes_per_device"]["parameters"] == 4 * count / 64
-    assert "such as 768 or 1536" in command(*arguments, "--devices", 192, status=2).err
+    assert "such as 960 or 1152" in command(*arguments, "--devices", 192, status=2).err

@@ -133,6 +133,19 @@ def test_an_accelerators_program_gives_a_cpus_gradients(monkeypatch, target, siz
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_gpus_program_works_under_shard_map(monkeypatch, deterministic):
+    monkeypatch.setattr(kernel_choices, "_deterministic", deterministic)
+    state, batch = new_state(dataclasses.replace(SHAPE, num_layers=1)), packed_batch(0)
+    step = functools.partial(jaxtrain.train_step, loss_fn=jaxtrain.language_model_loss)
+    layout = {"mesh": jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))}
+    layout |= {"in_specs": (jax.P(), jax.P("rows")), "out_specs": jax.P()}
+    with building_for(T4):
+        found = jax.jit(jax.shard_map(functools.partial(step, axis_name="rows"), **layout))
+        metrics = found(state, batch)[1]
+    assert metrics["grad_norm"] == pytest.approx(jax.jit(step)(state, batch)[1]["grad_norm"], 1e-4)
+
+
 def by_the_formula(q, k, v, *, causal, segment_ids):
     ids = segment_ids
     mask = None if ids is None else ids[:, None, :, None] == ids[:, None, None]

@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxtrain.core.target import building_for
 from jaxtrain.models.attention.attend import attention
+from tests.targets import T4
 
 pytestmark = pytest.mark.usefixtures("optimized_compilation")
 
@@ -50,6 +52,12 @@ def test_values_and_gradients_equal_jax_attention(length, kv_heads, causal, pack
     )
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+@pytest.mark.parametrize("causal, packed", [(True, True), (True, False), (False, True)])
+def test_so_do_those_of_an_accelerators_single_loop(causal, packed):
+    with building_for(T4):
+        test_values_and_gradients_equal_jax_attention(43, 2, causal, packed)
 
 
 @pytest.mark.parametrize("length", [20, 43])

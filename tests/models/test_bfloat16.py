@@ -11,6 +11,8 @@ from flax import nnx
 
 import jaxtrain
 from benchmarks.bfloat16_gradients import batch_of, build, gradient_errors
+from jaxtrain.core.target import building_for
+from tests.targets import CPU, T4
 
 
 def made_up_text():
@@ -20,8 +22,11 @@ def made_up_text():
     return (32 + letters).astype(np.uint8).tobytes()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen", "lora", "diffusion"])
-def test_every_gradient_is_close_to_float32s(name):
+@pytest.mark.parametrize(
+    "name, target",
+    [("gpt2", CPU), ("qwen", CPU), ("lora", CPU), ("diffusion", CPU), ("gpt2", T4), ("qwen", T4)],
+)
+def test_every_gradient_is_close_to_float32s(name, target):
     """Between them, the models have every layer."""
     state, loss_fn = build(name, width=64, layers=1)
     # Few pictures, or all the tokens in short rows, keep attention cheap.
@@ -29,7 +34,8 @@ def test_every_gradient_is_close_to_float32s(name):
         key: rows[:4] if name == "diffusion" else rows.reshape(-1, 128)
         for key, rows in batch_of(made_up_text()).items()
     }
-    errors = gradient_errors(state, loss_fn, batch)
+    with building_for(target):
+        errors = gradient_errors(state, loss_fn, batch)
     for path, error in errors.items():
         # Rounding alone takes these to about 1%: queries, keys, and what sees 128 tokens here.
         is_noisy = re.search("/[qk](_norm)?/|^text_", path)

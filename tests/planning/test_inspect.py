@@ -57,11 +57,11 @@ def test_the_advice_for_a_model_that_is_too_large_works(command, inputs):
 
 
 @programs.needs_compiler
-def test_a_users_recipe_is_planned_and_its_waits_are_counted(plan, tmp_path, monkeypatch):
+def test_a_users_recipe_is_planned_and_its_waits_are_counted(plan, command, tmp_path, monkeypatch):
     (tmp_path / "waiting.py").write_text(
         "import jax, numpy as np, jaxtrain\n"
         "def loss(model, batch, key):\n"
-        "    jax.debug.print('{}', batch['doubled'].sum())\n"
+        "    if batch['doubled'].size == 2: jax.debug.print('Hello')\n"
         "    x = jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, batch['doubled'])\n"
         "    return model['w'] * x\n"
         "def make(config):\n"
@@ -71,7 +71,9 @@ def test_a_users_recipe_is_planned_and_its_waits_are_counted(plan, tmp_path, mon
     )
     monkeypatch.chdir(tmp_path)
     card, _ = plan("recipe=waiting:make")
-    assert (card["host_waits"], card["eval_bytes"], card["fits"]) == (2, 0, True)
+    assert (card["host_waits"], card["eval_bytes"], card["fits"]) == (1, 0, True)
+    refusal = command("inspect", "recipe=waiting:make", "data.batch_size=2", "--card=l4", status=2)
+    assert "calls back to Python" in refusal.err
 
 
 @programs.needs_compiler

@@ -117,10 +117,10 @@ def test_long_rows_and_many_logits_need_no_loop_of_unknown_length(plan, inputs):
 
 
 def test_cudnn_is_asked_for_no_gradient_of_the_mask(plan, job):
-    _, program = plan(*job("lm"), NO_EVALUATION)
+    _, program = plan(*job("lm"), "data.seq_len=96", NO_EVALUATION)
     (backward,) = (k for k in programs.kernels(program) if "SoftmaxBackward" in k.library_call)
-    assert (256, 1, 128, 128) in [x.results[0].shape for x in backward.operands]
-    assert not [array for array in backward.results if array.shape[-2:] == (128, 128)]
+    assert (256, 1, 96, 96) in [x.results[0].shape for x in backward.operands]
+    assert not [array for array in backward.results if array.shape[-2:] == (96, 96)]
 
 
 @every_recipe
@@ -139,7 +139,7 @@ def test_a_kernels_trial_needs_less_memory_than_the_step(plan, inputs):
     with absent_cards(CARDS["h100"], 1) as (device,):
         where = jax.sharding.SingleDeviceSharding(device)
         x = jax.ShapeDtypeStruct((16, 1024, 12, 64), jnp.bfloat16, sharding=where)
-        compare = functools.partial(trial._errors, call.causal, None)
+        compare = functools.partial(trial._errors, trial.attention, call.causal, None)
         compiled = jax.jit(compare).lower([x] * 4, (x,) * 4).compile(COMPILER_OPTIONS)
     memory = compiled.memory_analysis()
     state = 12 * 2 * (4 * 768**2 + 3 * 768 * 3072)

@@ -6,12 +6,14 @@ product. Queries come scaled. `segments` is `[batch, length]`, or None.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.tuning import transposed
+from jaxtrain.core.tuning import on_cpu, transposed
 
 # Finite, so that a block in which a query sees no key gives no NaN.
 _MASKED_SCORE = -1e30
@@ -116,77 +118,94 @@ def by_blocks(
     return _blocks_forward(causal, q, k, v, segments)[0]
 
 
-def _block_pairs(count: int, *, causal: bool, diagonal: bool = True) -> tuple[np.ndarray, ...]:
-    """The numbers of each block of queries, and of each block of keys that it may see.
+def _nested_loops(
+    add: Callable[..., tuple],
+    spans: tuple[np.ndarray, np.ndarray],
+    given: Any,
+    own: Any,
+    shared: Any,
+) -> tuple:
+    """Repeats `own[a], shared = add(a, b, given[a], own[a], shared)`, and gives those two.
 
-    One loop over these has a known length. In nested loops over a triangle the inner one has
-    none, and a GPU would wait for the host at every turn.
+    `spans` holds for each `a` the first `b`, and the one after its last.
     """
-    square = np.ones((count, count))
-    return np.nonzero(np.tril(square, 0 if diagonal else -1) if causal else square)
+
+    def outer(shared: Any, inputs: tuple) -> tuple:
+        a, start, end, given, own = inputs
+        own, shared = jax.lax.fori_loop(
+            start, end, lambda b, x: add(a, b, given, *x), (own, shared)
+        )
+        return shared, own
+
+    def flat(carry: tuple, pair: jax.Array) -> tuple[tuple, None]:
+        (own, shared), (a, b) = carry, pair
+        new, shared = add(a, b, *jax.tree.map(lambda x: x[a], (given, own)), shared)
+        put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=a, axis=0)
+        return (jax.tree.map(put, own, new), shared), None
+
+    if on_cpu():
+        return jax.lax.scan(outer, shared, (np.arange(len(spans[0])), *spans, given, own))[::-1]
+    # The inner loop's length varies, so a GPU would wait for the host at each of its turns.
+    pairs = [(a, b) for a, span in enumerate(zip(*spans, strict=True)) for b in range(*span)]
+    return jax.lax.scan(flat, (own, shared), np.array(pairs, np.int32).reshape(-1, 2))[0]
 
 
 def _blocks_forward(
     causal: bool, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
 ) -> tuple[jax.Array, tuple]:
-    size = k.shape[-2]
+    size, numbers = k.shape[-2], np.arange(len(q))
 
-    def add_keys(i: jax.Array, j: jax.Array, sums: tuple, on_diagonal: bool = False) -> tuple:
-        out, row_max, row_sum = (x[i] for x in sums)
+    def add_keys(i: Any, j: Any, queries: jax.Array, sums: tuple, on_diagonal: bool) -> tuple:
+        out, row_max, row_sum = sums
         visible = _visible(False, segments, (i * size, size), (j * size, size))
         if on_diagonal:
             earlier = jnp.asarray(np.tri(size, dtype=bool)[None])  # Quicker as a constant.
             visible = earlier if visible is None else visible & earlier
-        block = scores(q[i], k[j], visible)
+        block = scores(queries, k[j], visible)
         new_max = jnp.maximum(row_max, block.max(-1, keepdims=True))
         weights, rescale = jnp.exp(block - new_max), jnp.exp(row_max - new_max)
         out = out * rescale + _product(weights.astype(v.dtype), v[j])
         return out, new_max, row_sum * rescale + weights.sum(-1, keepdims=True)
 
-    def add_pair(sums: tuple, pair: tuple) -> tuple[tuple, None]:
-        i, j = pair
-        return jax.tree.map(lambda x, new: _with_block(x, i, new), sums, add_keys(i, j, sums)), None
+    def off_diagonal(i: Any, j: Any, queries: jax.Array, sums: tuple, _: None) -> tuple:
+        return add_keys(i, j, queries, sums, on_diagonal=False), None
+
+    def finish(inputs: tuple) -> tuple[jax.Array, jax.Array]:
+        i, queries, sums = inputs
+        out, row_max, row_sum = add_keys(i, i, queries, sums, on_diagonal=True) if causal else sums
+        return (out / row_sum).astype(q.dtype), row_max + jnp.log(row_sum)
 
     zeros = jnp.zeros_like(q, jnp.float32)
     start = zeros, zeros[..., :1] + _MASKED_SCORE, zeros[..., :1]
-    sums, _ = jax.lax.scan(add_pair, start, _block_pairs(len(q), causal=causal, diagonal=False))
-
-    def finish(i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        out, row_max, row_sum = add_keys(i, i, sums, True) if causal else (x[i] for x in sums)
-        return (out / row_sum).astype(q.dtype), row_max + jnp.log(row_sum)
-
-    out, logsumexp = jax.lax.map(finish, jnp.arange(len(q)))
+    spans = np.zeros_like(numbers), numbers if causal else np.full_like(numbers, len(k))
+    sums, _ = _nested_loops(off_diagonal, spans, q, start, None)
+    out, logsumexp = jax.lax.map(finish, (numbers, q, sums))
     return out, (q, k, v, segments, out, logsumexp)
 
 
 def _blocks_backward(causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
     # Blocks are `[keys, queries]` here, so that no product has a transposed left side.
     q, k, v, segments, out, logsumexp = saved
-    size, group = k.shape[-2], q.shape[-2] // k.shape[-2]
+    size, group, numbers = k.shape[-2], q.shape[-2] // k.shape[-2], np.arange(len(k))
     mean = (d_out.astype(jnp.float32) * out).sum(-1)[..., None, :]
-    logsumexp, k_transposed = logsumexp.mT, k.mT
+    logsumexp = logsumexp.mT
 
-    def add_pair(grads: tuple, pair: tuple) -> tuple[tuple, None]:
-        (d_q, d_k, d_v), (i, j) = grads, pair
-        block = _row_dots(k[j], q[i])
+    def add_queries(j: Any, i: Any, given: tuple, grads: tuple, d_q: jax.Array) -> tuple:
+        (keys, keys_transposed, values), (d_k, d_v) = given, grads
+        block = _row_dots(keys, q[i])
         visible = _visible(causal, segments, (i * size, size), (j * size, size))
         if visible is not None:
             block = jnp.where(jnp.repeat(visible.mT, group, axis=2)[:, None], block, _MASKED_SCORE)
         weights = jnp.exp(block - logsumexp[i])
-        d_scores = (weights * (_row_dots(v[j], d_out[i]) - mean[i])).astype(q.dtype)
-        return (
-            _with_block(d_q, i, d_q[i] + _product(k_transposed[j], d_scores)),
-            _with_block(d_k, j, d_k[j] + _product(d_scores, q[i])),
-            _with_block(d_v, j, d_v[j] + _product(weights.astype(v.dtype), d_out[i])),
-        ), None
+        d_scores = (weights * (_row_dots(values, d_out[i]) - mean[i])).astype(q.dtype)
+        d_k += _product(d_scores, q[i])
+        d_v += _product(weights.astype(v.dtype), d_out[i])
+        return (d_k, d_v), d_q.at[i].add(_product(keys_transposed, d_scores))
 
-    start = tuple(jnp.zeros_like(x, jnp.float32) for x in (q.mT, k, v))
-    (d_q, d_k, d_v), _ = jax.lax.scan(add_pair, start, _block_pairs(len(q), causal=causal))
+    d_q, d_k, d_v = (jnp.zeros_like(x, jnp.float32) for x in (q.mT, k, v))
+    spans = numbers if causal else np.zeros_like(numbers), np.full_like(numbers, len(q))
+    (d_k, d_v), d_q = _nested_loops(add_queries, spans, (k, k.mT, v), (d_k, d_v), d_q)
     return d_q.mT.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
-
-
-def _with_block(blocks: jax.Array, index: jax.Array, block: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(blocks, block, index, 0)
 
 
 by_blocks.defvjp(_blocks_forward, _blocks_backward)

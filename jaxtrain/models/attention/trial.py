@@ -88,7 +88,7 @@ def _run_trial(kernel: Kernel, shape: Shape, precision: str | None, timed: bool)
     run = functools.partial(_both_passes, kernel.attend, shape.causal, segments)
     with jax.default_matmul_precision(precision):
         found = run(*inputs)
-        errors = np.asarray(_errors(shape.causal, segments, inputs, found))
+        errors = np.asarray(_errors(attention, shape.causal, segments, inputs, found))
         trial = Trial(
             output_error=float(errors[0]),
             gradient_error=float(errors[1:].max()),
@@ -137,11 +137,15 @@ def _hidden_positions(shape: Shape) -> np.ndarray:
     return (_documents(shape) > _DOCUMENTS_IN_A_ROW // 2) & shape.causal
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _errors(
-    causal: bool, segments: jax.Array | None, inputs: list[jax.Array], found: Results
+    standard: Callable[..., jax.Array],
+    causal: bool,
+    segments: jax.Array | None,
+    inputs: list[jax.Array],
+    found: Results,
 ) -> jax.Array:
-    """Of each of the results, against the portable path in float32.
+    """Of each of the results, against those of `standard` in float32.
 
     They are taken by position, since a fault at a block's edge would vanish in the whole's norm;
     and a row at a time, so that a trial needs less memory than a step.
@@ -151,7 +155,7 @@ def _errors(
         segments, inputs, found = jax.tree.map(lambda x: x[None], row)
         with jax.default_matmul_precision("highest"):
             exact = [x.astype(jnp.float32) for x in inputs]
-            expected = _both_passes(attention, causal, segments, *exact)
+            expected = _both_passes(standard, causal, segments, *exact)
         pairs = [(a - b, b) for a, b in zip(found, expected, strict=True)]
         return jnp.array([[jnp.sqrt((x[0] ** 2).sum((1, 2))) for x in pair] for pair in pairs])
 
