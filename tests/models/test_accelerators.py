@@ -143,7 +143,8 @@ def test_a_gpus_program_works_under_shard_map(monkeypatch, deterministic):
     with building_for(T4):
         found = jax.jit(jax.shard_map(functools.partial(step, axis_name="rows"), **layout))
         metrics = found(state, batch)[1]
-    assert metrics["grad_norm"] == pytest.approx(jax.jit(step)(state, batch)[1]["grad_norm"], 1e-4)
+    expected = jax.jit(step)(state, batch)[1]
+    np.testing.assert_allclose(metrics["grad_norm"], expected["grad_norm"], rtol=1e-4)
 
 
 def by_the_formula(q, k, v, *, causal, segment_ids):
