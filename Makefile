@@ -1,5 +1,5 @@
 # Each target sets up VENV by itself. PYTHON chooses the interpreter, 3.11 or newer.
-# With EXTRAS=dev there is no PyTorch and no tracker, and the tests that need them skip.
+# With EXTRAS=dev there is no PyTorch, GPU compiler or tracker, and their tests skip.
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev,plan,bench,wandb,mlflow
