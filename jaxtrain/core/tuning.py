@@ -44,9 +44,10 @@ def compiler_options() -> dict[str, Any]:
 
 
 def has_quick_scatter() -> bool:
-    """Whether adding into indexed rows is quick. A GPU that must repeat its bits adds one by one.
+    """Whether adding into indexed rows is quick and safe.
 
-    XLA's own remedy, its scatter determinism expander, has open reports of wrong results.
+    A GPU that must repeat its bits adds them one by one, or else through XLA's scatter determinism
+    expander, which sorts every number and has open reports of wrong results.
     """
     return not (on_gpu() and kernel_choices.is_deterministic())
 

@@ -64,7 +64,7 @@ def test_on_one_card(plan, job, recipe):
     card, program = plan(*job(recipe), "train.accumulation=2", "data.val_fraction=0.1")
     assert_sound(card, program)
     assert 0 < card["eval_bytes"] < card["train_bytes"]
-    assert not any(kernel.opcode == "sort" for kernel in programs.kernels(program))
+    assert " sort(" not in program.text
 
 
 @every_recipe
@@ -95,7 +95,8 @@ def test_a_tensor_axis_sums_activations_and_gathers_no_block(plan, job, recipe):
 @pytest.mark.parametrize("recipe", ["lm", "dpo"])
 def test_lora_copies_no_frozen_matrix(plan, job, recipe):
     lora = ["model.lora.rank=4", "model.frozen_dtype=bfloat16", "model.remat=true"]
-    card, program = plan(*job(recipe), *lora, NO_EVALUATION)
+    # XLA merges only products of modest size, as those of a 7B model's single row are.
+    card, program = plan(*job(recipe), *lora, "data.batch_size=6", NO_EVALUATION)
     assert card["host_waits"] == 0
     assert not programs.copies_of(program, "bf16", [(WIDTH, WIDTH), (WIDTH, FF)])
 
@@ -124,11 +125,12 @@ def test_cudnn_is_asked_for_no_gradient_of_the_mask(plan, job):
 
 
 @every_recipe
-def test_a_deterministic_step_adds_no_rows_one_by_one(plan, job, recipe):
+def test_a_deterministic_step_neither_loops_over_rows_nor_sorts_them(plan, job, recipe):
     learned = [] if recipe in ("vlm", "diffusion") else ["model.positions=learned"]
     card, program = plan(*job(recipe), *learned, "train.deterministic=true", NO_EVALUATION)
     assert card["host_waits"] == 0
     assert max(count for _, count in program.executed()) == 1
+    assert " sort(" not in program.text
 
 
 def test_a_kernels_trial_needs_less_memory_than_the_step(plan, inputs):

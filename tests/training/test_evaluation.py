@@ -62,7 +62,7 @@ def test_evaluation_and_prediction_take_the_microbatches_of_training(loss):
 def test_evaluation_needs_no_more_memory_than_training():
     def loss(model, batch, key):
         hidden = jnp.tanh(batch[:, None, None] * model["w"])
-        return (hidden @ hidden).sum((1, 2))
+        return (jnp.sort(hidden) @ hidden).sum((1, 2))  # No compiler fuses a sort away.
 
     state = jaxtrain.TrainState.create({"w": jnp.ones((32, 32))}, optax.sgd(0.1))
     scratch = [
