@@ -10,9 +10,11 @@ import pytest
 from jaxtrain.training.checkpoints import folders, store
 from jaxtrain.training.checkpoints.checkpoint import find_damage, read_info
 from jaxtrain.training.checkpoints.layout import saved_folders
+from tests.stored_rows import recording_rows
 from tests.test_released import FIXTURES, PINNED, RUN, assert_losses
 
 RESUMED = json.loads((FIXTURES / "format_2/resumed.json").read_text())
+RECIPES = json.loads((FIXTURES / "format_2/pinned.json").read_text())
 GO_ON = ["run_dir=run", "train.steps=8"]
 
 
@@ -28,6 +30,39 @@ def test_a_run_of_format_2_evaluates_and_goes_on(name, command, logged, tmp_path
     assert results["val/loss"] == pytest.approx(min(logged(RUN, "val/loss").values()), rel=1e-4)
     assert "from step 4" in command(*GO_ON).err
     assert_losses(logged, RESUMED[name])
+
+
+@pytest.fixture
+def enter_a_copy(name, tmp_path, monkeypatch):
+    if name == "latent":
+        pytest.importorskip("diffusers")
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format_2" / name, tmp_path / "copy"))
+
+
+@pytest.mark.usefixtures("enter_a_copy")
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipes_run_goes_on_with_the_rows_that_it_had(name, command, logged):
+    with recording_rows() as rows:
+        assert "from step 4" in command(*GO_ON).err
+    for part in ("trained", "held_out"):
+        expected = [
+            row | {"sums": pytest.approx(row["sums"], abs=0.01)} if "sums" in row else row
+            for row in RECIPES[name][part]
+        ]
+        assert expected and rows[part] == expected
+    assert_losses(logged, RECIPES[name]["losses"])
+
+
+@pytest.mark.usefixtures("enter_a_copy")
+@pytest.mark.parametrize(
+    "name, source",
+    [*((name, "exported") for name in RECIPES), ("prompts", "adapter"), ("dpo", "adapter")],
+)
+def test_each_recipes_export_opens_without_its_run(name, source, command):
+    shutil.rmtree(RUN)
+    data = "pictures" if name == "latent" else "data.jsonl"
+    results = json.loads(command("eval", source, "--data", data, "--json").out)
+    assert results["val/loss"] == pytest.approx(RECIPES[name]["exported_loss"], rel=1e-4)
 
 
 def test_the_runs_of_format_2_name_no_absolute_path():
