@@ -20,7 +20,6 @@ _context.set_forkserver_preload(
         "jaxtrain.recipes.loading",
         "jaxtrain.recipes.lm.recipe",
         "jaxtrain.cli.train",
-        "tensorboard.summary",
         "hypothesis",
         "pytest",
     ]

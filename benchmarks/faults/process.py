@@ -26,10 +26,7 @@ from benchmarks.faults import probe
 from benchmarks.faults.judge import Failure
 
 HANG_SECONDS = 120
-_IMPORTED_LATE = (
-    *("grain", "jaxlib.mlir.dialects.mhlo", "jaxlib.mlir.dialects.builtin"),
-    "tensorboard.summary.writer.record_writer",
-)
+_IMPORTED_LATE = (*("grain", "jaxlib.mlir.dialects.mhlo", "jaxlib.mlir.dialects.builtin"),)
 
 
 def import_everything() -> None:

@@ -1,5 +1,6 @@
 """What `jaxtrain train` says at its end: where the results are, and what to type next."""
 
+import importlib.util
 import shlex
 
 from jaxtrain.config.marks import Topic
@@ -26,6 +27,8 @@ def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[st
     if config.train.tensorboard:
         folder = shlex.quote(str(as_path(config.run_dir) / "tensorboard"))
         lines.append(f"  Curves: tensorboard --logdir {folder}")
+        if importlib.util.find_spec("tensorboard") is None:
+            lines.append('  Viewer: pip install "jaxtrain[tensorboard]"')
     is_past_best = saver.is_past_best(trainer)
     if saver.best_steps and saver.best is not None:
         lines.append(f"  Best: step {saver.best_steps[0]}, with {saver.monitor} {saver.best:.4f}")

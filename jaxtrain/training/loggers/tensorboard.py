@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import html
-import io
 import logging
 import os
 import re
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.samples import png_bytes
 from jaxtrain.training.callbacks.view import TrainerView
+from jaxtrain.training.loggers.events import event_record, whole_records
 from jaxtrain.training.loggers.log_file import LogFile, read_log, starts_with
 from jaxtrain.training.loggers.rewinding import RewindingLogger
 from jaxtrain.training.run_folder import writing
@@ -32,7 +32,7 @@ _OWN_NAME = re.compile(r"events\.out\.tfevents\.\d+\.from-(?P<step>\d+)(?P<suffi
 class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
     """Writes all that is logged: numbers, text and images.
 
-    The usual writers queue events, so a kill loses some from before the last checkpoint.
+    tensorboardX's own writer queues events, so a kill loses some from before the last checkpoint.
     This one stores them ahead of each checkpoint, and a resume cuts the file back to it.
 
     Args:
@@ -109,17 +109,11 @@ class TensorBoardLogger(RewindingLogger[dict[str, Any]]):
             self._flush(trainer)
 
     def _append(self, trainer: TrainerView, entries: list[dict[str, Any]]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
         if self._file is None:
             self._file = LogFile(self._new_path(trainer))
         if not self._file.checksum[0]:
             entries = [{"file_version": "brain.Event:2"}, *entries]
-        records = RecordWriter(data := io.BytesIO())
-        for fields in entries:
-            records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._file.append(data.getvalue())
+        self._file.append(b"".join(map(event_record, entries)))
         self._checksums[self._file.path.name] = self._file.checksum
 
     def _new_path(self, trainer: TrainerView) -> Path:
@@ -145,26 +139,9 @@ def _cut_back(path: Path, checksum: int | list[int]) -> list[int]:
     size = checksum if isinstance(checksum, int) else checksum[0]
     kept = found[:size]
     if isinstance(checksum, int) or not starts_with(found, checksum):
-        kept = b"".join(_whole_records(kept))
+        kept = b"".join(whole_records(kept))
     if len(kept) < size:
         logger.warning(
             "%s is damaged, so TensorBoard lacks some figures. Its whole events are kept.", path
         )
     return LogFile(path, found, kept).checksum
-
-
-def _whole_records(data: bytes) -> Iterator[bytes]:
-    """A record is a length, its checksum, an event and its checksum. Viewers stop at a bad one."""
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    start = 0
-    while start < len(data):
-        end = start + 16 + int.from_bytes(data[start : start + 8], "little")
-        if end > len(data):
-            return
-        RecordWriter(again := io.BytesIO()).write(data[start + 12 : end - 4])
-        if again.getvalue() == data[start:end]:
-            yield data[start:end]
-        elif again.getvalue()[:12] != data[start : start + 12]:
-            return  # The length is wrong, so the next record cannot be found.
-        start = end
