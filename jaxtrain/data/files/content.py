@@ -1,8 +1,9 @@
-"""A file's bytes: opening them, gzipped or not, and hashing them."""
+"""A file's bytes: opening them, compressed or not, and hashing them."""
 
 import gzip
 import hashlib
 import io
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,18 +13,32 @@ from jaxtrain.data.cache import cached
 from jaxtrain.data.files.versions import watch
 from jaxtrain.errors import DataError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# Published corpora are often packed with `zstd --long=31`, which is past the library's default.
+_ANY_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
+
 # Smaller files are hashed on every start: it is quick, and trusts no timestamp.
 _REMEMBER_DIGEST_BYTES = 64 << 20
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """Opens a file, unpacking it if it is gzipped. A failed read is a `DataError`."""
+def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile | zstd.ZstdFile]:
+    """Opens a file, unpacking it if it is gzip or zstd. A failed read is a `DataError`."""
     try:
         with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(3)[:3] == b"\x1f\x8b\x08" else file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
+            start = file.peek(4)
+            is_zstd = start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"))
+            if is_zstd:
+                yield zstd.ZstdFile(file, options=_ANY_WINDOW)
+            else:
+                yield gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b\x08") else file
+    except (gzip.BadGzipFile, zstd.ZstdError, EOFError, zlib.error) as error:
+        kind = "zstd" if is_zstd else "gzip"
+        raise DataError(f"{path} is a damaged {kind} file ({error}). Copy it again.") from error
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror or error}.") from error
 

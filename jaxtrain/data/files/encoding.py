@@ -17,6 +17,7 @@ _SAMPLE_BYTES = 32 << 20
 # Right answers have had 0.05 or more, and UTF-8 with a bad byte 0.025 or less.
 _MIN_CONFIDENCE = 0.04
 
+_UNKNOWN_BINARY = "application/octet-stream"
 _MARKED = ["utf-8-sig", "utf-16", "utf-32"]  # chardet's names for text with a byte order mark.
 _UNICODE = [*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 # Rarer encodings would win by chance on short texts. HZ and UTF-7 would alter plain ASCII.
@@ -27,15 +28,6 @@ _LEGACY = [
 ]
 # Stored runs' fingerprints rest on these codecs, which read a few signs unlike chardet's.
 _READ_AS = {"ascii": "utf-8", "big5hkscs": "cp950", "euc_jis_2004": "euc_jp"}
-
-_DOCUMENTS = {
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "an RTF document",
-    b"PK\x03\x04": "a zip archive, Office document or EPUB",
-    b"\xd0\xcf\x11\xe0": "an Office document",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-}
 
 _BAD_BYTES = "\udfff"  # Half of a surrogate pair, which no valid text holds.
 codecs.register_error("jaxtrain.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
@@ -51,27 +43,31 @@ def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
         ConfigError: `encoding` names no text encoding.
     """
     named = None if encoding == "auto" else _codec_name(encoding)
-    head = _read_head(path)
+    with open_bytes(path) as file:
+        start = file.read(_BLOCK_BYTES if named else _SAMPLE_BYTES)
+    # chardet weighs only 16 KB, and takes GBK behind that much ASCII for cp1252.
+    plain = 0 if start.isascii() else len(start) - len(start.lstrip(bytes(range(128))))
     found = chardet.detect(
-        head if named else _read_sample(path),
+        start[plain - plain % _BLOCK_BYTES :],
         max_bytes=_SAMPLE_BYTES,
         include_encodings=_UNICODE if named else _UNICODE + _LEGACY,
         no_match_encoding=None,
         prefer_superset=False,
         compat_names=False,
     )
-    codec = found["encoding"]
+    codec, kind = found["encoding"], found["mime_type"]
+    # Control bytes alone do not overrule the user, since a log in colour has many.
+    if codec is None and found["confidence"] and not (named and kind == _UNKNOWN_BINARY):
+        raise DataError(
+            f"{path} is a binary file ({kind}), not text. Save it as plain text, or a table as "
+            "CSV. If it is text, set `encoding:`. Ready-made tokens end in .bin, .npy or .pt."
+        )
     if codec in _MARKED:
         return codec, False
     if named in ("utf-16", "utf-32"):  # Without a mark, these names leave the byte order open.
         return codec if codec == f"{named}-be" else f"{named}-le", False
     if named:
         return named, False
-    if codec is None and found["confidence"]:
-        raise DataError(
-            f"{path} is a binary file, not text. If it is text, remove its control bytes or set "
-            "`encoding:`. Ready-made tokens end in .bin, .npy or .pt."
-        )
     if codec is None or found["confidence"] < _MIN_CONFIDENCE:
         raise DataError(
             f"{path} line {first_bad_line(path, 'utf-8')} is not UTF-8, and the encoding is "
@@ -106,27 +102,3 @@ def _codec_name(encoding: str) -> str:
             f"unknown encoding {encoding!r}. Use auto, or a name such as utf-8, gb18030 or cp1252."
         ) from None
     return codecs.lookup(encoding).name
-
-
-def _read_head(path: Path) -> bytes:
-    """The file's first bytes. Raises a DataError if they are those of a document or an image."""
-    with open_bytes(path) as file:
-        head = file.read(_BLOCK_BYTES)
-    for magic, what in _DOCUMENTS.items():
-        if head.startswith(magic):
-            raise DataError(
-                f"{path} is a binary file ({what}), not text. Save it as plain text, or a table "
-                "as CSV."
-            )
-    return head
-
-
-def _read_sample(path: Path) -> bytes:
-    """The file from where its ASCII ends, since chardet weighs only the start of its input."""
-    with open_bytes(path) as file:
-        while block := file.read(_BLOCK_BYTES):
-            if not block.isascii():
-                return block + file.read(_SAMPLE_BYTES)
-        file.seek(0)  # UTF-16 and ISO-2022 can consist of ASCII bytes alone.
-        # Windows's `copy` ends a file with Ctrl-Z, which makes a short one look binary.
-        return file.read(_SAMPLE_BYTES).removesuffix(b"\x1a")

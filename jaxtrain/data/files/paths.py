@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ _CLUTTER_SUFFIXES = (
     *_PICTURE_SUFFIXES,
     *(".ico", ".mp3", ".mp4", ".wav"),
     *(".pdf", ".doc", ".docx", ".odt", ".rtf", ".xls", ".xlsx", ".epub", ".mobi"),
-    *(".zip", ".7z", ".rar", ".tar", ".tar.gz", ".tgz"),
+    *(".zip", ".7z", ".rar", ".tar", ".tar.gz", ".tar.zst", ".tgz"),
     *(".exe", ".dll", ".so", ".pyc", ".pkl", ".lnk", ".url", ".bak", ".tmp", ".swp", "~"),
 )
 
@@ -84,7 +85,12 @@ def is_hidden(name: str) -> bool:
 
 def format_suffix(path: Path) -> str:
     """The lower-case suffix that tells the format: `.txt` for `a.TXT` and for `a.txt.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(unpacked_name(path.name.lower())).suffix
+
+
+def unpacked_name(name: str) -> str:
+    """A lower-case file name without the suffix of its compression."""
+    return re.sub(r"\.(gz|zstd?)\Z", "", name)
 
 
 def name_files(files: Sequence[Path], shown: int = 3) -> str:
@@ -95,6 +101,8 @@ def name_files(files: Sequence[Path], shown: int = 3) -> str:
 def _expand(pattern: str, notices: list[str] | None) -> list[Path]:
     path = Path(pattern)
     if path.is_file():
+        if format_suffix(path) == ".rtf":  # Its markup is ASCII, so it would pass for text.
+            raise DataError(f"{path} is an RTF document. Save it as plain text.")
         return [path]
     if path.is_dir():
         found = [path]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.files.paths import name_files, unpacked_name
 from jaxtrain.errors import DataError
 
 _SPLIT_OF_WORD = {
@@ -138,7 +138,7 @@ def _marker(path: str) -> tuple[str | None, tuple[str, ...], str | None]:
     """
     found = []
     for part in filter(_ANY_SPLIT.search, path.split("/")):
-        stem = _SHARD_NUMBER.sub("", posixpath.splitext(part.removesuffix(".gz"))[0])
+        stem = _SHARD_NUMBER.sub("", posixpath.splitext(unpacked_name(part))[0])
         words = [word.lower() for word in _WORD.findall(stem)]
         if part.lower().endswith(tuple(f".{word}" for word in _SPLIT_OF_WORD)):  # corpus.train
             words.append(part.lower().rpartition(".")[2])

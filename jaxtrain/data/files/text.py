@@ -1,7 +1,6 @@
 """Reading any text file as a stream of clean text. Every reader of data files starts here."""
 
 import io
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,13 +9,12 @@ from jaxtrain.data.files.encoding import announce_guess, choose_encoding, first_
 from jaxtrain.errors import DataError
 
 _CHUNK_CHARS = 1 << 16
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def read_text(path: Path, encoding: str = "auto") -> Iterator[str]:
     """Yields a file's text in chunks, with LF line ends and no byte order mark.
 
-    The file may be gzipped. The chunks depend on the text alone, not on how it was saved. A
+    The file may be compressed. The chunks depend on the text alone, not on how it was saved. A
     guessed encoding is logged.
 
     Raises:
@@ -36,7 +34,12 @@ def decode_text(path: Path, codec: str) -> Iterator[str]:
             chunk += reader.read(_CHUNK_CHARS - len(chunk))
             line = 1
             while chunk:
-                _require_text(path, chunk, line)
+                if "\0" in chunk:
+                    line += chunk.count("\n", 0, chunk.index("\0"))
+                    raise DataError(
+                        f"{path} line {line} has a NUL, as only a binary file does. Repair that "
+                        "line, or set `encoding:` to the file's real encoding."
+                    )
                 yield chunk
                 line += chunk.count("\n")
                 chunk = reader.read(_CHUNK_CHARS)
@@ -45,21 +48,3 @@ def decode_text(path: Path, codec: str) -> Iterator[str]:
             f"{path} line {first_bad_line(path, codec)} is not valid {codec}. Repair that line, "
             "or set `encoding:` to the file's real encoding."
         ) from error
-
-
-def _require_text(path: Path, text: str, first_line: int) -> None:
-    """Refuses a NUL, or more control characters than any prose or log has."""
-    start = text[:4096]
-    controls = _CONTROL.findall(start)
-    if "\0" in text:
-        control = "\0"
-    elif len(controls) > 2 + len(start) // 50:
-        control = controls[0]
-    else:
-        return
-    line = first_line + text.count("\n", 0, text.index(control))
-    raise DataError(
-        f"{path} is a binary file, not text: line {line} has the control byte "
-        f"{ord(control):#04x}. If it is text, repair that line or set `encoding:`. "
-        "Ready-made tokens end in .bin, .npy or .pt."
-    )

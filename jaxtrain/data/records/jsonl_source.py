@@ -35,7 +35,7 @@ class JSONLSource:
     is checked when its row is read.
 
     Args:
-        path: The file. It may be gzipped.
+        path: The file. It may be compressed.
         image_root: The folder that image names are relative to, and cannot leave. By default,
             the folder of `path`.
         transform: Makes the row that is returned from that dict, say by resizing and tokenizing.

@@ -1,4 +1,4 @@
-"""Reading a .bin file of ids, which states neither their type nor whether a header comes first."""
+"""Reading a .bin file of ids, which does not state their type."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,6 @@ _OTHER_FORMATS = {
     rb'...\0\0\0\0\0\{"': "a safetensors file",
     rb"version https://git-lfs": "a Git LFS pointer",
 }
-_HEADER_SIZES = (4, 8, 12, 16, 20, 24, 32, 64, 128, 256, 512, 1024, 4096)
 _SAMPLE_BYTES = 1 << 17
 
 
@@ -41,11 +40,6 @@ def load_bin(path: Path, dtype_name: str) -> tuple[np.ndarray, str | None]:
     if shard_dtype := _SHARD_MAGIC.get(int.from_bytes(head[:4], "little")):
         return _load_shard(path, head, np.dtype(shard_dtype)), None
     dtype = np.dtype("uint16" if dtype_name == "auto" else dtype_name).newbyteorder("<")
-    counted, marked = _counted_header(head, size), _has_marked_header(head, dtype)
-    if counted and marked:
-        raise DataError(
-            f"{path} starts with a header of an unknown format. Save the ids alone, as .npy."
-        )
     if size % dtype.itemsize:
         raise DataError(
             f"{path} has {size} bytes, which is no whole number of {dtype.name} ids. Set dtype, "
@@ -57,16 +51,11 @@ def load_bin(path: Path, dtype_name: str) -> tuple[np.ndarray, str | None]:
             f"{path} has 0 for every second id when read as {dtype.name}, so its ids are wider. "
             "Set dtype (uint32 or int64)."
         )
-    if marked or (counted and dtype.itemsize == 2):
-        doubt = f"{path} seems to start with a header, which would be read as ids."
-        advice = "Save the ids alone, or set dtype if it has none."
-    elif dtype.itemsize == 2 and _look_wider(ids):
-        doubt = f"{path} seems to hold wider ids than {dtype.name}: every second one is tiny."
-        advice = "Set dtype (uint32 or int64; uint16 if that is right)."
-    else:
+    if dtype.itemsize != 2 or not _look_wider(ids):
         return ids, None
+    doubt = f"{path} seems to hold wider ids than {dtype.name}: every second one is tiny."
     if dtype_name == "auto":
-        raise DataError(f"{doubt} {advice}")
+        raise DataError(f"{doubt} Set dtype (uint32 or int64; uint16 if that is right).")
     return ids, f"{doubt} It is read as {dtype.name}, as dtype says."
 
 
@@ -85,25 +74,3 @@ def _look_wider(ids: np.ndarray) -> bool:
     sample = ids[: _SAMPLE_BYTES // 2].view("<u2")
     is_even = len(ids) >= 16 and len(ids) % 2 == 0
     return bool(is_even and sample[1::2].max() < 16 and sample[::2].max() >= 64)
-
-
-def _counted_header(head: bytes, size: int) -> bool:
-    """Whether one of the first 32-bit numbers counts the ids or the bytes after a header."""
-    for header in _HEADER_SIZES:
-        counts = {(size - header) / width for width in (1, 2, 4)}
-        numbers = np.frombuffer(head, "<u4", min(header, len(head), 32) // 4)
-        if any(number >= 32 and number in counts for number in numbers.tolist()):
-            return True
-    return False
-
-
-def _has_marked_header(head: bytes, dtype: np.dtype) -> bool:
-    """Whether the file starts with a name in capitals, or with a few numbers padded with zeros."""
-    if dtype.itemsize > 1 and re.match(rb"[A-Z]{6}|[A-Z]{3}[A-Z\d][\0-\x09]\0", head):
-        return True
-    for header in (256, 512, 1024, 4096):
-        after = np.frombuffer(head[header:][: max(len(head) - header, 0) // 8 * 8], dtype)
-        is_padded = any(head[:64]) and not any(head[64:header])
-        if is_padded and len(after) >= 16 and (after == 0).mean() < 0.2:  # Not padded rows.
-            return True
-    return False

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxtrain.data.files.paths import find_files, format_suffix, name_files
+from jaxtrain.data.files.paths import find_files, format_suffix, name_files, unpacked_name
 from jaxtrain.data.files.published import card_splits, paperwork
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning
@@ -116,7 +116,7 @@ def _look(
     papers = paperwork(folder, list(named))
     data = {name: file for name, file in named.items() if name not in papers}
     splits = card_splits(folder, list(data)) or find_splits(folder, {n: n for n in data})
-    is_prose = not any(name.lower().removesuffix(".gz").endswith(tuple(_KINDS)) for name in named)
+    is_prose = not any(unpacked_name(name.lower()).endswith(tuple(_KINDS)) for name in named)
     if is_prose and not splits:  # Among texts, a README is one more text.
         return files, None
     if not data:

@@ -107,8 +107,8 @@ def _check(array: np.ndarray, path: Path) -> int:
 
 
 def _load(path: Path, bin_dtype: str) -> tuple[np.ndarray, str | None]:
-    if path.suffix.lower() == ".gz":
-        raise DataError(f"{path} is gzipped, and tokens are read in place. Unpack it first.")
+    if path.suffix.lower() != format_suffix(path):
+        raise DataError(f"{path} is compressed, and tokens are read in place. Unpack it first.")
     if path.stat().st_size == 0:
         raise DataError(f"{path} is empty: it holds no tokens.")
     if format_suffix(path) == ".bin":

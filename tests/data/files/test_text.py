@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxtrain.data.files.content import zstd
 from jaxtrain.data.files.text import read_text
 from jaxtrain.errors import ConfigError, DataError
 
@@ -109,7 +110,7 @@ def test_a_sample_that_ends_inside_a_character_changes_nothing(read, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "text", ["a +AGE- b", "~{ab~}", "a,b\n\x1a", '<meta charset="koi8-r"> café']
+    "text", ["a +AGE- b", "~{ab~}", "a,b\n" * 30 + "\x1a", '<meta charset="koi8-r"> café']
 )
 def test_utf8_that_resembles_another_encoding_is_not_altered(read, text):
     assert read(text.encode()) == text
@@ -121,11 +122,17 @@ def test_an_unknown_encoding_is_a_config_error(read, name):
         read(b"text", name)
 
 
-def test_gzip_is_read_and_its_damage_is_named(read):
-    packed = gzip.compress(CHINESE.encode("gbk"))
-    assert read(packed) == CHINESE
-    with pytest.raises(DataError, match="damaged gzip"):
+@pytest.mark.parametrize("kind, compress", [("gzip", gzip.compress), ("zstd", zstd.compress)])
+def test_a_compressed_file_is_read_and_its_damage_is_named(read, kind, compress):
+    packed = compress(CHINESE.encode("gbk"))
+    assert (read(packed), read(packed * 2)) == (CHINESE, CHINESE * 2)
+    with pytest.raises(DataError, match=f"damaged {kind}"):
         read(packed[:-12])
+
+
+def test_zstds_longest_window_is_read(read):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    assert read(packer.compress(CHINESE.encode()) + packer.flush()) == CHINESE
 
 
 @pytest.mark.parametrize(
@@ -133,9 +140,10 @@ def test_gzip_is_read_and_its_damage_is_named(read):
     [random.Random(0).randbytes(4096), bytes(100), b"%PDF-1.4\n"],
     ids=["random", "zeros", "pdf"],
 )
-def test_binary_files_are_refused(read, data):
+@pytest.mark.parametrize("encoding", ["auto", "latin-1"])
+def test_binary_files_are_refused(read, data, encoding):
     with pytest.raises(DataError, match="binary"):
-        read(data)
+        read(data, encoding)
 
 
 @pytest.mark.parametrize("stray", [b"\0", b"\xff"])

@@ -199,7 +199,7 @@ def test_bad_records_are_skipped_and_counted_on_request_even_from_the_cache(stor
         ("a.csv", "sep=;\n", "no header"),
         ("a.csv", "\n" * 50 + "question,answer\na,b\n", "no header"),
         ("a.csv", "question,answer\n", "no usable record"),
-        ("a.csv", b"PK\x03\x04[Content_Types].xml", "Office document.* as CSV"),
+        ("a.csv", b"PK\x03\x04[Content_Types].xml", "application/zip.* as CSV"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
         ("a.json", json.dumps(ROWS) * 2, "after the records' end"),
     ],

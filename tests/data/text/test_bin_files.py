@@ -39,19 +39,8 @@ def test_a_shard_must_hold_what_its_header_promises(tmp_path, held):
         load_bin(file, "uint16")
 
 
-@pytest.mark.parametrize(
-    "start",
-    [
-        header(20250101, 3, 200),
-        header(77, 1),
-        np.array([200], "<u8").tobytes(),
-        b"TOKS\1\0\0\0",
-        b"MMIDIDX\0\0\1",
-        b"LITPKDS\1",
-    ],
-    ids=len,
-)
-def test_an_unknown_header_is_refused(tmp_path, start):
+@pytest.mark.parametrize("start", [b"MMIDIDX\0\0\1", b"LITPKDS\1"], ids=len)
+def test_another_formats_header_is_refused(tmp_path, start):
     (file := tmp_path / "a.bin").write_bytes(start + IDS.tobytes())
     with pytest.raises(DataError, match="header"):
         load_bin(file, "auto")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jaxtrain.config.sources import read_settings, resolve
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.records.columnar import read_columnar
-from jaxtrain.data.text.task_files import evaluation_files, training_files
+from jaxtrain.data.text.task_files import evaluation_files, kind_of, training_files
 from jaxtrain.data.text.tasks import TaskSpec, make_tokenizer, prepare_tasks, whole_task
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
@@ -206,3 +206,11 @@ for name in ("words", "words@main/long", "words/short/check-*", "typo"):
     )
     assert done.stdout.splitlines() == ["learn check", "train", "check"]
     assert "the data set me/typo cannot be fetched" in done.stderr
+
+
+def test_zst_files_are_records_and_splits_as_gz_files_are(tmp_path):
+    for name in ("train-0.jsonl.zst", "train-1.jsonl.gz", "validation.jsonl.ZST"):
+        (tmp_path / name).write_bytes(b"x")
+    files = training_files(str(tmp_path), None)
+    assert [len(files.train), len(files.val)] == [2, 1]
+    assert {kind_of(file) for file in files.train + files.val} == {"records"}
