@@ -24,7 +24,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.loader.loader import TaskLoader
-from jaxtrain.data.text.tasks import TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.text.token_rows import TokenRows
 
 BILLION = 10**9

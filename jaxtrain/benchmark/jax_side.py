@@ -11,12 +11,10 @@ import jax
 
 from jaxtrain import Callback, Trainer
 from jaxtrain.benchmark import turns
+from jaxtrain.benchmark.workload import OWN_WEIGHTS
 from jaxtrain.core import target
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.placement import place_batch
-
-OWN_WEIGHTS = "own_weights"
-"""The saved model, in the job's folder, that holds the weights of the user's PyTorch model."""
 
 
 class Turns(Callback):

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from flax import nnx
 
-from jaxtrain.benchmark.jax_side import OWN_WEIGHTS
 from jaxtrain.benchmark.pytorch import own
 from jaxtrain.benchmark.pytorch.batches import padded
+from jaxtrain.benchmark.workload import OWN_WEIGHTS
 from jaxtrain.errors import ConfigError, JaxtrainError
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.pretrained.torch_files import read_weights

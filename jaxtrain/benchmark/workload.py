@@ -6,6 +6,9 @@ from pathlib import Path
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_settings, resolve
 
+OWN_WEIGHTS = "own_weights"
+"""The saved model, in the job's folder, that holds the weights of the user's PyTorch model."""
+
 LONGEST_TURN = 50
 
 

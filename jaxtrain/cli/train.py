@@ -29,14 +29,12 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.core import kernel_choices
     from jaxtrain.core.memory import memory_advice
     from jaxtrain.core.sharding import make_mesh
-    from jaxtrain.recipes import assembly, fitting, loading, same_data
+    from jaxtrain.recipes import assembly, fitting, loading
     from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
     from jaxtrain.recipes.run_record import RunRecord
 
     mesh = make_mesh(**config.mesh.model_dump())
-    with same_data.explaining_old_run(config):
-        config, recipe = make_recipe(config)
-    same_data.check_old_run(config, recipe)
+    config, recipe = make_recipe(config)
     warn_of_unread_keys(config, recipe)
     kernel_choices.begin_run(deterministic=config.train.deterministic)
     with memory_advice():

@@ -1,10 +1,11 @@
-"""The transformer block, attention then an MLP, that language and image models share.
+"""The transformer block that language and image models share, and running a stack of them.
 
 An encoder needs no vocabulary, causal mask or rotation:
 
+>>> from jaxtrain.models.hashed_random import key_stream
 >>> from jaxtrain.models.transformer_config import block_config
 >>> config = block_config(d_model=8, num_heads=2, num_layers=2, d_ff=16, activation="gelu_tanh")
->>> keys = iter(jax.random.split(jax.random.key(0), MATRICES_PER_BLOCK * config.num_layers))
+>>> keys = key_stream(jax.random.key(0))
 >>> blocks = [Block(config, keys) for _ in range(config.num_layers)]
 >>> patches = jnp.ones((1, 4, 8))
 >>> run_blocks(config, blocks, patches, make_attend(config, causal=False)).shape
@@ -13,8 +14,7 @@ An encoder needs no vocabulary, causal mask or rotation:
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -24,121 +24,63 @@ from flax import nnx
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import current_mesh, keep_rows_split
 from jaxtrain.models.attention.choice import chosen_attention
-from jaxtrain.models.hashed_random import normal
-from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, dropout, rotate
+from jaxtrain.models.block_parts import Attend, BlockParts, Context, Encoded, Keys
+from jaxtrain.models.layers import Rotation, dropout
 from jaxtrain.models.transformer_config import TransformerConfig
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Takes q, k and v as `[batch, length, heads, head_dim]`, and gives an array shaped like q."""
-
 BlockKeys = tuple[jax.Array | None, jax.Array | None]
-"""The keys of a block's two dropout masks. None turns one off."""
-
-MATRICES_PER_BLOCK = 7
-"""The most keys that building a `Block` takes."""
+"""The dropout keys of a block's mixer and of its feed-forward layer. None turns one off."""
 
 
-class Attention(nnx.Module):
-    """A norm, then multi-head self-attention. Each matrix takes one of `keys`."""
+class Block(nnx.Module):
+    """Runs its `parts` in turn, each with a norm, and adds each one's output to its input.
 
-    def __init__(self, config: TransformerConfig, keys: Iterator[jax.Array]) -> None:
-        self.config = config
-        q_width, kv_width = (n * config.head_width for n in (config.num_heads, config.kv_heads))
-        bias = config.bias or config.qkv_bias
-        self.attention_norm = make_norm(config)
-        self.q = _from_residual(config, next(keys), q_width, bias)
-        self.k = _from_residual(config, next(keys), kv_width, bias)
-        self.v = _from_residual(config, next(keys), kv_width, bias)
-        self.q_norm = _head_norm(config) if config.qk_norm else None
-        self.k_norm = _head_norm(config) if config.qk_norm else None
-        self.out = _to_residual(config, next(keys), q_width)
-
-    def attention(
-        self, x: jax.Array, length: int, attend: Attend, rotation: Rotation | None = None
-    ) -> jax.Array:
-        """Maps `[batch * length, d_model]` to the same shape."""
-        h = self.attention_norm(x)
-        by_head = (len(x) // length, length, -1, self.config.head_width)
-        q = self.q(h).reshape(by_head)
-        k = self.k(h).reshape(by_head)
-        v = self.v(h).reshape(by_head)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        return self.out(attend(q, k, v).reshape(len(x), -1))
-
-
-class MLP(nnx.Module):
-    """A norm, then a feed-forward layer, gated for `swiglu`. Each matrix takes one of `keys`."""
-
-    def __init__(self, config: TransformerConfig, keys: Iterator[jax.Array]) -> None:
-        self.config = config
-        is_gated = config.activation == "swiglu"
-        self.mlp_norm = make_norm(config)
-        self.gate = (
-            _from_residual(config, next(keys), config.d_ff, config.bias) if is_gated else None
-        )
-        self.up = _from_residual(config, next(keys), config.d_ff, config.bias)
-        self.down = _to_residual(config, next(keys), config.d_ff)
-
-    def mlp(self, x: jax.Array) -> jax.Array:
-        """Maps `[..., d_model]` to the same shape."""
-        h = self.mlp_norm(x)
-        activate = ACTIVATIONS[self.config.activation]
-        if self.gate is None:
-            return self.down(activate(self.up(h)))
-        return self.down(activate(self.gate(h)) * self.up(h))
-
-
-class Block(Attention, MLP):
-    """A pre-norm block: attention, then an MLP, each added to its input.
-
-    It inherits its two parts, where holding them would lengthen the parameters' paths. Checkpoints
-    and users' patterns name those, as in `blocks/0/q/kernel`.
+    Args:
+        keys: draw the initial weights, one for each matrix.
     """
 
-    def __init__(self, config: TransformerConfig, keys: Iterator[jax.Array]) -> None:
-        Attention.__init__(self, config, keys)
-        MLP.__init__(self, config, keys)
+    def __init__(
+        self, config: TransformerConfig, keys: Keys, parts: BlockParts | None = None
+    ) -> None:
+        self.config, self.parts = config, parts or BlockParts()
+        norms = ["norm", "output_norm"] if self.parts.norm_place == "around" else ["norm"]
+        for name, part in self.parts.in_order().items():
+            own_norms = {f"{name}_{norm}": self.parts.norm(config) for norm in norms}
+            for attribute, layer in (own_norms | part.build(config, keys)).items():
+                if hasattr(self, attribute):
+                    raise ValueError(f"Two parts of a block have a layer named {attribute}.")
+                setattr(self, attribute, layer)
 
     def __call__(
         self,
         x: jax.Array,
         attend: Attend,
         rotation: Rotation | None = None,
+        encoded: Encoded | None = None,
         *,
         keys: BlockKeys = (None, None),
         dtype: Any = None,
     ) -> jax.Array:
-        """Maps `[batch, length, d_model]` to the same shape. The two parts compute in `dtype`."""
+        """Maps `[batch, length, d_model]` to the same shape. The parts compute in `dtype`."""
         batch, length, width = x.shape
-        attention_key, mlp_key = keys
+        context, place = Context(length, attend, rotation, encoded), self.parts.norm_place
         # XLA's CPU backend is much quicker on matrices than on arrays with more axes.
         x = x.reshape(batch * length, width)
-        attended = self.attention(x.astype(dtype or x.dtype), length, attend, rotation)
-        x += dropout(attended, self.config.dropout, attention_key)
-        x += dropout(self.mlp(x.astype(dtype or x.dtype)), self.config.dropout, mlp_key)
+        for name, part in self.parts.in_order().items():
+            norm, h = getattr(self, f"{name}_norm"), x.astype(dtype or x.dtype)
+            change = part(self, h if place == "after" else norm(h), context)
+            if place == "around":
+                change = getattr(self, f"{name}_output_norm")(change)
+            x += dropout(change, self.config.dropout, _dropout_key(name, *keys))
+            if place == "after":
+                x = norm(x)
         return keep_rows_split(x.reshape(batch, length, width))
 
 
-def make_norm(config: TransformerConfig) -> Norm:
-    """The config's norm over `d_model`."""
-    centred = config.norm == "layernorm"
-    return Norm(config.d_model, centred=centred, bias=centred and config.bias, eps=config.norm_eps)
-
-
-def _head_norm(config: TransformerConfig) -> Norm:
-    return Norm(config.head_width, centred=False, bias=False, eps=config.norm_eps)
-
-
-def _from_residual(config: TransformerConfig, key: jax.Array, outputs: int, bias: bool) -> Linear:
-    return Linear(normal(key, (config.d_model, outputs), config.init_std), bias=bias)
-
-
-def _to_residual(config: TransformerConfig, key: jax.Array, inputs: int) -> Linear:
-    std = config.init_std / math.sqrt(2 * config.num_layers)
-    return Linear(normal(key, (inputs, config.d_model), std), bias=config.bias, tensor_axis=0)
+def _dropout_key(part: str, mixer_key: Any, mlp_key: Any) -> jax.Array | None:
+    if part == "cross" and mixer_key is not None:
+        return jax.random.fold_in(mixer_key, 1)
+    return mlp_key if part == "mlp" else mixer_key
 
 
 def check_mesh(config: TransformerConfig) -> None:
@@ -186,6 +128,7 @@ def run_blocks(
     layers = [(block, (next(keys), next(keys))) for block in blocks]
     # A scan would copy the frozen weights at every step, which takes the memory that LoRA saves.
     is_scanned = config.scan_layers and not any(_has_adapter(block) for block, _ in layers)
+    is_scanned = is_scanned and len(set(map(jax.tree.structure, layers))) == 1  # Alike parts.
     if config.remat:
         run = jax.checkpoint(run, prevent_cse=not is_scanned)
     if is_scanned:

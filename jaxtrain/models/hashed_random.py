@@ -5,10 +5,14 @@ A hash fuses into the operation that uses it, and is likewise the same under any
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+
+_KEYS_AT_ONCE = 256
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -29,3 +33,11 @@ def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
         bits ^= bits >> 16
     return bits
+
+
+def key_stream(key: jax.Array) -> Iterator[jax.Array]:
+    """The keys of `jax.random.split(key, n)`, for an `n` without end."""
+    for start in itertools.count(0, _KEYS_AT_ONCE):
+        # Many at once, since each call of `jax.random` takes long to compile.
+        keys = jax.random.split(key, start + _KEYS_AT_ONCE)
+        yield from (keys[number] for number in range(start, len(keys)))

@@ -13,8 +13,9 @@ from jax.experimental import multihost_utils
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import adapted_layers, is_adapter, with_new_tokens
+from jaxtrain.models.transformer_config import TransformerConfig
 
 Read = Callable[[str], np.ndarray]
 """Gives the parameter at a path."""

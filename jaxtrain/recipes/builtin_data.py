@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from jaxtrain.config.sources import BUILTIN
+from jaxtrain.config.paths import BUILTIN
 from jaxtrain.data.cache import cached
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.builtin_shapes import draw_shapes

@@ -5,12 +5,12 @@ A checkpoint holds the recipe's fingerprints, and the number of the rules by whi
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxtrain.config.changes import refusal
 from jaxtrain.config.schema import Config
-from jaxtrain.errors import CheckpointError, ConfigError, DataError
+from jaxtrain.errors import CheckpointError, ConfigError
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.run_files import read_record
@@ -26,11 +26,6 @@ Fingerprints = Mapping[str, str | None]
 
 # Raise the number when some file that was accepted is now read differently.
 _RULES = {"jaxtrain.reading_rules": "2"}
-_MISREAD = (
-    "If the files are unchanged, the earlier jaxtrain that began this run misread them: it passed "
-    "over splits, labels and weights, system prompts, context, tools, reasoning and some captions. "
-    "jaxtrain inspect shows how they are read now."
-)
 
 
 def to_store(recipe: Recipe) -> Fingerprints:
@@ -45,25 +40,7 @@ def check_resume(config: Config, recipe: Recipe, stored: Fingerprints) -> None:
         changed = list(dict.fromkeys(key.replace(".val_path", ".path") for key in changed))
     if changed:
         reasons = [f"{key}: the content is not what the run has used" for key in changed]
-        raise refusal(config.run_dir, [*reasons, _MISREAD] if _had_old_rules(stored) else reasons)
-
-
-def check_old_run(config: Config, recipe: Recipe) -> None:
-    """Names misreading as a cause, before the trainer can refuse the run for its rows' count."""
-    if _is_old_run(config) and _changed(recipe, _stored_in(_newest(config))):
-        # Unless the checkpoint is damaged, and the run will go on from an earlier one.
-        check_resume(config, recipe, _stored_in(store.find(as_path(config.run_dir))))
-
-
-@contextlib.contextmanager
-def explaining_old_run(config: Config) -> Iterator[None]:
-    """Adds the way forward to the refusal of data that an earlier jaxtrain took."""
-    try:
-        yield
-    except DataError as error:
-        if not _is_old_run(config):
-            raise
-        raise DataError(str(refusal(config.run_dir, [str(error), _MISREAD]))) from None
+        raise refusal(config.run_dir, reasons)
 
 
 def check_evaluation(recipe: Recipe, checkpoint: Path) -> None:
@@ -78,8 +55,8 @@ def check_evaluation(recipe: Recipe, checkpoint: Path) -> None:
         )
     logger.warning(
         "The content of %s is not what the run used, so these figures differ from its own, and "
-        "it may have been trained on some of what is scored. %s",
-        *(changed, _MISREAD),
+        "it may have been trained on some of what is scored.",
+        changed,
     )
 
 
@@ -116,10 +93,3 @@ def _stored_in(checkpoint: Path) -> Fingerprints:
 
 def _newest(config: Config) -> Path:
     return list(saved_folders(as_path(config.run_dir)).values())[-1]
-
-
-def _is_old_run(config: Config) -> bool:
-    try:
-        return _had_old_rules(_stored_in(_newest(config)))
-    except (OSError, ValueError, LookupError, CheckpointError):  # None, or a damaged one.
-        return False

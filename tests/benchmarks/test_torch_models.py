@@ -9,7 +9,8 @@ from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.state import TrainState
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.lm.loss import language_model_loss
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.transformer_config import TransformerConfig
 
 torch = pytest.importorskip("torch")
 

@@ -85,22 +85,22 @@ def edit_records(change):
     Path("sums.jsonl").write_text("".join(json.dumps(row | change(row)) + "\n" for row in rows))
 
 
-def test_a_misread_run_evaluates_and_its_resume_names_the_cause_and_the_way_on(command):
+def test_a_misread_run_evaluates_and_its_resume_names_the_way_on(command):
     edit_records(lambda row: {"label": row["completion"] != "5"})
     refusal = command("run_dir=run", "train.steps=6", status=2).err
-    assert "misread them" in refusal and "model.pretrained=" in refusal
+    assert "new run from its weights" in refusal
     result = command("eval", RUN)
-    assert "val/loss" in result.out and "misread them" in result.err
+    assert "val/loss" in result.out and "not what the run used" in result.err
     keys = ["data={batch_size: 4, pack: false}", "train.steps=1", "samples.every=0"]
     command("--data", "sums.jsonl", "run_dir=next", "model.pretrained=run", *keys)
 
     # A run of today's rules has no such excuse.
     edit_records(lambda row: {"label": True})
-    assert "misread them" not in command("run_dir=next", "train.steps=2", status=2).err
+    assert "model.pretrained" in command("run_dir=next", "train.steps=2", status=2).err
     assert "has changed" in command("eval", "next", status=2).err
 
 
-def test_data_that_is_now_refused_leaves_the_way_on_from_the_weights(command):
+def test_data_that_is_now_refused_is_named(command):
     edit_records(lambda row: {"audio": "a.wav"})
     refusal = command("run_dir=run", "train.steps=6", status=2).err
-    assert "audio" in refusal and "model.pretrained=" in refusal
+    assert "sums.jsonl line 1 has sound" in refusal

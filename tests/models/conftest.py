@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.transformer_config import TransformerConfig
 
 SIZES = {
     "vocab_size": 37,

@@ -6,7 +6,7 @@ import pytest
 
 from jaxtrain import ConfigError
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
-from jaxtrain.models.lm.transformer import TransformerConfig
+from jaxtrain.models.transformer_config import TransformerConfig
 
 CONFIG = TransformerConfig(1, 3, d_model=8, num_heads=2, num_layers=2, d_ff=8)
 X, TEXT = (np.random.default_rng(0).normal(size=shape) for shape in ((2, 4, 6, 3), (2, 3, 5)))

@@ -12,9 +12,10 @@ import pytest
 import jaxtrain
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.models.lm.loss import language_model_loss
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import ADAPTERS, add_lora
 from jaxtrain.models.pretrained import hub_config, hub_weights
+from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.models.weights import Weights, fill_state, parameter_shapes, weights_of
 
 TOKENS = np.random.default_rng(0).integers(0, 64, (4, 24))

@@ -10,8 +10,9 @@ from flax import nnx
 import jaxtrain
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import ADAPTERS, add_lora
+from jaxtrain.models.transformer_config import TransformerConfig
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")

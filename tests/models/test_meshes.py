@@ -15,7 +15,8 @@ from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.sharding import check_batch_size
 from jaxtrain.models.lm.generate import generate
 from jaxtrain.models.lm.loss import language_model_loss
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.training.devices import choose_mesh
 
 SHAPE = TransformerConfig(

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.lm.transformer import Transformer, TransformerConfig
+from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.transformer_config import TransformerConfig
 
 TOKENS = np.random.default_rng(0).integers(0, 37, (2, 16))
 BASE = TransformerConfig(200, 64, d_model=64, num_heads=4, num_layers=2, d_ff=96)

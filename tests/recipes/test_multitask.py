@@ -8,7 +8,8 @@ import pytest
 
 import jaxtrain
 from jaxtrain.config.sources import resolve
-from jaxtrain.data.text.tasks import TaskSpec, prepare_tasks
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.recipes.lm.exact_match import count_exact

@@ -48,7 +48,7 @@ def choose_encoding(path: Path, encoding: str = "auto") -> tuple[str, bool]:
     # chardet weighs only 16 KB, and takes GBK behind that much ASCII for cp1252.
     plain = 0 if start.isascii() else len(start) - len(start.lstrip(bytes(range(128))))
     found = chardet.detect(
-        start[plain - plain % _BLOCK_BYTES :],
+        start[plain - plain % _BLOCK_BYTES :].removesuffix(b"\x1a"),  # Windows's `copy` adds it.
         max_bytes=_SAMPLE_BYTES,
         include_encodings=_UNICODE if named else _UNICODE + _LEGACY,
         no_match_encoding=None,

@@ -20,8 +20,6 @@ from jaxtrain.data.images.task_files import kind_of, list_task
 from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.errors import ConfigError, DataError, one_line
 
-__all__ = ["ImageSpec", "ImageTasks", "prepare_image_tasks", "read_embeddings"]
-
 logger = logging.getLogger(__name__)
 
 MAX_CAPTIONS = 100_000

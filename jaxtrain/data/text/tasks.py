@@ -20,8 +20,6 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
 from jaxtrain.errors import ConfigError, DataError, one_line
 
-__all__ = ["PreparedTasks", "TaskInfo", "TaskSpec", "make_tokenizer", "prepare_tasks", "whole_task"]
-
 logger = logging.getLogger(__name__)
 
 _Task = TextTask | TokenTask | RecordTask

@@ -14,9 +14,8 @@ from jaxtrain.core import tuning
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import wide_sums
+from jaxtrain.models.block_parts import Attend
 from jaxtrain.models.blocks import (
-    MATRICES_PER_BLOCK,
-    Attend,
     Block,
     BlockKeys,
     check_mesh,
@@ -24,7 +23,7 @@ from jaxtrain.models.blocks import (
     make_attend,
     run_blocks,
 )
-from jaxtrain.models.hashed_random import normal
+from jaxtrain.models.hashed_random import key_stream, normal
 from jaxtrain.models.layers import Linear, Norm, Rotation, make_rotation
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.transformer_config import TransformerConfig
@@ -105,7 +104,7 @@ class DiffusionTransformer(nnx.Module):
         check_mesh(config)
         self.config, self.shape, self.patch_size = config, shape, patch_size
         self.deterministic = False
-        keys = iter(jax.random.split(key, MATRICES_PER_BLOCK * config.num_layers + 6))
+        keys = key_stream(key)
         width, patch_width = config.d_model, patch_size**2 * shape[2]
         patches = shape[0] * shape[1] // patch_size**2
         norm = functools.partial(

@@ -10,21 +10,17 @@ from flax import nnx
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import wide_sums
+from jaxtrain.models.block_parts import Attend, BlockParts
 from jaxtrain.models.blocks import (
-    MATRICES_PER_BLOCK,
-    Attend,
     Block,
     check_mesh,
     dropout_keys,
     make_attend,
-    make_norm,
     run_blocks,
 )
-from jaxtrain.models.hashed_random import normal
+from jaxtrain.models.hashed_random import key_stream, normal
 from jaxtrain.models.layers import Linear, dropout, make_rotation
 from jaxtrain.models.transformer_config import TransformerConfig
-
-__all__ = ["Transformer", "TransformerConfig"]
 
 
 class Transformer(nnx.Module):
@@ -51,6 +47,7 @@ class Transformer(nnx.Module):
     Args:
         config: the model's shape, kept as `model.config`.
         key: draws the initial weights, in float32.
+        parts: what each block is made of, where a family differs from the config's own blocks.
 
     Example:
         >>> config = TransformerConfig(256, 64, d_model=32, num_heads=2, num_layers=2, d_ff=64)
@@ -62,11 +59,16 @@ class Transformer(nnx.Module):
     lora_tokens: nnx.LoRAParam
     lora_head: nnx.LoRAParam
 
-    def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
+    def __init__(
+        self, config: TransformerConfig, key: jax.Array, parts: Sequence[BlockParts] | None = None
+    ) -> None:
         check_mesh(config)
+        parts = parts or [BlockParts()] * config.num_layers
+        if len(parts) != config.num_layers:
+            raise ConfigError(f"The model has {config.num_layers} layers, but {len(parts)} parts.")
         self.config = config
         self.deterministic = False
-        keys = iter(jax.random.split(key, MATRICES_PER_BLOCK * config.num_layers + 3))
+        keys = key_stream(key)
 
         def matrix(*shape: int) -> jax.Array:
             return normal(next(keys), shape, config.init_std)
@@ -77,8 +79,8 @@ class Transformer(nnx.Module):
             if config.positions == "learned"
             else None
         )
-        self.blocks = nnx.List([Block(config, keys) for _ in range(config.num_layers)])
-        self.final_norm = make_norm(config)
+        self.blocks = nnx.List([Block(config, keys, chosen) for chosen in parts])
+        self.final_norm = parts[-1].norm(config)
         self.head = (
             None
             if config.tie_embeddings

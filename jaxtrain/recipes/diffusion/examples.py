@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.images.rows import PixelRows, spread
-from jaxtrain.data.images.tasks import ImageSpec, ImageTasks, prepare_image_tasks
+from jaxtrain.data.images.spec import ImageSpec, ImageTasks
+from jaxtrain.data.images.tasks import prepare_image_tasks
 from jaxtrain.data.mapped_rows import MappedRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.recipes import builtin_data

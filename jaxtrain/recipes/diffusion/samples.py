@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import import_target
-from jaxtrain.data.images.tasks import read_embeddings
+from jaxtrain.data.images.latent_files import read_embeddings
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.diffusion.objective import guided_sample

@@ -11,13 +11,8 @@ import jax
 from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
 from jaxtrain.core.loss import Loss
-from jaxtrain.data.text.tasks import (
-    PreparedTasks,
-    TaskSpec,
-    make_tokenizer,
-    prepare_tasks,
-    whole_task,
-)
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import PreparedTasks, make_tokenizer, prepare_tasks, whole_task
 from jaxtrain.data.text.token_rows import TokenRows
 from jaxtrain.data.tokenizer.new_tokens import new_ids
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer

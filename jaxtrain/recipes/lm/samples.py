@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxtrain.config.schema import Config, Samples
+from jaxtrain.data.records.record import Format
 from jaxtrain.data.text.passages import Passage, encode_passages
 from jaxtrain.data.text.record_rows import RecordRows
-from jaxtrain.data.text.record_text import Format, render_history, render_prompt
+from jaxtrain.data.text.record_text import render_history, render_prompt
 from jaxtrain.data.text.tasks import PreparedTasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError

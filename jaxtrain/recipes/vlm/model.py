@@ -10,16 +10,14 @@ from flax import nnx
 from jaxtrain.core import tuning
 from jaxtrain.core.loss import Loss
 from jaxtrain.models import wide_sums
+from jaxtrain.models.block_parts import Attend, make_norm
 from jaxtrain.models.blocks import (
-    MATRICES_PER_BLOCK,
-    Attend,
     Block,
     check_mesh,
     make_attend,
-    make_norm,
     run_blocks,
 )
-from jaxtrain.models.hashed_random import normal
+from jaxtrain.models.hashed_random import key_stream, normal
 from jaxtrain.models.layers import Linear
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
@@ -40,7 +38,7 @@ class Encoder(nnx.Module):
     def __init__(self, shape: VisionShape, key: jax.Array) -> None:
         self.shape, config = shape, shape.blocks
         check_mesh(config)
-        keys = iter(jax.random.split(key, MATRICES_PER_BLOCK * config.num_layers + 2))
+        keys = key_stream(key)
         width, patch, std = config.d_model, shape.patch, config.init_std
         count = (shape.tile // patch) ** 2
         self.patches = Table(normal(next(keys), (width, 3, patch, patch), std), bias=True)

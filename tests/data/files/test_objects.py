@@ -14,7 +14,9 @@ from PIL import Image
 from jaxtrain.buckets import client
 from jaxtrain.data.files import objects
 from jaxtrain.data.files.remote import local_paths
-from jaxtrain.data.images.tasks import ImageSpec, list_task, read_embeddings
+from jaxtrain.data.images.latent_files import read_embeddings
+from jaxtrain.data.images.spec import ImageSpec
+from jaxtrain.data.images.task_files import list_task
 from jaxtrain.data.text.task_files import training_files
 from jaxtrain.errors import ConfigError, DataError, StorageError, as_given
 from jaxtrain.storage import as_path

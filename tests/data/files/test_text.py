@@ -110,7 +110,7 @@ def test_a_sample_that_ends_inside_a_character_changes_nothing(read, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "text", ["a +AGE- b", "~{ab~}", "a,b\n" * 30 + "\x1a", '<meta charset="koi8-r"> café']
+    "text", ["a +AGE- b", "~{ab~}", "a,b\n\x1a", '<meta charset="koi8-r"> café']
 )
 def test_utf8_that_resembles_another_encoding_is_not_altered(read, text):
     assert read(text.encode()) == text

@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from jaxtrain.data.images.tasks import ImageSpec, prepare_image_tasks, read_embeddings
+from jaxtrain.data.images.latent_files import read_embeddings
+from jaxtrain.data.images.spec import ImageSpec
+from jaxtrain.data.images.tasks import prepare_image_tasks
 from jaxtrain.errors import ConfigError, DataError
 
 RANDOM = np.random.default_rng(0)

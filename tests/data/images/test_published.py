@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from jaxtrain.data.images.tasks import ImageSpec, prepare_image_tasks
+from jaxtrain.data.images.spec import ImageSpec
+from jaxtrain.data.images.tasks import prepare_image_tasks
 from jaxtrain.errors import DataError
 
 SHADES = {"train": 10, "val": 20, "test": 30}

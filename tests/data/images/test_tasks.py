@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from jaxtrain.data.images.tasks import ImageSpec, prepare_image_tasks
+from jaxtrain.data.images.spec import ImageSpec
+from jaxtrain.data.images.tasks import prepare_image_tasks
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError, DataError
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxtrain.data.text.bin_files import load_bin
-from jaxtrain.data.text.tasks import TaskSpec, prepare_tasks
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.errors import DataError
 
 IDS = np.random.default_rng(0).integers(1, 50_000, 200).astype("<u2")

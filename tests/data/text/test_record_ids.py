@@ -12,7 +12,8 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processo
 from jaxtrain.data.records.record import UNSCORED, Record
 from jaxtrain.data.text.passages import encode_passages
 from jaxtrain.data.text.record_text import render_record
-from jaxtrain.data.text.tasks import TaskSpec, prepare_tasks
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError

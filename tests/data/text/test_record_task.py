@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxtrain.data.text import record_tokens
-from jaxtrain.data.text.tasks import TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import ConfigError, DataError

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from jaxtrain.config.sources import read_settings, resolve
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.records.columnar import read_columnar
+from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.data.text.task_files import evaluation_files, kind_of, training_files
-from jaxtrain.data.text.tasks import TaskSpec, make_tokenizer, prepare_tasks, whole_task
+from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks, whole_task
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.text.tasks import TaskSpec, make_tokenizer, prepare_tasks
+from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.tokenizer import corpus, vocabulary
 from jaxtrain.errors import ConfigError, DataError
 

@@ -1,4 +1,4 @@
-"""No module of `training/` imports itself by way of others, even for types or in a function."""
+"""No module of the package imports itself by way of others, even for types or in a function."""
 
 import ast
 import graphlib
@@ -10,7 +10,7 @@ import pytest
 
 import jaxtrain
 
-TRAINING = Path(jaxtrain.__file__).parent / "training"
+PACKAGE = Path(jaxtrain.__file__).parent
 
 
 def imported_names(file, package):
@@ -26,7 +26,7 @@ def find_circle(folder):
     """The modules of one circle, or an empty list."""
     imports = {}
     for file in folder.rglob("*.py"):
-        package = ".".join(["jaxtrain.training", *file.parent.relative_to(folder).parts])
+        package = ".".join(["jaxtrain", *file.parent.relative_to(folder).parts])
         module = package if file.stem == "__init__" else f"{package}.{file.stem}"
         imports[module] = list(imported_names(file, package))
 
@@ -43,8 +43,8 @@ def find_circle(folder):
     return []
 
 
-def test_training_has_no_circle():
-    assert find_circle(TRAINING) == []
+def test_the_package_has_no_circle():
+    assert find_circle(PACKAGE) == []
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_training_has_no_circle():
     ],
 )
 def test_a_planted_circle_is_found(tmp_path, planted):
-    copy = shutil.copytree(TRAINING, tmp_path / "training", ignore=shutil.ignore_patterns("*.pyc"))
-    with (copy / "checkpoints" / "saver.py").open("a") as file:
+    copy = shutil.copytree(PACKAGE, tmp_path / "jaxtrain", ignore=shutil.ignore_patterns("*.pyc"))
+    with (copy / "training/checkpoints/saver.py").open("a") as file:
         file.write(f"\n{planted}\n")
     circle = find_circle(copy)
     assert {"jaxtrain.training.checkpoints.saver", "jaxtrain.training.trainer"} <= set(circle)
