@@ -1,6 +1,6 @@
 """Measures the data path: random access, memory, streaming, and preparing a corpus.
 
-    python -m benchmarks.loading [--corpus-mb 100 1000] [--batches 2000] [--json]
+    python -m benchmarks.loading [--corpus-mb 100 1000] [--files 100] [--batches 2000] [--json]
 
 Each corpus is generated, then prepared in a process of its own with an empty cache. The files go
 in a temporary folder (see TMPDIR), which needs about twice the corpora's size.
@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import resource
+import shutil
 import statistics
 import sys
 import tempfile
@@ -46,8 +47,8 @@ class Numbers:
         return {"x": index}
 
 
-def write_corpus(path: Path, size: int) -> None:
-    """Writes about `size` bytes of made-up words in Zipf's proportions, and random numbers.
+def write_corpus(folder: Path, size: int, files: int) -> None:
+    """Writes about `size` bytes in all of made-up words in Zipf's proportions, and random numbers.
 
     As in real text, new words keep appearing: there is one for each 500 bytes, up to a million.
     """
@@ -59,12 +60,19 @@ def write_corpus(path: Path, size: int) -> None:
     words = np.array([letters[cuts[n] : cuts[n + 1]] for n in range(count)], object)
     words[5::7] = [word.title() for word in words[5::7]]
     gaps = np.array(list(_GAPS), object)
-    with path.open("wb") as out:
-        while (left := size - out.tell()) > 0:
-            length = min(left // 8 + 1, 1 << 17)
-            drawn = words[(count ** random.random(length)).astype(int) - 1]
-            drawn[50::100] = list(map(str, random.integers(10**5, size=len(drawn[50::100]))))
-            out.write("".join(drawn + random.choice(gaps, length, p=[*_GAPS.values()])).encode())
+    folder.mkdir()
+    for number in range(files):
+        with (folder / f"{number:05}.txt").open("wb") as out:
+            while (left := size // files - out.tell()) > 0:
+                length = min(left // 8 + 1, 1 << 17)
+                drawn = words[(count ** random.random(length)).astype(int) - 1]
+                drawn[50::100] = list(map(str, random.integers(10**5, size=len(drawn[50::100]))))
+                between = random.choice(gaps, length, p=[*_GAPS.values()])
+                out.write("".join(drawn + between).encode())
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def prepare(path: Path, args: argparse.Namespace) -> tuple[dict[str, float], TokenRows]:
@@ -76,9 +84,11 @@ def prepare(path: Path, args: argparse.Namespace) -> tuple[dict[str, float], Tok
     trained = time.perf_counter()
     tasks = prepare_tasks(specs, tokenizer, seq_len=args.seq_len, val_fraction=0.1, seed=0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    tokens = tasks.info["text"].train_tokens + tasks.info["text"].val_tokens
     figures = {
-        "corpus_mb": path.stat().st_size / 1e6,
-        "tokens": tasks.info["text"].train_tokens + tasks.info["text"].val_tokens,
+        "corpus_mb": _size(path) / 1e6,
+        "tokens": tokens,
+        "cache_bytes_a_token": _size(path.with_suffix(".cache")) / tokens,
         "wall_s": time.perf_counter() - start,
         "tokenizing_s": time.perf_counter() - trained,
         "cpu_s": time.process_time() - cpu_start,
@@ -140,10 +150,10 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
         # This comes first because on Linux a child's peak memory starts at its parent's.
         sizes = sorted(set(args.corpus_mb))
         for size in sizes:
-            path = Path(folder) / f"{size}.txt"
-            _alone(write_corpus, path, int(size * 1e6))
+            path = Path(folder) / f"{size}.corpus"
+            _alone(write_corpus, path, int(size * 1e6), args.files)
             figures, rows = _alone(prepare, path, args)
-            path.unlink()
+            shutil.rmtree(path)
             results[f"prepare {size:g} MB"] = figures
             figures["wall_ratio"] = figures["wall_s"] / next(iter(results.values()))["wall_s"]
         results["stream"] = streaming(rows, args)
@@ -153,6 +163,7 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--corpus-mb", type=float, nargs="+", default=[100, 1000])
+    parser.add_argument("--files", type=int, default=100, help="that each corpus is in")
     parser.add_argument("--vocab-size", type=int, default=8000)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--seq-len", type=int, default=512)

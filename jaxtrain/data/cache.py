@@ -50,6 +50,8 @@ def cached(
     key: object,
     build: Callable[[Path], dict[str, Any]],
     check: Callable[[], None] = lambda: None,
+    *,
+    wait: bool = True,
 ) -> CacheEntry:
     """The entry for `key`, built first if it is missing or damaged.
 
@@ -59,6 +61,7 @@ def cached(
         build: Writes files into the empty folder it is given, and returns their metadata as JSON.
             The folder is renamed afterwards, so the metadata must not hold its path.
         check: Raises if the sources are no longer those of `key`. Nothing is kept then.
+        wait: Whether to wait for another process that is building it, or raise BlockingIOError.
     """
     if entry := find(kind, key):
         return entry
@@ -66,13 +69,15 @@ def cached(
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         cache_space.use(cache_root(), folder)
-        with locked(folder.with_suffix(".lock"), wait=True):
+        with locked(folder.with_suffix(".lock"), wait=wait):
             if entry := _open_whole(folder):
                 return entry
             if folder.exists():
                 logger.warning("The cache entry %s is damaged, and is being made again.", folder)
             entry, size = _build(folder, build, check)
         cache_space.make_room(cache_root(), size, limit)
+    except BlockingIOError:
+        raise
     except OSError as error:
         raise ConfigError(
             f"Cannot write to the cache in {cache_root()}: {error.strerror or error}. "

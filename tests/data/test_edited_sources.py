@@ -71,7 +71,7 @@ def before(monkeypatch, target, action):
     ("name", "prepare", "during", "kind"),
     [
         ("a.txt", text, "tokenizer.corpus._scan", "scans"),
-        ("a.txt", text, "text.text_task.encode_chunks", "tokens"),
+        ("a.txt", text, "text.text_task.encode_chunks", "text-tokens"),
         ("a.txt", vocabulary, "tokenizer.vocabulary._cached_tokenizer", "tokenizers"),
         ("rows.jsonl", records, "text.record_sets.read_records", "records"),
         ("rows.jsonl", JSONLSource, "records.jsonl_source._records", "jsonl"),

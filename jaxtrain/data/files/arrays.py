@@ -4,7 +4,6 @@ import json
 import math
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +20,6 @@ _SAFETENSORS_DTYPES = {
     **{f"{kind}{8 * n}": f"<{kind.lower()}{n}" for kind in "IU" for n in (1, 2, 4, 8)},
     **{"F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": "bfloat16", "BOOL": "bool"},
 }
-
-
-@dataclass(frozen=True)
-class ArrayFile:
-    """An array that lies in a file, in row-major order, from byte `offset` on."""
-
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int = 0
-
-    def map(self) -> np.ndarray:
-        """The array, read from disk as it is used."""
-        return np.memmap(self.path, np.dtype(self.dtype), "r", self.offset, self.shape)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -136,6 +121,6 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         kind, shape, (start, stop) = (header[name][k] for k in ("dtype", "shape", "data_offsets"))
         if (dtype := _SAFETENSORS_DTYPES.get(kind)) is None:
             raise DataError(f"{path} holds {name!r:.60} as {kind}. Save it with 16 or 32 bits.")
-        where = ArrayFile(path, dtype, tuple(shape), 8 + size + start)
-        arrays[name] = where.map() if stop > start else np.empty(shape, dtype)
+        where = path, np.dtype(dtype), "r", 8 + size + start, tuple(shape)
+        arrays[name] = np.memmap(*where) if stop > start else np.empty(shape, dtype)
     return arrays

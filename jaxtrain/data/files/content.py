@@ -19,7 +19,7 @@ else:
     from backports import zstd
 
 # Published corpora are often packed with `zstd --long=31`, which is past the library's default.
-_ANY_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 # Smaller files are hashed on every start: it is quick, and trusts no timestamp.
 _REMEMBER_DIGEST_BYTES = 64 << 20

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached, digest
-from jaxtrain.data.files.arrays import ARRAY_SUFFIXES, BFLOAT16, ArrayFile
+from jaxtrain.data.files.arrays import ARRAY_SUFFIXES, BFLOAT16
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.images.latent_files import Examples, Found, finite_blocks, read_examples
+from jaxtrain.data.mapped_arrays import ArrayFile
 from jaxtrain.errors import DataError
 
 

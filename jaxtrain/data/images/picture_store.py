@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from jaxtrain.data.cache import cached, digest
-from jaxtrain.data.files.arrays import ArrayFile
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.images.captions import Notices, find_captions
 from jaxtrain.data.images.embedded import read_embedded, tables_of_pictures
 from jaxtrain.data.images.pictures import Picture, read_image
+from jaxtrain.data.mapped_arrays import ArrayFile
 
 logger = logging.getLogger(__name__)
 

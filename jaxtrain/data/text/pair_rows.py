@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxtrain.data.mapped_arrays import map_file
 from jaxtrain.data.mapped_rows import MappedRows
-from jaxtrain.data.text.record_rows import map_file
 
 PAIR = np.dtype(
     [
@@ -89,4 +89,6 @@ class PairRows(MappedRows):
 
     @cached_property
     def _maps(self) -> tuple[np.ndarray, np.ndarray]:
-        return map_file(self.folder, "tokens", "<i4"), map_file(self.folder, "scored", "?")
+        return map_file(self.folder / "tokens.bin", "<i4"), map_file(
+            self.folder / "scored.bin", "?"
+        )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxtrain.data.mapped_arrays import map_file
 from jaxtrain.data.mapped_rows import MappedRows
 
 
@@ -70,7 +71,7 @@ class RecordRows(MappedRows):
     @cached_property
     def _maps(self) -> dict[str, np.ndarray]:
         return {
-            name: map_file(folder, name, dtype)
+            name: map_file(folder / f"{name}.bin", dtype)
             for folder, name, dtype in (
                 (self.tokens, "tokens", self.dtype),
                 (self.tokens, "scored", "?"),
@@ -80,11 +81,6 @@ class RecordRows(MappedRows):
                 (self.layout, "rows", "<i8"),
             )
         }
-
-
-def map_file(folder: Path, name: str, dtype: str) -> np.ndarray:
-    """The flat array in `NAME.bin`, read from disk as it is used."""
-    return np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r"))
 
 
 def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

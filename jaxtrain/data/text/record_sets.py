@@ -15,6 +15,7 @@ from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.paths import format_suffix, name_files
 from jaxtrain.data.files.versions import watch
 from jaxtrain.data.held_out import draw_held_out
+from jaxtrain.data.mapped_arrays import map_npy
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.media import HasMedia
@@ -106,7 +107,7 @@ def open_records(files: Sequence[Path], spec: TaskSpec) -> RecordFiles:
     entry = cached("records", key, lambda folder: _build(folder, files, spec, layout), unchanged)
     store = RecordStore(entry.folder, files)
     tasks = {
-        name: RecordSet(store, np.load(entry.folder / f"{number}.npy", "r"), sha256)
+        name: RecordSet(store, map_npy(entry.folder / f"{number}.npy"), sha256)
         for number, (name, sha256) in enumerate(entry.metadata["hashes"].items())
     }
     return RecordFiles(files, tasks, Notices(**entry.metadata["notices"]))

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached, digest
+from jaxtrain.data.mapped_arrays import map_file
 from jaxtrain.data.records.record import Record
 from jaxtrain.data.text.packing import WINDOW, pack
 from jaxtrain.data.text.passages import encode_passages
-from jaxtrain.data.text.record_rows import RecordRows, map_file
+from jaxtrain.data.text.record_rows import RecordRows
 from jaxtrain.data.text.record_sets import RecordSet
 from jaxtrain.data.text.record_text import render_record
 from jaxtrain.data.text.spec import Part, RecordCounts
@@ -113,9 +114,9 @@ def _stretches(
     tokens: Path, seq_len: int, counts: collections.Counter[str]
 ) -> Iterator[tuple[int, int]]:
     """The first token and the number of targets of each stretch that fits a row."""
-    scored = map_file(tokens, "scored", "?")
-    bounds = itertools.pairwise(map(int, map_file(tokens, "passages", "<i8")))
-    for passages in map(int, np.diff(map_file(tokens, "records", "<i8"))):
+    scored = map_file(tokens / "scored.bin", "?")
+    bounds = itertools.pairwise(map(int, map_file(tokens / "passages.bin", "<i8")))
+    for passages in map(int, np.diff(map_file(tokens / "records.bin", "<i8"))):
         is_kept = is_cut = False
         for start, stop in itertools.islice(bounds, passages):
             if scored[start]:  # A text has no prompt to stay with, so it goes on in more rows.

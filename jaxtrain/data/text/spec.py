@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.files.arrays import ArrayFile
 from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.mapped_arrays import ArrayFile
 from jaxtrain.data.text.record_rows import RecordRows
 from jaxtrain.data.text.token_rows import TokenRows
 from jaxtrain.errors import DataError
@@ -83,9 +83,13 @@ class Part:
     records: RecordCounts | None = None
 
 
-def windows(tokens: ArrayFile, start: int, stop: int, seq_len: int, fingerprint: str) -> Part:
+def windows(
+    tokens: Sequence[ArrayFile], start: int, stop: int, seq_len: int, fingerprint: str
+) -> Part:
     """A stretch of one long sequence, as a part."""
-    return Part(TokenRows(tokens, seq_len, start, stop), max(stop - start - 1, 0), fingerprint)
+    return Part(
+        TokenRows(tuple(tokens), seq_len, start, stop), max(stop - start - 1, 0), fingerprint
+    )
 
 
 def require_one_window(train: Part, files: Sequence[Path]) -> None:

@@ -2,16 +2,24 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.cache import cached
-from jaxtrain.data.files.arrays import ArrayFile
 from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.mapped_arrays import ArrayFile
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.records.shapes import is_usual_name
+from jaxtrain.data.shards import (
+    Shard,
+    cached_shards,
+    describe_need,
+    in_groups,
+    thread_count,
+    until_abandoned,
+)
 from jaxtrain.data.text.spec import Part, TaskSpec, require_one_window, windows
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.data.tokenizer.corpus import (
@@ -26,6 +34,8 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
+
+_SAMPLES, _SAMPLE_CHARS = 16, 1 << 14
 
 
 class TextTask:
@@ -82,30 +92,57 @@ def _record_suffix(start: str) -> str | None:
 
 
 def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
-    dtype, fingerprint = token_dtype(tokenizer.vocab_size), corpus_fingerprint(corpus)
+    """Each document of a shard follows an end-of-text token, of which the very first is skipped."""
+    dtype = np.dtype(token_dtype(tokenizer.vocab_size))
+    separator = np.array([] if tokenizer.eot_id is None else [tokenizer.eot_id], dtype)
+    groups = in_groups(corpus, lambda document: (document.sha256, document.stop - document.start))
+    threads = min(thread_count(), len(groups))
 
-    def build(folder: Path) -> dict[str, Any]:
-        logger.info("Tokenizing %s characters", f"{sum(d.stop - d.start for d in corpus):,}")
+    def build(documents: Corpus, folder: Path) -> dict[str, Any]:
         with (folder / "tokens.bin").open("wb") as out:
-            for number, document in enumerate(corpus):
-                if number and tokenizer.eot_id is not None:
-                    out.write(np.array([tokenizer.eot_id], dtype).tobytes())
+            for document in documents:
+                out.write(separator.tobytes())
                 try:
-                    for ids in encode_chunks(tokenizer, document.chunks()):
+                    for ids in encode_chunks(
+                        tokenizer, until_abandoned(document.chunks()), threads
+                    ):
                         out.write(np.array(ids, dtype).tobytes())
                 except DataError as error:
                     raise DataError(f"cannot tokenize {document.path}. {error}") from error
-            size = out.tell() // np.dtype(dtype).itemsize
-        start = next(corpus[0].chunks(), "") if corpus and not corpus[0].start else ""
+            size = out.tell() // dtype.itemsize
+        start = "" if documents[0].start else next(documents[0].chunks(), "")
         return {"size": size, "starts_like": _record_suffix(start)}
 
-    entry = cached("tokens", ["text", fingerprint, tokenizer.fingerprint], build)
-    if suffix := entry.metadata.get("starts_like"):
+    def announce(missing: list[int]) -> None:
+        documents = [document for number in missing for document in groups[number]]
+        need = describe_need(dtype.itemsize * _estimated_tokens(documents, tokenizer))
+        characters = sum(document.stop - document.start for document in documents)
+        logger.info("Tokenizing %s characters, for %s", f"{characters:,}", need)
+
+    keys = (["text", corpus_fingerprint(group), tokenizer.fingerprint] for group in groups)
+    shards = [Shard(key, partial(build, group)) for key, group in zip(keys, groups, strict=True)]
+    entries = cached_shards("text-tokens", shards, announce)
+    if suffix := entries and entries[0].metadata["starts_like"]:
         logger.warning(
             "Reading %s as running text, though it starts like records. For those, rename it to "
             "end in %s.",
             corpus[0].path,
             suffix,
         )
-    tokens = ArrayFile(entry.folder / "tokens.bin", dtype, (entry.metadata["size"],))
-    return windows(tokens, 0, tokens.shape[0], seq_len, fingerprint)
+    files = [ArrayFile(e.folder / "tokens.bin", dtype.str, (e.metadata["size"],)) for e in entries]
+    total = sum(file.shape[0] for file in files)
+    return windows(files, min(len(separator), total), total, seq_len, corpus_fingerprint(corpus))
+
+
+def _estimated_tokens(documents: Corpus, tokenizer: Tokenizer) -> float:
+    """From the opening text of the documents that lie at even steps through all the bytes."""
+    ends = np.cumsum([(one.stop - one.start) * one.bytes_per_char for one in documents])
+    chosen = np.searchsorted(ends, (np.arange(_SAMPLES) + 0.5) * ends[-1] / _SAMPLES)
+    rates = {}
+    for number in set(chosen.tolist()):
+        text = next(documents[number].chunks())[:_SAMPLE_CHARS]
+        try:
+            rates[number] = len(tokenizer.encode(text)) / len(text.encode())
+        except DataError:  # Tokenizing will say so, with the file's name.
+            rates[number] = 1.0
+    return float(ends[-1] * np.mean([rates[number] for number in chosen.tolist()]))

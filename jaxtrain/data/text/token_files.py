@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.cache import cached
-from jaxtrain.data.files.arrays import ArrayFile, load_npy, load_torch
+from jaxtrain.data.files.arrays import load_npy, load_torch
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.files.versions import watch
+from jaxtrain.data.mapped_arrays import ArrayFile
 from jaxtrain.data.text.bin_files import load_bin
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.errors import ConfigError, DataError

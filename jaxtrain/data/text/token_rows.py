@@ -1,4 +1,4 @@
-"""Rows of inputs, targets and a mask, read from a memory-mapped file of token ids."""
+"""Rows of inputs, targets and a mask, read from memory-mapped files of token ids."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.files.arrays import ArrayFile
+from jaxtrain.data.mapped_arrays import ArrayFile, Joined, map_npy
 from jaxtrain.data.mapped_rows import MappedRows
 
 
@@ -19,6 +19,7 @@ def token_dtype(vocab_size: int) -> str:
 class TokenRows(MappedRows):
     """Rows of `inputs` and `targets`, `int32[seq_len]`, and `mask`, `bool[seq_len]`, cut from ids.
 
+    The ids are those of all `tokens`, end to end.
     Without `spans`, the tokens from `start` to `stop` are cut into windows in which each but the
     first is a target once. Otherwise `spans` is a .npy file of each row's start and stop, `[n, 2]`.
     With a `stride` below `seq_len`, whole windows start that many tokens apart, and overlap.
@@ -27,7 +28,7 @@ class TokenRows(MappedRows):
     add `segment_ids` (0 is padding) and `positions`, also int32.
     """
 
-    tokens: ArrayFile
+    tokens: tuple[ArrayFile, ...]
     seq_len: int
     start: int = 0
     stop: int = 0
@@ -50,7 +51,7 @@ class TokenRows(MappedRows):
             stops = np.full_like(starts, self.stop)
         positions = starts[:, None] + np.arange(self.seq_len + 1)
         real = positions < stops[:, None]
-        window = self._ids.take(positions, mode="clip").astype(np.int32)
+        window = self._ids.windows(starts, self.seq_len + 1)
         window[~real] = self.pad_id or 0
         scored = real if self.pad_id is None else real & (window != self.pad_id)
         rows = {
@@ -64,9 +65,9 @@ class TokenRows(MappedRows):
         return rows
 
     @cached_property
-    def _ids(self) -> np.ndarray:
-        return np.asarray(self.tokens.map())
+    def _ids(self) -> Joined:
+        return Joined([file.map() for file in self.tokens])
 
     @cached_property
     def _spans(self) -> np.ndarray:
-        return np.asarray(np.load(str(self.spans), mmap_mode="r"))
+        return map_npy(Path(self.spans or ""))

@@ -80,8 +80,8 @@ class TokenTask:
         (size,) = array.tokens.shape
         cut = int((1 - fraction) * size)
         return (
-            windows(array.tokens, 0, cut, seq_len, digest([array.fingerprint, 0, cut])),
-            windows(array.tokens, cut, size, seq_len, digest([array.fingerprint, cut, size])),
+            windows([array.tokens], 0, cut, seq_len, digest([array.fingerprint, 0, cut])),
+            windows([array.tokens], cut, size, seq_len, digest([array.fingerprint, cut, size])),
         )
 
 
@@ -106,7 +106,9 @@ def _split_matrix(
     entry = cached("spans", [content, seq_len], build)
 
     def part(name: str) -> Part:
-        rows = TokenRows(array.tokens, seq_len, spans=entry.folder / f"{name}.npy", pad_id=pad_id)
+        rows = TokenRows(
+            (array.tokens,), seq_len, spans=entry.folder / f"{name}.npy", pad_id=pad_id
+        )
         return Part(rows, entry.metadata[name], digest([content, name]))
 
     return part("train"), part("val")

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from jaxtrain.data.cache import cached, digest
+from jaxtrain.data.cache import digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.text import decode_text
-from jaxtrain.data.files.versions import check_version, version_of, watch
+from jaxtrain.data.files.versions import check_version, version_of
+from jaxtrain.data.shards import Shard, cached_shards, in_groups, until_abandoned
 from jaxtrain.errors import DataError
 
 
@@ -67,14 +68,25 @@ Corpus = Sequence[Document]
 def open_corpus(files: Sequence[Path], encoding: str) -> Corpus:
     """Checks and measures text files. Files seen before are not decoded again."""
 
-    def scan(_: Path) -> dict[str, Any]:
-        return {"files": [_scan(file, encoding) for file in files]}
+    def shard(group: list[tuple[Path, str]]) -> Shard:
+        paths, hashes = zip(*group, strict=True)
 
-    versions, unchanged = list(map(version_of, files)), watch(files)
-    scans = cached("scans", [encoding, *map(file_digest, files)], scan, unchanged).metadata["files"]
+        def check() -> None:
+            for path in paths:
+                check_version(path, versions[path])
+
+        return Shard(
+            [encoding, *hashes], lambda _: {"files": [_scan(p, encoding) for p in paths]}, check
+        )
+
+    versions = {file: version_of(file) for file in files}
+    hashed = [(file, file_digest(file)) for file in files]
+    groups = in_groups(hashed, lambda one: (one[1], one[0].stat().st_size))
+    entries = cached_shards("scans", list(map(shard, groups)))
+    scans = [found for entry in entries for found in entry.metadata["files"]]
     return [
-        Document(file, **found, version=version)
-        for file, found, version in zip(files, scans, versions, strict=True)
+        Document(file, **found, version=versions[file])
+        for file, found in zip(files, scans, strict=True)
     ]
 
 
@@ -107,7 +119,7 @@ def corpus_fingerprint(corpus: Sequence[Text]) -> str:
 def _scan(path: Path, encoding: str) -> dict[str, Any]:
     codec, guessed = choose_encoding(path, encoding)
     sha256, chars, size, blank = hashlib.sha256(), 0, 0, True
-    for chunk in decode_text(path, codec):
+    for chunk in until_abandoned(decode_text(path, codec)):
         data = chunk.encode()
         sha256.update(data)
         chars, size, blank = chars + len(chunk), size + len(data), blank and chunk.isspace()

@@ -14,11 +14,14 @@ _TRIES = 32
 _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=[^\W\d])(?=[\W\d])|(?<=\d)(?=\D)")
 
 
-def encode_chunks(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[int]]:
+def encode_chunks(
+    tokenizer: Tokenizer, chunks: Iterable[str], threads: int = 1
+) -> Iterator[list[int]]:
     """Yields lists that join into `tokenizer.encode("".join(chunks))`, in bounded memory.
 
     Each piece is encoded behind the text that precedes it, whose tokens are then dropped, so a
     tokenizer that marks the start of its input (as SentencePiece does) marks only the real start.
+    The bound on memory is shared between so many `threads` that do this at once.
     """
     pieces = _cut(tokenizer, chunks)
     while True:
@@ -26,7 +29,7 @@ def encode_chunks(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[
         for text, skip in pieces:
             texts.append(text)
             skips.append(skip)
-            if (size := size + len(text)) >= _BATCH_CHARS:
+            if (size := size + len(text)) >= _BATCH_CHARS // threads:
                 break
         if not texts:
             return

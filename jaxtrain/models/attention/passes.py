@@ -137,7 +137,7 @@ def _nested_loops(
         )
         return shared, own
 
-    def flat(carry: tuple, pair: jax.Array) -> tuple[tuple, None]:
+    def flat(carry: tuple, pair: Any) -> tuple[tuple, None]:
         (own, shared), (a, b) = carry, pair
         new, shared = add(a, b, *jax.tree.map(lambda x: x[a], (given, own)), shared)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=a, axis=0)

@@ -68,7 +68,7 @@ def test_a_novel_gives_the_same_tokens_however_it_was_saved(tmp_path, monkeypatc
     saved = save(tmp_path / "saved.txt", NOVEL.replace("\n", "\r\n"), codec)
     tokenizer, tasks = prepare(saved, "bpe")
     assert (tokenizer.to_json(), tasks.info) == (clean_tokenizer.to_json(), clean.info)
-    np.testing.assert_array_equal(*(t.train["novel"].tokens.map() for t in (tasks, clean)))
+    np.testing.assert_array_equal(*(t.train["novel"].tokens[0].map() for t in (tasks, clean)))
 
 
 def test_a_warm_start_decodes_nothing_but_repeats_the_guess(tmp_path, monkeypatch, caplog):

@@ -1,0 +1,111 @@
+"""Preparing many files a shard at a time: on all cores, and shared between processes.
+
+Each shard is an entry of the cache, keyed by its own content. So neither a kill nor an added file
+repeats finished work, and processes that see one cache each take the shards that no other has.
+"""
+
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from jaxtrain.data.cache import CacheEntry, cache_root, cached, find
+
+Item = TypeVar("Item")
+
+# An entry costs some milliseconds. Past this many files, small ones share shards of this size.
+_FILES_ALONE, _SHARD_BYTES = 256, 4 << 20
+# The tokenizer spreads each call over all cores. More threads would only wait for Python's lock.
+_MOST_THREADS = 8
+
+_this_thread = threading.local()
+
+
+class Shard(NamedTuple):
+    """One entry's `key`, `build` and `check`, as `cached` takes them."""
+
+    key: object
+    build: Callable[[Path], dict[str, Any]]
+    check: Callable[[], None] = lambda: None
+
+
+class _Abandoned(Exception):
+    """Ends a thread's shard, since the whole preparation has failed or been interrupted."""
+
+
+def in_groups(
+    items: Sequence[Item], hash_and_size: Callable[[Item], tuple[str, int]]
+) -> list[list[Item]]:
+    """Runs of neighbouring items, each for one shard.
+
+    Where a run ends depends on that item's own hex hash and size, so a new item changes one run.
+    """
+    groups: list[list[Item]] = [[]]
+    for item in items:
+        sha256, size = hash_and_size(item)
+        is_alone = len(items) <= _FILES_ALONE or size >= _SHARD_BYTES
+        if is_alone:
+            groups += [[item], []]
+        else:
+            groups[-1].append(item)
+            groups += [[]] if int(sha256[:8], 16) % _SHARD_BYTES < size else []
+    return [group for group in groups if group]
+
+
+def thread_count() -> int:
+    """The most shards that are built at once."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+def cached_shards(
+    kind: str, shards: Sequence[Shard], announce: Callable[[list[int]], None] | None = None
+) -> list[CacheEntry]:
+    """Each shard's entry. If any are to be built, `announce` first gets their numbers.
+
+    Of several shards that fail, the first one's error is raised.
+    """
+    entries = [find(kind, shard.key) for shard in shards]
+    missing = [number for number, entry in enumerate(entries) if entry is None]
+    if missing and announce:
+        announce(missing)
+    if len(missing) > 1:
+        _build_unclaimed(kind, [shards[number] for number in missing])
+    # This waits for the shards that other processes are building.
+    return [entry or cached(kind, *shard) for entry, shard in zip(entries, shards, strict=True)]
+
+
+def _build_unclaimed(kind: str, shards: Sequence[Shard]) -> None:
+    abandoned = threading.Event()
+
+    def build(shard: Shard) -> None:
+        _this_thread.abandoned = abandoned
+        with contextlib.suppress(BlockingIOError):
+            cached(kind, *shard, wait=False)
+
+    with ThreadPoolExecutor(thread_count(), "jaxtrain-shard") as threads:
+        try:
+            list(threads.map(build, shards))
+        finally:
+            abandoned.set()
+
+
+def until_abandoned(items: Iterable[Item]) -> Iterator[Item]:
+    """`items`, for a shard's long loop, which an error elsewhere or a Ctrl-C then ends promptly."""
+    abandoned = getattr(_this_thread, "abandoned", None)
+    for item in items:
+        if abandoned is not None and abandoned.is_set():
+            raise _Abandoned
+        yield item
+
+
+def describe_need(size: float) -> str:
+    """The words for an estimate of the bytes that are about to be added to the cache."""
+    folders = cache_root(), *cache_root().parents
+    free = shutil.disk_usage(next(filter(os.path.exists, folders))).free
+    shortage = f", whose disk has only {free / 1e6:,.0f} MB free" if size > free else ""
+    return f"about {size / 1e6:,.1f} MB of the cache{shortage}"
