@@ -55,7 +55,7 @@ def patience() -> float:
     return seconds
 
 
-def patiently(path: os.PathLike[str] | str, action: Callable[[], T]) -> T:
+def with_retries(path: os.PathLike[str] | str, action: Callable[[], T]) -> T:
     """Runs `action`, which uses the bucket at `path`, again and again while the bucket fails.
 
     Raises:
@@ -93,7 +93,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 class BucketPath(gpath.PosixGPath):
-    """An `epath.Path` whose methods run `patiently`. A stream for text or writing does not.
+    """An `epath.Path` whose methods are retried. A stream for text or writing does not.
 
     A folder exists only while a file is in it. A write replaces the whole file in one move.
     """
@@ -141,7 +141,7 @@ class BucketPath(gpath.PosixGPath):
 
     def stat(self) -> Any:
         """epath's result, which Orbax reads, with the size under pathlib's name too."""
-        found = patiently(self, super().stat)
+        found = with_retries(self, super().stat)
         return types.SimpleNamespace(**vars(found), st_size=found.length)
 
     def open(self, mode: str = "r", **options: Any) -> Any:
@@ -209,13 +209,13 @@ class BucketPath(gpath.PosixGPath):
             return getattr(client(), method)(str(self), *arguments, **options)
 
         try:
-            return patiently(self, attempt)
+            return with_retries(self, attempt)
         except FileNotFoundError:
             raise FileNotFoundError(2, "No such file or bucket", str(self)) from None
 
 
 class _Reader(io.RawIOBase):
-    """Reads a file in a bucket piece by piece, each `patiently`."""
+    """Reads a file in a bucket piece by piece, with retries."""
 
     def __init__(self, path: BucketPath) -> None:
         self._path, self._size, self._place = path, path._call("size"), 0

@@ -64,7 +64,7 @@ def check_held(path: Path) -> None:
 
 
 def _flock(descriptor: int, wait: bool) -> bool:
-    """False if the file system has no `flock`."""
+    """Locks an open file. Gives False if the file system has no `flock`."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError as error:
@@ -166,7 +166,7 @@ class _Lease:
 
 
 def _machine() -> str:
-    """What processes share whose ids mean the same. Only Linux tells."""
+    """A name for this machine and its namespace of process ids. It is known only on Linux."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()}/{boot}/{os.readlink('/proc/self/ns/pid')}"

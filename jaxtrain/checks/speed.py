@@ -40,7 +40,7 @@ def check_speed(sizes: Sizes) -> Outcome:
     rows = workload.rows * mesh.size
     optimizer = {"lr": 3e-4, "schedule": "constant", "warmup_steps": _WINDOW}
     config = resolve({"data": {"batch_size": rows}, "optimizer": optimizer})
-    config = assembly.work_out_schedule(config, _MOST_STEPS)
+    config = assembly.with_schedule_lengths(config, _MOST_STEPS)
     recipe = workload.recipe(rows * _WINDOW)
     windows, dtype = _Windows(sizes.seconds), assembly.compute_dtype(config)
     trainer = Trainer(

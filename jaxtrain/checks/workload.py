@@ -89,7 +89,7 @@ class Gradients:
     """Maps a batch to a new model's gradients by path, as a step in `precision` finds them."""
 
     def __init__(self, recipe: Recipe, precision: str, mesh: Mesh) -> None:
-        config = assembly.work_out_schedule(resolve({"train": {"precision": precision}}), 1)
+        config = assembly.with_schedule_lengths(resolve({"train": {"precision": precision}}), 1)
         self._products = config.train.matmul_precision
         self._state = create_sharded(lambda: assembly.initial_state(config, recipe), mesh)
         self._step = make_train_step(recipe.loss_fn, compute_dtype=assembly.compute_dtype(config))

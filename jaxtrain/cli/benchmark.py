@@ -68,7 +68,7 @@ def with_options(workload: Workload, arguments: argparse.Namespace) -> Workload:
 
 
 def prepare_folder(out: Path) -> Path:
-    """Finds now what would otherwise lose the results at the end."""
+    """Checks that the output folder can be written, before any time is spent measuring."""
     needed = ("torch", "transformers", "peft", "matplotlib")
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise ConfigError(

@@ -56,7 +56,9 @@ def _start() -> None:
 
 
 def _resume_in_child() -> dict[str, Any]:
-    """XLA reads the flags of `train.deterministic` once, and they would lower the speed.
+    """Runs the resume check in a child process.
+
+    XLA reads the flags of `train.deterministic` once, and here they would lower the measured speed.
 
     The child ends before this process takes the GPUs. Under a launcher, the children join each
     other as their parents do afterwards.

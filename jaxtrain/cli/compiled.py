@@ -17,7 +17,7 @@ _jax_file_cache = compilation_cache.get_file_cache
 
 
 class _Programs:
-    """What JAX asks of a store."""
+    """A store of compiled programs, with the interface of JAX's compilation cache."""
 
     def __init__(self, path: str) -> None:
         self._path = Path(path)

@@ -31,7 +31,7 @@ def _plugins() -> list[str]:
 
 
 def choose_cpu_without_a_card() -> None:
-    """Where the CUDA plugin is all that JAX has and no card is there, names the CPU.
+    """Sets `JAX_PLATFORMS=cpu` if JAX's only plugin is CUDA's and the machine has no card.
 
     Otherwise the plugin fails to start, with a traceback, and the CPU would go untuned.
     """

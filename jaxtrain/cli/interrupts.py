@@ -38,7 +38,10 @@ def never_lose_interrupt() -> None:
 
 @contextlib.contextmanager
 def exit_on_second_interrupt() -> Iterator[None]:
-    """Python's own handlers wait for compiled code to return; a thread on this pipe does not."""
+    """Exits at once on a second Ctrl-C, even while compiled code runs.
+
+    Python's own handlers wait for that code to return, so a thread watches the signal pipe.
+    """
     if os.name != "posix" or threading.current_thread() is not threading.main_thread():
         yield
         return

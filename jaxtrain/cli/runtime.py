@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def collect_garbage_rarely() -> None:
-    """Imports and tracing make many objects that stay, which Python would scan again and again."""
+    """Raises the garbage collector's threshold: imports and tracing make many lasting objects."""
     gc.set_threshold(20_000)
 
 
@@ -81,7 +81,7 @@ def may_use_gpu() -> bool:
 
 
 def _will_use_cpu() -> bool:
-    """Known without starting JAX, after which the tuning would come too late."""
+    """Whether JAX will run on the CPU, found without starting it, as the tuning must come first."""
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return platforms.split(",")[0].strip() == "cpu"
     return not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))

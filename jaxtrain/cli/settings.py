@@ -72,7 +72,10 @@ def _run_of(config_file: str | None) -> Path | None:
 
 
 def _warn_of_unused_edits(folder: Path, stored: Config, config: Config) -> None:
-    """An edit cannot be told from a flipped bit, so it counts only if the command asks for it."""
+    """Warns that edits of the run's `config.yaml` are ignored unless it is passed as `--config`.
+
+    An edit cannot be told from a flipped bit.
+    """
     edited = changes.with_same_source(stored, sources.read_stored(folder))
     unused = changes.by_key(config, edited)
     if edits := [line for key, line in changes.by_key(stored, edited).items() if key in unused]:

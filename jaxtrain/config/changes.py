@@ -49,7 +49,7 @@ def refused(stored: Config, config: Config) -> list[str]:
 
 
 def is_path(key: str) -> bool:
-    """Whether `key` says only where something is."""
+    """Whether `key` holds a path or a hub name."""
     return any(has_mark(key.split("."), mark) for mark in (Mark.PATH, Mark.PATH_OR_HUB_NAME))
 
 

@@ -11,7 +11,7 @@ class Mark(enum.Enum):
     AS_SPELLED = "a number given here is text"
     SCHEDULE = "a mapping given here is one value, which replaces an earlier one whole"
     FIXED = "a resume cannot change it"
-    WORKED_OUT = "null means that the run works it out, and a resume keeps what it did"
+    DERIVED = "null means that the run works it out, and a resume keeps what it did"
     NOT_INHERITED = "it says how a model is trained, so `model.pretrained` does not bring it"
 
 

@@ -28,13 +28,13 @@ class Section(BaseModel):
     )
 
     def given(self) -> dict[str, Any]:
-        """The keys that were set. One that is null, to be worked out, was not."""
+        """The keys that the user has set, without those left null for the run to derive."""
         fields = type(self).model_fields
         return {
             name: value
             for name, value in self
             if name in self.model_fields_set
-            and not (value is None and Mark.WORKED_OUT in fields[name].metadata)
+            and not (value is None and Mark.DERIVED in fields[name].metadata)
         }
 
 
@@ -84,7 +84,7 @@ class Data(Section):
     strategy: Annotated[Literal["balanced", "round_robin", "random"], Mark.FIXED] = "balanced"
     temperature: Annotated[Float | None, Mark.FIXED] = None
     batch_size: Annotated[Count, Mark.FIXED] = 8
-    seq_len: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.TOKENIZER] = None
+    seq_len: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.TOKENIZER] = None
     stride: Annotated[Count | None, Mark.FIXED, Topic.LANGUAGE] = None
     pack: Annotated[bool, Mark.FIXED, Topic.LANGUAGE] = True
     shuffle: Annotated[bool, Mark.FIXED] = True
@@ -92,7 +92,7 @@ class Data(Section):
     workers: Whole = 0
     prefetch: Whole = 2
     image_size: Annotated[Count, Mark.FIXED, Topic.PICTURES] = 32
-    channels: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.DENOISING] = None
+    channels: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.DENOISING] = None
     flip: Annotated[bool, Mark.FIXED, Topic.PICTURES] = False
 
 
@@ -113,11 +113,11 @@ class Model(Section):
     d_model: Annotated[Count, Mark.FIXED] = 128
     num_heads: Annotated[Count, Mark.FIXED] = 4
     num_layers: Annotated[Count, Mark.FIXED] = 4
-    d_ff: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT] = None
+    d_ff: Annotated[Count | None, Mark.FIXED, Mark.DERIVED] = None
     num_kv_heads: Annotated[Count | None, Mark.FIXED] = None
     head_dim: Annotated[Count | None, Mark.FIXED] = None
-    vocab_size: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.LANGUAGE] = None
-    max_len: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.LANGUAGE] = None
+    vocab_size: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.LANGUAGE] = None
+    max_len: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.LANGUAGE] = None
     positions: Annotated[Literal["rotary", "learned"], Mark.FIXED, Topic.LANGUAGE] = "rotary"
     norm: Annotated[Literal["rmsnorm", "layernorm"], Mark.FIXED] = "rmsnorm"
     activation: Annotated[Literal["swiglu", "gelu", "gelu_tanh", "relu2"], Mark.FIXED] = "swiglu"
@@ -137,7 +137,7 @@ class Model(Section):
     lora: Annotated[Lora | None, Mark.FIXED, Mark.NOT_INHERITED] = None
     freeze: Annotated[list[Text], Mark.FIXED, Mark.NOT_INHERITED] = []
     frozen_dtype: Annotated[Literal["bfloat16"] | None, Mark.FIXED, Mark.NOT_INHERITED] = None
-    patch_size: Annotated[Count | None, Mark.FIXED, Mark.WORKED_OUT, Topic.DENOISING] = None
+    patch_size: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.DENOISING] = None
     text_layers: Annotated[Count, Mark.FIXED, Topic.PICTURES] = 1
 
 
@@ -171,8 +171,8 @@ class Optimizer(Section):
     eps: Positive = 1e-8
     momentum: Fraction | None = None
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    warmup_steps: Annotated[Whole | None, Mark.WORKED_OUT] = None
-    decay_steps: Annotated[Count | None, Mark.WORKED_OUT] = None
+    warmup_steps: Annotated[Whole | None, Mark.DERIVED] = None
+    decay_steps: Annotated[Count | None, Mark.DERIVED] = None
     min_lr_ratio: Share | None = None
     decay_fraction: Share = 0.2
 
@@ -229,7 +229,7 @@ class Samples(Section):
     prompts: Annotated[Annotated[list[str], Field(min_length=1)] | None, Mark.AS_SPELLED] = None
     dir: Text | None = None
     format: Annotated[
-        Literal["text", "completion", "chat"] | None, Mark.WORKED_OUT, Topic.LANGUAGE
+        Literal["text", "completion", "chat"] | None, Mark.DERIVED, Topic.LANGUAGE
     ] = None
     max_new_tokens: Annotated[Count, Topic.LANGUAGE] = 100
     temperature: Annotated[NonNegative, Topic.LANGUAGE] = 0.8
@@ -249,7 +249,7 @@ class Mesh(Section):
 
 class Cpu(Section):
     tune: bool = True
-    devices: Annotated[Count | None, Mark.WORKED_OUT] = None
+    devices: Annotated[Count | None, Mark.DERIVED] = None
 
 
 Purpose = Literal["train", "eval", "load"]

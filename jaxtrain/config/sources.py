@@ -49,7 +49,7 @@ def task_name(path: str) -> str:
 def resolve(settings: Keys, under: Config | None = None) -> Config:
     """A validated config with absolute paths. Keys that are not set come from `under`."""
     base = as_plain(under) if under else {}
-    merged = _merge(base, settings, keep_worked_out=True)
+    merged = _merge(base, settings, keep_derived=True)
     data = settings.get("data")
     tasks = data.get("tasks") if isinstance(data, dict) else None
     # Tasks given with their paths are the whole list, though their other keys may come from
@@ -124,7 +124,7 @@ def _merge(
     at: tuple[str, ...] = (),
     *,
     lengths_clear: bool = True,
-    keep_worked_out: bool = False,
+    keep_derived: bool = False,
 ) -> Keys:
     merged = dict(base)
     if lengths_clear and at == ("train",) and (later.get("steps") or later.get("epochs")):
@@ -143,8 +143,8 @@ def _merge(
                 value,
                 path,
                 lengths_clear=lengths_clear,
-                keep_worked_out=keep_worked_out,
+                keep_derived=keep_derived,
             )
-        elif not (keep_worked_out and value is None and has_mark(path, Mark.WORKED_OUT)):
+        elif not (keep_derived and value is None and has_mark(path, Mark.DERIVED)):
             merged[key] = value
     return merged

@@ -113,7 +113,7 @@ class TrainStep(_CompiledStep):
         return self._whole()(mesh, state, batch)
 
     def compute_gradients(self, state: TrainState, batch: Batch) -> Gradients:
-        """The first half. It donates nothing."""
+        """Computes the gradients, as the first half of a step. It donates nothing."""
         state, batch, mesh = self._place(state, batch)
         return self._first_half()(mesh, state, batch)
 

@@ -77,7 +77,7 @@ def _scalars(reported: Mapping[str, Any], rows: int) -> Metrics:
 
 
 def _row_sums(metrics: Metrics, weight: jax.Array, rows: int) -> RowSums:
-    """The metrics that are means, as sums. The rows cannot be told apart: the first has it all."""
+    """The metrics that are means, as `RowSums`. Not being known by row, each goes to row 0."""
     weights = jnp.zeros(rows).at[0].set(weight)
     means = [name for name in metrics if name not in _NO_MEANS and not is_rate(name)]
     sums = {name: (jnp.zeros(rows).at[0].set(metrics[name] * weight), weights) for name in means}
@@ -113,7 +113,7 @@ def _has_failed(old: TrainState, new: TrainState) -> jax.Array:
 
 
 def _is_trained(old: TrainState, new: TrainState) -> bool:
-    """Whether the traced step touches this state's optimizer, as it does not a teacher's."""
+    """Whether the traced step updates this state's optimizer. A frozen teacher's is not updated."""
     pairs = zip(jax.tree.leaves(old.opt_state), jax.tree.leaves(new.opt_state), strict=True)
     return any(after is not before for before, after in pairs)
 

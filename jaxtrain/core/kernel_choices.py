@@ -38,12 +38,12 @@ def is_deterministic() -> bool:
 
 
 def may_time() -> bool:
-    """Whether timing may decide. Hosts that cannot compare notes might rank kernels differently."""
+    """Whether kernels may be chosen by timing: if the run allows it, and all hosts can agree."""
     return not is_deterministic() and (jax.process_count() == 1 or _coordinator() is not None)
 
 
 def restore(stored: Mapping[str, str]) -> None:
-    """Takes up a checkpoint's choices."""
+    """Adopts the kernels that a checkpoint names."""
     if any(kept.get(shape, name) != name for shape, name in stored.items()):
         jax.clear_caches()  # Steps that are compiled already hold another kernel.
     kept.update(stored)
@@ -64,5 +64,5 @@ def first_proposal(question: str, proposal: str) -> str:
 
 
 def _coordinator() -> Any:
-    """JAX has no public name for this client. Orbax reaches it in the same way."""
+    """The client of JAX's distributed service, or None. Orbax uses the same private name."""
     return distributed.global_state.client

@@ -13,7 +13,7 @@ from jaxtrain.core.optimizers import is_rate
 _SCALARS = ("loss", "skipped", "skip_streak", "grad_norm")
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """What a table's lines hold: `scalars`, a total and a weight for each of `sums`, task ids."""
 
     scalars: tuple[str, ...]
@@ -37,7 +37,7 @@ class Packed:
     """A `[lines, rows]` table. Scalars repeat along it, so that it stays split as the rows are."""
 
     table: jax.Array
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    layout: TableLayout = dataclasses.field(metadata={"static": True})
 
 
 @jax.jit
@@ -51,4 +51,4 @@ def pack(metrics: dict[str, Any]) -> Packed:
         lines.append(task_id)
     # Flags, streaks and task ids are small whole numbers, which a float holds exactly.
     table = jnp.stack(jnp.broadcast_arrays(*lines), dtype=float)
-    return Packed(table, Layout(scalars, tuple(sums), task_id is not None))
+    return Packed(table, TableLayout(scalars, tuple(sums), task_id is not None))

@@ -19,7 +19,7 @@ States = Any
 
 
 def is_state(node: Any) -> bool:
-    """For `is_leaf`."""
+    """Whether a node is a `TrainState`, as the `is_leaf` of tree functions."""
     return isinstance(node, TrainState)
 
 

@@ -279,7 +279,7 @@ def _cast_like(tree: Tree, like: Tree) -> Tree:
 
 
 def _per_replica(tree: Tree, axis_name: str) -> Tree:
-    """Under `shard_map`, gradients of replicated values come summed already; under `pmap` not.
+    """Marks values as varying over `axis_name`, so that their gradients are each replica's own.
 
     Marking the values as varying makes both give each replica's own gradient.
     """

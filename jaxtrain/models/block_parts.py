@@ -24,7 +24,7 @@ Layers = dict[str, nnx.Module | None]
 Keys = Iterator[jax.Array]
 
 
-class Encoded(NamedTuple):
+class EncoderOutput(NamedTuple):
     """An encoder's output, `[batch, positions, d_model]`, and which of it is no padding."""
 
     vectors: jax.Array
@@ -37,10 +37,10 @@ class Context(NamedTuple):
     length: int
     attend: Attend
     rotation: Rotation | None
-    encoded: Encoded | None
+    encoded: EncoderOutput | None
 
 
-class Part(Protocol):
+class BlockPart(Protocol):
     """One residual branch of a block. It must be hashable, as a frozen dataclass is."""
 
     def build(self, config: TransformerConfig, keys: Keys) -> Layers:
@@ -132,13 +132,13 @@ class BlockParts:
             the sum of its input and its output, as in BART.
     """
 
-    mixer: Part = SelfAttention()
-    feed_forward: Part = FeedForward()
-    cross_attention: Part | None = None
+    mixer: BlockPart = SelfAttention()
+    feed_forward: BlockPart = FeedForward()
+    cross_attention: BlockPart | None = None
     norm: Callable[[TransformerConfig], nnx.Module] = make_norm
     norm_place: Literal["before", "around", "after"] = "before"
 
-    def in_order(self) -> dict[str, Part]:
+    def in_order(self) -> dict[str, BlockPart]:
         """The parts, by what the names of their norms start with, as in `attention_norm`."""
         parts = {"attention": self.mixer, "cross": self.cross_attention, "mlp": self.feed_forward}
         return {name: part for name, part in parts.items() if part is not None}

@@ -24,7 +24,7 @@ from flax import nnx
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import current_mesh, keep_rows_split
 from jaxtrain.models.attention.choice import chosen_attention
-from jaxtrain.models.block_parts import Attend, BlockParts, Context, Encoded, Keys
+from jaxtrain.models.block_parts import Attend, BlockParts, Context, EncoderOutput, Keys
 from jaxtrain.models.layers import Rotation, dropout
 from jaxtrain.models.transformer_config import TransformerConfig
 
@@ -56,7 +56,7 @@ class Block(nnx.Module):
         x: jax.Array,
         attend: Attend,
         rotation: Rotation | None = None,
-        encoded: Encoded | None = None,
+        encoded: EncoderOutput | None = None,
         *,
         keys: BlockKeys = (None, None),
         dtype: Any = None,

@@ -33,7 +33,7 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
     """A trainer with the config's callbacks, whose state was created on `mesh`."""
     check_batch_size(config.data.batch_size, accumulation, mesh)
     loader = train_loader(config, recipe)
-    config = work_out_schedule(config, len(loader))
+    config = with_schedule_lengths(config, len(loader))
     callbacks = _callbacks(config, recipe)
     return Trainer(
         first_state(config, recipe, mesh),
@@ -79,7 +79,7 @@ def total_steps(config: Config, steps_per_epoch: int) -> int:
     return config.train.steps or (config.train.epochs or 1) * steps_per_epoch
 
 
-def work_out_schedule(config: Config, steps_per_epoch: int, *, quiet: bool = False) -> Config:
+def with_schedule_lengths(config: Config, steps_per_epoch: int, *, quiet: bool = False) -> Config:
     """Fixes the schedule's lengths, so that extending the run later never lifts the rate."""
     settings, steps = config.optimizer, total_steps(config, steps_per_epoch)
     decay_steps = settings.decay_steps or steps

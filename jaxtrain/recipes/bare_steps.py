@@ -49,7 +49,7 @@ class BareSteps:
         steps_per_epoch = 1
         if self.config.purpose == "train":
             steps_per_epoch = len(assembly.train_loader(self.config, self.recipe))
-        config = assembly.work_out_schedule(self.config, steps_per_epoch, quiet=True)
+        config = assembly.with_schedule_lengths(self.config, steps_per_epoch, quiet=True)
         with use_mesh(self.mesh):
             return bare_state(lambda: assembly.initial_state(config, self.recipe), self.mesh)
 

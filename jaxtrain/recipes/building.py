@@ -52,7 +52,7 @@ def warn_of_unread_keys(config: Config, recipe: Recipe) -> None:
 
 
 def with_adapters(config: Config, recipe: Recipe) -> Recipe:
-    """`recipe` under `model.lora`. One whose model has adapters already has seen to that key."""
+    """`recipe` with the adapters of `model.lora` added, unless its model has adapters already."""
     lora = config.model.lora
     if lora is None or _has_adapters(recipe):
         return recipe

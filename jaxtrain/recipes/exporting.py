@@ -66,14 +66,16 @@ def _is_taken(out: Path) -> bool:
 
 
 def _upload(folder: Path, out: Path) -> None:
-    """A bucket renames no folder, so the config goes last: without it, nothing opens."""
-    from jaxtrain.buckets import client, patiently
+    """Uploads an export. The config goes last, so that an unfinished one does not open."""
+    from jaxtrain.buckets import client, with_retries
 
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in sorted(files, key=lambda file: (file.name in CONFIGS, file)):
         url = f"{out}/{file.relative_to(folder).as_posix()}"
         try:
-            patiently(url, functools.partial(client().put_file, str(file), url, consistency="md5"))
+            with_retries(
+                url, functools.partial(client().put_file, str(file), url, consistency="md5")
+            )
         except (StorageError, FileNotFoundError) as error:
             raise StorageError(
                 f"The export is unfinished: remove {out} before the next try. {error}"
@@ -81,7 +83,7 @@ def _upload(folder: Path, out: Path) -> None:
 
 
 def _give_usual_modes(folder: Path) -> None:
-    """safetensors writes files that only their owner may read. A new folder shows the umask."""
+    """Gives the weights' files the umask's permissions, as safetensors makes them private."""
     mode = folder.stat().st_mode & 0o666
     for file in folder.rglob("*.safetensors"):
         file.chmod(mode)

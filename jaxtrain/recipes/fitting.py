@@ -96,7 +96,10 @@ def possible_counts(config: Config, mesh: Mesh) -> list[int]:
 
 
 def can_be_fitted(recipe: Recipe) -> bool:
-    """A `batch_fn` may keep the state that it is called with, so a run gives it no bare one."""
+    """Whether the step's shapes can be found without calling the recipe's `batch_fn`.
+
+    That function may keep the state that it gets, so a run never gives it one of bare shapes.
+    """
     return recipe.batch_fn is None or recipe.batch_shapes_fn is not None
 
 

@@ -35,7 +35,7 @@ def memory_report(
 
     with use_mesh(mesh):
         state = shapes_of(
-            lambda: assembly.initial_state(assembly.work_out_schedule(config, 1), recipe)
+            lambda: assembly.initial_state(assembly.with_schedule_lengths(config, 1), recipe)
         )
     dtype = assembly.compute_dtype(config)
     plan = state_memory(state, mesh, dtype)

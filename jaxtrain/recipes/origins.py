@@ -62,12 +62,12 @@ def inherit_from_run(config: Config) -> Config:
     return config.with_defaults(**run_keys(folder)) if folder and is_run(folder) else config
 
 
-def with_brought(config: Config, brought: dict[str, Any]) -> Config:
+def with_pretrained_keys(config: Config, model_keys: dict[str, Any]) -> Config:
     """`config` with the keys that `model.pretrained` brings, unless it asks for others."""
-    name, theirs = config.model.pretrained, resolve(brought).model
+    name, theirs = config.model.pretrained, resolve(model_keys).model
     # The rate that suits a new model would wreck a trained one.
     gentle = {"lr": 5e-4 if config.model.lora else 5e-5, "weight_decay": 0}
-    config = config.with_defaults(**brought, optimizer=gentle)
+    config = config.with_defaults(**model_keys, optimizer=gentle)
 
     free = set(hub_config.RUN_SETTINGS)
     is_longer = (config.model.max_len or 0) > (theirs.max_len or 0)

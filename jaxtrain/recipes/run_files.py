@@ -28,7 +28,7 @@ _EARLIER_CONFIG = re.compile(r"config-until-([0-9]+)\.yaml")
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class StoredFiles:
     """What a run's files must hold.
 
     Attributes:
@@ -91,7 +91,7 @@ def mend_lost_config(run_dir: Path) -> None:
             recorded_config(run_dir)
 
 
-def read_record(run_dir: Path, *, quiet: bool = False) -> Record | None:
+def read_record(run_dir: Path, *, quiet: bool = False) -> StoredFiles | None:
     """None for a run that has no record, or a damaged one."""
     if (text := _read(run_dir / RECORD)) is None:
         return None
@@ -99,7 +99,7 @@ def read_record(run_dir: Path, *, quiet: bool = False) -> Record | None:
         sealed = json.loads(text)
         if digest(fields := sealed["record"]) == sealed["sha256"]:
             earlier = {int(step): config for step, config in fields["earlier"].items()}
-            return Record(fields["files"], earlier, fields["replaced"])
+            return StoredFiles(fields["files"], earlier, fields["replaced"])
     except (ValueError, LookupError, TypeError, RecursionError):
         pass
     if not quiet:
@@ -110,26 +110,26 @@ def read_record(run_dir: Path, *, quiet: bool = False) -> Record | None:
     return None
 
 
-def record_from_files(run_dir: Path) -> Record:
+def record_from_files(run_dir: Path) -> StoredFiles:
     """The configs in a folder that has no record."""
     earlier = {step: _read(file) or "" for step, file in _earlier_files(run_dir).items()}
-    return Record({CONFIG: yaml_text.dump(as_plain(read_stored(run_dir)))}, earlier)
+    return StoredFiles({CONFIG: yaml_text.dump(as_plain(read_stored(run_dir)))}, earlier)
 
 
-def write_record(run_dir: Path, record: Record) -> None:
+def write_record(run_dir: Path, record: StoredFiles) -> None:
     """Makes the folder hold `record` and its files. Only for the holder of the run's lock."""
     found = {name: _read(run_dir / name) for name in record.files}
     outdated = [name for name, text in record.files.items() if found[name] != _plain(text)]
     replaced = {name: digest(found[name]) for name in outdated if found[name] is not None}
-    _seal(run_dir, Record(record.files, record.earlier, replaced))
+    _seal(run_dir, StoredFiles(record.files, record.earlier, replaced))
     for name in outdated:
         write_file(run_dir / name, record.files[name])
     write_earlier_configs(run_dir, record)
     if replaced:
-        _seal(run_dir, Record(record.files, record.earlier))
+        _seal(run_dir, StoredFiles(record.files, record.earlier))
 
 
-def write_earlier_configs(run_dir: Path, record: Record) -> None:
+def write_earlier_configs(run_dir: Path, record: StoredFiles) -> None:
     """Makes the `config-until-STEP.yaml` files those of `record`."""
     for step, text in record.earlier.items():
         _write_if_other(run_dir / f"config-until-{step}.yaml", text)
@@ -143,7 +143,7 @@ def _earlier_files(run_dir: Path) -> dict[int, Path]:
     return {int(name[1]): run_dir / name[0] for name in names if name}
 
 
-def _seal(run_dir: Path, record: Record) -> None:
+def _seal(run_dir: Path, record: StoredFiles) -> None:
     earlier = {str(step): text for step, text in sorted(record.earlier.items())}
     fields = {"files": dict(record.files), "earlier": earlier, "replaced": dict(record.replaced)}
     _write_if_other(run_dir / RECORD, json.dumps({"sha256": digest(fields), "record": fields}))

@@ -11,7 +11,7 @@ from jaxtrain.config.sources import as_plain, parse_stored
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import run_files, same_data
 from jaxtrain.recipes.recipe import Recipe
-from jaxtrain.recipes.run_files import CONFIG, Record
+from jaxtrain.recipes.run_files import CONFIG, StoredFiles
 from jaxtrain.storage import as_path
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.checkpoints.layout import saved_steps
@@ -31,7 +31,7 @@ class RunRecord(Callback):
         self._config, self._recipe = config, recipe
         self._folder = as_path(config.run_dir)
         self._text = yaml_text.dump(as_plain(config))
-        self._resumed: Record | None = None  # What the folder says, until a step has run.
+        self._resumed: StoredFiles | None = None  # What the folder says, until a step has run.
         self._first_step = 0
 
     def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
@@ -93,26 +93,29 @@ class RunRecord(Callback):
             raise ConfigError(message)
         logger.warning("%s", message)
 
-    def _record_from_files(self) -> Record:
+    def _record_from_files(self) -> StoredFiles:
         """A damaged record is replaced at once. A run that never had one waits for a step."""
         found = run_files.record_from_files(self._folder)
-        record = Record({**self._recipe.files, **found.files}, found.earlier)
+        record = StoredFiles({**self._recipe.files, **found.files}, found.earlier)
         if (self._folder / run_files.RECORD).exists():
             run_files.write_record(self._folder, record)
         return record
 
-    def _begin_anew(self, abandoned: Record | None) -> None:
+    def _begin_anew(self, abandoned: StoredFiles | None) -> None:
         """A start that died before its first checkpoint leaves none of its files."""
         for name in abandoned.files.keys() - {CONFIG, *self._recipe.files} if abandoned else ():
             (self._folder / name).unlink(missing_ok=True)
-        self._write(Record({}), {})
+        self._write(StoredFiles({}), {})
 
-    def _write(self, before: Record, earlier: dict[int, str]) -> None:
+    def _write(self, before: StoredFiles, earlier: dict[int, str]) -> None:
         files = {**before.files, **self._recipe.files, CONFIG: self._text}
-        run_files.write_record(self._folder, Record(files, earlier))
+        run_files.write_record(self._folder, StoredFiles(files, earlier))
 
-    def _earlier_configs(self, resumed: Record) -> dict[int, str]:
-        """The configs of the steps that stand. A resume from an older checkpoint undoes some."""
+    def _earlier_configs(self, resumed: StoredFiles) -> dict[int, str]:
+        """The run's earlier configs, by the last step that each was used for.
+
+        A resume from an older checkpoint drops those of the steps that it takes again.
+        """
         step = self._first_step
         earlier = {until: text for until, text in resumed.earlier.items() if until < step}
         later = [until for until in resumed.earlier if until >= step]

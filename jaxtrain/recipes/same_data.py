@@ -29,7 +29,7 @@ _RULES = {"jaxtrain.reading_rules": "2"}
 
 
 def to_store(recipe: Recipe) -> Fingerprints:
-    """What a checkpoint keeps."""
+    """The fingerprints to keep in a checkpoint, with the version of the reading rules."""
     return {**recipe.fingerprints, **_RULES}
 
 
@@ -61,7 +61,7 @@ def check_evaluation(recipe: Recipe, checkpoint: Path) -> None:
 
 
 def check_unrecorded_tokenizer(config: Config) -> None:
-    """A run with no record of its files still has its tokenizer's hash in its checkpoints."""
+    """Checks a run's tokenizer against the hash in its checkpoints, if it has no sealed record."""
     run_dir = as_path(config.run_dir)
     if not is_resume(config.run_dir) or read_record(run_dir, quiet=True):
         return

@@ -11,7 +11,7 @@ Vote = Callable[[], list[int]]
 
 
 class Agreement:
-    """What any process had asked for when they last voted.
+    """The requests to stop or to save that the processes have agreed on in their last vote.
 
     Attributes:
         signal: the number of a signal that one of them received, or 0.

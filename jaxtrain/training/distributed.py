@@ -62,7 +62,7 @@ def jax_options(launch: Launch) -> dict[str, Any]:
 
 
 def _autotune_alone() -> None:
-    """By default, GPU processes share out the timing of kernels, and wait for each other's share.
+    """Turns off XLA's sharing of kernel timing between GPU processes, which wait for it.
 
     One that finds its program in a cache never does its share, nor do those that do not compile
     that program at all. The flag is the process's, since this holds for every compiled function.
@@ -88,7 +88,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _keep_cpu_traffic_on(host: str) -> None:
-    """Gloo listens on the address of the machine's name, and JAX has no public way to choose."""
+    """Binds Gloo to `host`. It would listen on the machine's own name, and JAX has no setting."""
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 

@@ -83,7 +83,7 @@ def whole_number(env: Environment, name: str, default: int | None = None) -> int
 
 
 def _innermost_launcher(env: Environment) -> _Launcher | None:
-    """`srun` may start `mpirun`'s daemons, and either may start `torchrun`."""
+    """The launcher that started this process, where one has started another, as `srun` may."""
     outer = None
     if _OPEN_MPI.count in env:
         outer = _OPEN_MPI
@@ -175,7 +175,7 @@ def _slurm_binds_gpus(env: Environment) -> bool:
 
 
 def _is_single_tpu_host(env: Environment) -> bool:
-    """False too where the environment does not tell, as on a plain TPU VM."""
+    """Whether the environment shows that this TPU host is in no pod."""
     if whole_number(env, "MEGASCALE_NUM_SLICES", 1) > 1:
         return False
     if hosts := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):

@@ -140,7 +140,7 @@ class Loop:
         self.fire("on_after_zero_grad")
 
     def advance(self, state: States, metrics: dict[str, Any]) -> None:
-        """Takes what a step returned."""
+        """Stores a step's new state and metrics, and counts the step."""
         progress = self.progress
         self.safe_point = None
         self.run.state, self.run.metrics = state, _without_rows(metrics)

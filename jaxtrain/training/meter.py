@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain.core.loss import RowSums
 from jaxtrain.core.optimizers import is_rate
-from jaxtrain.core.packing import Layout, Packed, pack
+from jaxtrain.core.packing import Packed, TableLayout, pack
 from jaxtrain.errors import NonFiniteError
 from jaxtrain.training.iterables.loader import IterableLoader, Loader
 from jaxtrain.training.run import Run
@@ -25,7 +25,7 @@ class _Read(NamedTuple):
     """One step's metrics on the host."""
 
     step: int
-    layout: Layout
+    layout: TableLayout
     table: np.ndarray
     skipped: bool
 

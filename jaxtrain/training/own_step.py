@@ -51,7 +51,7 @@ def check_arguments(
 
 
 def check_callbacks(callbacks: CallbackHandler) -> None:
-    """What can be told without tracing the step."""
+    """Refuses callbacks that cannot work with a `step_fn`, as far as that shows without a trace."""
     for callback in callbacks:
         if hooks := [hook for hook in GRADIENT_HOOKS if implements(callback, hook)]:
             raise ConfigError(

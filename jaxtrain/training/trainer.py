@@ -239,7 +239,7 @@ class Trainer:
         self._is_as_given = self._is_shared = False
 
     def _check_before_training(self) -> None:
-        """Finds now what would otherwise fail at the first evaluation."""
+        """Checks the monitored keys and runs the sanity batches, so that mistakes show at once."""
 
         def find_keys() -> list[str]:
             return logged_keys(self.state, self.step, self.train_step, self.loader, self.evaluator)

@@ -170,9 +170,11 @@ def test_a_change_that_dies_before_its_first_step_leaves_no_claim(command):
 @pytest.mark.parametrize("writes", range(6))
 def test_no_kill_between_two_writes_leaves_a_refused_run(monkeypatch, writes):
     old = run_files.read_record(RUN).files
-    run_files.write_record(RUN, run_files.Record(old | {"notes.txt": "old"}))
+    run_files.write_record(RUN, run_files.StoredFiles(old | {"notes.txt": "old"}))
     text = old["config.yaml"].replace("lr: 0.02", "lr: 0.5")
-    new = run_files.Record(old | {"notes.txt": "new", "config.yaml": text}, {3: old["config.yaml"]})
+    new = run_files.StoredFiles(
+        old | {"notes.txt": "new", "config.yaml": text}, {3: old["config.yaml"]}
+    )
     allowed, write = iter(range(writes)), run_files.write_file
 
     def write_until_killed(*arguments):
@@ -226,8 +228,8 @@ def test_a_recipes_file_is_verified_in_a_bucket(bucket):
     folder = as_path(f"{bucket}/run")
     (folder / "checkpoints/3/SHA256SUMS").write_text("committed")
     texts = run_files.read_record(RUN).files | {"labels.txt": "cat\ndog\n"}
-    run_files.write_record(folder, run_files.Record(texts, {1: texts["config.yaml"]}))
-    run_files.write_record(folder, run_files.Record(texts, {2: texts["config.yaml"]}))
+    run_files.write_record(folder, run_files.StoredFiles(texts, {1: texts["config.yaml"]}))
+    run_files.write_record(folder, run_files.StoredFiles(texts, {2: texts["config.yaml"]}))
     assert [file.name for file in folder.glob("config-until-*")] == ["config-until-2.yaml"]
     (folder / "labels.txt").write_text("dog\ncat\n")
     with pytest.raises(ConfigError, match=r"labels\.txt has been changed"):

@@ -8,7 +8,7 @@ from flax import nnx
 
 import jaxtrain
 from jaxtrain.core.model_def import named_leaves
-from jaxtrain.models.block_parts import BlockParts, CrossAttention, Encoded, FeedForward
+from jaxtrain.models.block_parts import BlockParts, CrossAttention, EncoderOutput, FeedForward
 from jaxtrain.models.blocks import Block, make_attend, run_blocks
 from jaxtrain.models.hashed_random import key_stream
 from jaxtrain.models.layers import Linear
@@ -76,7 +76,7 @@ def test_a_block_that_attends_to_an_encoder_agrees_with_pytorchs_decoder_layer()
     mask = np.arange(7) < [[7], [3]]
     later, padding = torch.ones(5, 5, dtype=bool).triu(1), torch.tensor(~mask)
     expected = layer(torch.tensor(x), torch.tensor(encoded), later, None, None, padding)
-    found = block(x, make_attend(config, causal=True), encoded=Encoded(encoded, mask))
+    found = block(x, make_attend(config, causal=True), encoded=EncoderOutput(encoded, mask))
     np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 

@@ -20,7 +20,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain.training.trackers import logger, relay
-from jaxtrain.training.trackers.tracker import TRACKERS, Row, TrackedRun
+from jaxtrain.training.trackers.tracker import TRACKERS, StepLog, TrackedRun
 from tests import processes
 from tests.training import toy
 
@@ -217,7 +217,7 @@ class Flaky:
 def test_rows_wait_through_outages_and_arrive_in_order(seed, monkeypatch, tmp_path):
     monkeypatch.setitem(TRACKERS, "flaky", f"{__name__}:Flaky")
     monkeypatch.setattr(relay, "_SEND_EVERY_S", 0)
-    coming = [Row(step) for step in range(30)]
+    coming = [StepLog(step) for step in range(30)]
 
     def feed():
         passing._rows.extend(coming[:3])

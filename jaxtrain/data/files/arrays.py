@@ -121,6 +121,6 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         kind, shape, (start, stop) = (header[name][k] for k in ("dtype", "shape", "data_offsets"))
         if (dtype := _SAFETENSORS_DTYPES.get(kind)) is None:
             raise DataError(f"{path} holds {name!r:.60} as {kind}. Save it with 16 or 32 bits.")
-        where = path, np.dtype(dtype), "r", 8 + size + start, tuple(shape)
+        where: Any = path, np.dtype(dtype), "r", 8 + size + start, tuple(shape)
         arrays[name] = np.memmap(*where) if stop > start else np.empty(shape, dtype)
     return arrays

@@ -37,7 +37,7 @@ def objects_at(url: str, *, recursive: bool = True) -> list[Object]:
     Raises:
         DataError: There is no such bucket.
     """
-    from jaxtrain.buckets import client, patiently
+    from jaxtrain.buckets import client, with_retries
 
     def look() -> list[dict[str, Any]]:
         if recursive:
@@ -46,7 +46,7 @@ def objects_at(url: str, *, recursive: bool = True) -> list[Object]:
 
     url = str(as_path(url))
     try:
-        listed = patiently(url, look)
+        listed = with_retries(url, look)
     except FileNotFoundError:
         if not recursive:  # `ls` says the same of a missing folder.
             return objects_at(url)
@@ -159,7 +159,7 @@ def _reuse(one: Object, earlier: Path, file: Path) -> bool:
 
 
 def _download(objects: Sequence[Object], root: Path, url: str) -> None:
-    from jaxtrain.buckets import client, patiently
+    from jaxtrain.buckets import client, with_retries
 
     urls, files = [f"gs://{one.name}" for one in objects], [root / one.name for one in objects]
 
@@ -176,7 +176,7 @@ def _download(objects: Sequence[Object], root: Path, url: str) -> None:
             ) from error
 
     try:
-        patiently(url, get)
+        with_retries(url, get)
     except FileNotFoundError:
         raise DataError(f"A file of {url} was removed while it was fetched. Try again.") from None
     for one, file in zip(objects, files, strict=True):

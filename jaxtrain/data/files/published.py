@@ -16,7 +16,7 @@ from jaxtrain.errors import DataError
 
 CARD = "README.md"
 
-_PAPERWORK = re.compile(
+_NOT_DATA = re.compile(
     r"(?i)(readme|licen[cs]e|citation|changelog)(\.(md|txt|rst|cff|bib))?"
     r"|dataset[_-](infos?|dict|metadata)\.json"
 )
@@ -24,9 +24,9 @@ _FRONT_MATTER = re.compile(rb"(?s)(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)\n---")
 _MAX_CARD_BYTES = 4 << 20
 
 
-def paperwork(folder: Path, names: Sequence[str]) -> set[str]:
+def non_data_files(folder: Path, names: Sequence[str]) -> set[str]:
     """The names of files that describe the data, or that `datasets` keeps for itself."""
-    found = {name for name in names if _PAPERWORK.fullmatch(posixpath.basename(name))}
+    found = {name for name in names if _NOT_DATA.fullmatch(posixpath.basename(name))}
     shards: dict[str, set[str]] = {}
     for name in names:
         parent, base = posixpath.split(name)

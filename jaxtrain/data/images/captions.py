@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.listing import Listing, composed
 from jaxtrain.data.files.paths import format_suffix
-from jaxtrain.data.files.published import paperwork
+from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.files.splits import split_of, split_part
 from jaxtrain.data.files.text import decode_text
 from jaxtrain.data.images.coco import coco_files, is_coco, read_coco
@@ -40,7 +40,7 @@ _TEXT_FILES = (".txt", ".caption", ".captions", ".tags")  # The first that a pic
 _REPEATS = re.compile(r"[1-9]\d{0,2}_(?=\D)")
 _NUMBERED = re.compile(r"0\d*_")
 
-# Notices, each with a place for a number of files and for the first of them.
+# CaptionNotices, each with a place for a number of files and for the first of them.
 _LEFT_OUT = "{} of the pictures are left out, since the metadata does not name them, such as {!r}"
 _EMPTY = "{} of the pictures have an empty caption, such as {!r}"
 _GUESSED = "{} file(s) are read as CODEC, a guess, such as {!r}. Set `encoding:` if that is wrong."
@@ -55,7 +55,7 @@ _REPEATED = (
 )
 
 
-class Notices:
+class CaptionNotices:
     """What was guessed or left out: files by notice, and how many rows have each unused field."""
 
     def __init__(self) -> None:
@@ -75,7 +75,9 @@ class Notices:
         return lines
 
 
-def find_captions(listing: Listing, encoding: str, notices: Notices) -> list[tuple[str, str]]:
+def find_captions(
+    listing: Listing, encoding: str, notices: CaptionNotices
+) -> list[tuple[str, str]]:
     """Pairs of a picture's name and a caption. Metadata may give a picture several."""
     tables, pictures = _metadata_files(listing), listing.ending_in(PICTURE_SUFFIXES)
     if not (tables or pictures):
@@ -120,8 +122,8 @@ def find_captions(listing: Listing, encoding: str, notices: Notices) -> list[tup
     if listing.path == listing.root:
         read.update(pictures)
         unread = [name for name in listing.names if name not in read]
-        papers = paperwork(listing.root, unread)
-        notices.files[unread_notice] += [name for name in unread if name not in papers]
+        non_data = non_data_files(listing.root, unread)
+        notices.files[unread_notice] += [name for name in unread if name not in non_data]
         notices.files[_REPEATED] = _repeat_folders(pictures)
     return pairs
 
@@ -175,7 +177,7 @@ def _metadata_files(listing: Listing) -> list[str]:
 
 
 def _pairs_in(
-    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: Notices
+    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: CaptionNotices
 ) -> list[tuple[str, str]]:
     path = listing.root / table
     if format_suffix(path) != ".json" or not is_coco(path):
@@ -186,7 +188,7 @@ def _pairs_in(
 
 
 def _from_table(
-    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: Notices
+    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: CaptionNotices
 ) -> Iterator[tuple[str, str]]:
     path, folder = listing.root / table, posixpath.dirname(table)
     advice = "Start it with the line file_name,text."

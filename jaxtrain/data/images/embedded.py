@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.files.published import paperwork
+from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.images.captions import (
     PICTURE_SUFFIXES,
     TEXT_FIELDS,
-    Notices,
+    CaptionNotices,
     captions_in,
     checked,
 )
@@ -27,8 +27,8 @@ def tables_of_pictures(listing: Listing) -> list[str]:
         name = listing.path.relative_to(listing.root).as_posix()
         tables = [name] if name.lower().endswith(COLUMNAR_SUFFIXES) else []
     elif tables := listing.ending_in(COLUMNAR_SUFFIXES):
-        papers = paperwork(listing.root, listing.names)
-        tables = [name for name in tables if name not in papers]
+        non_data = non_data_files(listing.root, listing.names)
+        tables = [name for name in tables if name not in non_data]
     if not tables or posixpath.basename(tables[0]).lower().startswith("metadata."):
         return []
     for batch in read_batches(listing.root / tables[0]):
@@ -37,11 +37,11 @@ def tables_of_pictures(listing: Listing) -> list[str]:
 
 
 def read_embedded(
-    listing: Listing, tables: list[str], pairs: list[tuple[str, str]], notices: Notices
+    listing: Listing, tables: list[str], pairs: list[tuple[str, str]], notices: CaptionNotices
 ) -> Iterator[Picture]:
     """Yields each row's picture, and adds the row's place with each of its captions to `pairs`."""
     if listing.path == listing.root:
-        known = {*tables, *paperwork(listing.root, listing.names)}
+        known = {*tables, *non_data_files(listing.root, listing.names)}
         notices.pass_over([name for name in listing.names if name not in known])
     for table in tables:
         path, number = listing.root / table, 0

@@ -35,7 +35,7 @@ class Found(NamedTuple):
     path: Path
 
 
-class Examples(NamedTuple):
+class LatentArrays(NamedTuple):
     """Latents `[n, _, _, _]`, embeddings `[n, L, D]` and a mask `bool[n, L]`."""
 
     latents: Found
@@ -53,7 +53,7 @@ def names_a_role(name: str) -> bool:
     return _role_in(name) is not None
 
 
-def read_examples(listing: Listing) -> Iterator[Examples]:
+def read_examples(listing: Listing) -> Iterator[LatentArrays]:
     """Yields the examples of each file, or of each set of files that belong together."""
     groups: dict[tuple[str, ...], list[str]] = {}
     files, whole = listing.ending_in(ARRAY_SUFFIXES), whole_arrays(listing)
@@ -87,7 +87,7 @@ def read_examples(listing: Listing) -> Iterator[Examples]:
                 f"{path} has {len(latents)} latents, but {embeddings.path} has text_embeddings "
                 f"for {len(embeddings.array)}. Save one of each for every example."
             )
-        yield Examples(Found(latents, path), embeddings, mask)
+        yield LatentArrays(Found(latents, path), embeddings, mask)
     if ignored:
         logger.warning("Ignoring the arrays %.200r in %s", sorted(ignored), listing.path)
 

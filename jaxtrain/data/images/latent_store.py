@@ -13,7 +13,7 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES, BFLOAT16
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.images.latent_files import Examples, Found, finite_blocks, read_examples
+from jaxtrain.data.images.latent_files import Found, LatentArrays, finite_blocks, read_examples
 from jaxtrain.data.mapped_arrays import ArrayFile
 from jaxtrain.errors import DataError
 
@@ -89,7 +89,7 @@ class _Column:
         return [self._path.name, dtype, shape, 0]
 
 
-def _build(folder: Path, parts: Iterable[Examples]) -> dict[str, Any]:
+def _build(folder: Path, parts: Iterable[LatentArrays]) -> dict[str, Any]:
     rest = iter(parts)
     head = list(itertools.islice(rest, 2))
     first, is_alone = head[0], len(head) == 1

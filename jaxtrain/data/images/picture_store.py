@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.images.captions import Notices, find_captions
+from jaxtrain.data.images.captions import CaptionNotices, find_captions
 from jaxtrain.data.images.embedded import read_embedded, tables_of_pictures
 from jaxtrain.data.images.pictures import Picture, read_image
 from jaxtrain.data.mapped_arrays import ArrayFile
@@ -71,7 +71,7 @@ def open_pictures(listing: Listing, encoding: str, size: int) -> PictureStore:
 
 
 def _build(folder: Path, listing: Listing, encoding: str, size: int) -> dict[str, Any]:
-    notices = Notices()
+    notices = CaptionNotices()
     sources: Iterable[Path | Picture]
     if embedded := tables_of_pictures(listing):
         pairs: list[tuple[str, str]] = []  # Filled as the pictures are decoded.

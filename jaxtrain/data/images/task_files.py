@@ -9,7 +9,7 @@ from dataclasses import replace
 from jaxtrain.data.cache import digest
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES
 from jaxtrain.data.files.listing import Listing, existing, folder_beside, list_files
-from jaxtrain.data.files.published import card_splits, paperwork
+from jaxtrain.data.files.published import card_splits, non_data_files
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning, split_of
 from jaxtrain.data.images.captions import PICTURE_SUFFIXES, split_tables
@@ -132,7 +132,7 @@ def _part(whole: Listing, examples: dict[str, str], chosen: list[str]) -> Listin
             raise DataError(f"{whole.root} has both {chosen[0]} and {chosen[1]}. Set path to one.")
         return replace(whole, path=whole.root / chosen[0], stamp=stamp)
     kept, split = set(chosen), split_of(examples[chosen[0]])
-    papers = paperwork(whole.root, [name for name in whole.names if name not in examples])
+    non_data = non_data_files(whole.root, [name for name in whole.names if name not in examples])
 
     def belongs(name: str) -> bool:
         if name in examples:
@@ -140,7 +140,7 @@ def _part(whole: Listing, examples: dict[str, str], chosen: list[str]) -> Listin
         own = split_of(posixpath.dirname(name))
         if own is None and name.lower().endswith(RECORD_SUFFIXES):
             own = split_of(name)
-        return own in (None, split) and name not in papers
+        return own in (None, split) and name not in non_data
 
     names = [name for name in whole.names if belongs(name)]
     return replace(whole, names=names, stamp=stamp, other_splits=frozenset(examples.keys() - kept))

@@ -115,5 +115,5 @@ def open_record_tasks(
         else:
             train, val = records.split(val_fraction, seed)
         tasks[name] = RecordTask(name, files, train, val or None, spec.pack, unannounced)
-        unannounced = []  # The first task speaks for the files.
+        unannounced = []  # Notices about the files are shown once, with their first task.
     return tasks

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxtrain.data.files.paths import find_files, format_suffix, name_files, unpacked_name
-from jaxtrain.data.files.published import card_splits, paperwork
+from jaxtrain.data.files.published import card_splits, non_data_files
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
@@ -113,15 +113,17 @@ def _look(
     if not (files and (folder := Path(place)).is_dir()):
         return files, None
     named = {_name_from(str(folder), file): file for file in files}
-    papers = paperwork(folder, list(named))
-    data = {name: file for name, file in named.items() if name not in papers}
+    non_data = non_data_files(folder, list(named))
+    data = {name: file for name, file in named.items() if name not in non_data}
     splits = card_splits(folder, list(data)) or find_splits(folder, {n: n for n in data})
     is_prose = not any(unpacked_name(name.lower()).endswith(tuple(_KINDS)) for name in named)
     if is_prose and not splits:  # Among texts, a README is one more text.
         return files, None
     if not data:
         raise DataError(f"{folder} holds no data files, only {name_files(files)}.")
-    if papers:
-        listed = name_files([Path(name) for name in sorted(papers)])
-        notices.append(f"Passing over {len(papers)} file(s) of {folder} that are no data: {listed}")
+    if non_data:
+        listed = name_files([Path(name) for name in sorted(non_data)])
+        notices.append(
+            f"Passing over {len(non_data)} file(s) of {folder} that are no data: {listed}"
+        )
     return list(data.values()), splits

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Examples:
+class DiffusionData:
     """Rows by task, and what the model must know of them. `unconditional` is one row of context."""
 
     train: Mapping[str, Any]
@@ -69,7 +69,7 @@ class EncodedRows(MappedRows):
         return rows | {"caption": np.array(self.pictures.captions(captions), object)}
 
 
-def prepare_examples(config: Config) -> Examples:
+def prepare_examples(config: Config) -> DiffusionData:
     """Reads and encodes what the cache lacks."""
     data, named = config.data, config.diffusion
     prepared = prepare_image_tasks(
@@ -86,7 +86,9 @@ def prepare_examples(config: Config) -> Examples:
     captions, count = prepared.captions, config.samples.count
     prompts = tuple(captions[number * len(captions) // count] for number in range(count))
     sizes = DataSizes(prepared.shape, text_length=0, prompts=prompts)
-    found = Examples(prepared.train, prepared.val, sizes, prepared.fingerprints, prepared.summary)
+    found = DiffusionData(
+        prepared.train, prepared.val, sizes, prepared.fingerprints, prepared.summary
+    )
     if named.autoencoder or named.text_encoder:
         found = _with_rows(found, lambda rows, _: EncodedRows(rows))
     if named.autoencoder:
@@ -110,7 +112,7 @@ def _specs(config: Config) -> list[ImageSpec]:
     return specs
 
 
-def _ready_made(prepared: ImageTasks, length: int, width: int) -> Examples:
+def _ready_made(prepared: ImageTasks, length: int, width: int) -> DiffusionData:
     sizes = DataSizes(
         prepared.shape,
         length,
@@ -118,14 +120,16 @@ def _ready_made(prepared: ImageTasks, length: int, width: int) -> Examples:
         channels_first=prepared.layout == "channels_first",
         latent_scale=prepared.latent_scale,
     )
-    found = Examples(prepared.train, prepared.val, sizes, prepared.fingerprints, prepared.summary)
+    found = DiffusionData(
+        prepared.train, prepared.val, sizes, prepared.fingerprints, prepared.summary
+    )
     if prepared.unconditional is None:
         return found
     empty = {"text_embeddings": prepared.unconditional, "text_mask": prepared.unconditional_mask}
     return dataclasses.replace(found, unconditional=empty)
 
 
-def _with_rows(found: Examples, change: Callable[[Any, bool], Any]) -> Examples:
+def _with_rows(found: DiffusionData, change: Callable[[Any, bool], Any]) -> DiffusionData:
     """Each task's rows become `change(rows, is_trained_on)`."""
     train = {name: change(rows, True) for name, rows in found.train.items()}
     val = {name: change(rows, False) for name, rows in found.val.items()}
@@ -137,7 +141,7 @@ def _card() -> int | None:
     return device.local_hardware_id if device.platform == "gpu" else None
 
 
-def _with_latents(found: Examples, autoencoder: Autoencoder, flip: bool) -> Examples:
+def _with_latents(found: DiffusionData, autoencoder: Autoencoder, flip: bool) -> DiffusionData:
     def stores(tasks: Mapping[str, EncodedRows]) -> list[Any]:
         return [rows.pictures.store for rows in tasks.values()]
 
@@ -169,7 +173,7 @@ def _with_latents(found: Examples, autoencoder: Autoencoder, flip: bool) -> Exam
     )
 
 
-def _with_embeddings(found: Examples, encoder: TextEncoder, limit: int) -> Examples:
+def _with_embeddings(found: DiffusionData, encoder: TextEncoder, limit: int) -> DiffusionData:
     tasks = [*found.train.values(), *found.val.values()]
     stores = list(dict.fromkeys(rows.pictures.store for rows in tasks))
     with running_on(_card()) as run:

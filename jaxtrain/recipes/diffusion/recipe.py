@@ -64,7 +64,7 @@ def diffusion_recipe(config: Config) -> Recipe:
 
 
 def _without_data(config: Config, sizes: DataSizes, tokenizer: Tokenizer | None) -> Recipe:
-    """All that needs no data, for a config whose sizes have been worked out."""
+    """The recipe without tasks, for a config whose sizes are all set."""
     patches = sizes.shape[0] * sizes.shape[1] // (config.model.patch_size or 1) ** 2
     topics = [Topic.LATENTS] if sizes.is_ready_made else [Topic.PICTURES, Topic.TOKENIZER]
     files = {SIZES_FILE: json.dumps(sizes.to_dict(), indent=2)}
@@ -92,7 +92,7 @@ def _for_training(config: Config) -> Recipe:
         _check_encoders(config, earlier)
     examples = prepare_examples(config)
     sizes = _like_earlier(examples.sizes, earlier) if earlier else examples.sizes
-    config = _work_out_sizes(config, sizes)
+    config = _with_data_sizes(config, sizes)
     if config.samples.every:
         Sampler(config, sizes, examples.tokenizer).check(config.samples.prompts or ())
     unconditional = None if earlier else examples.unconditional  # Else it comes with the weights.
@@ -157,7 +157,7 @@ def _earlier_model(config: Config) -> Path | None:
 
 
 def _check_encoders(config: Config, earlier: Path) -> None:
-    """Before hours of encoding: a run goes on only with the encoders that it began with."""
+    """Refuses a resume with other encoders than the run began with, before anything is encoded."""
     known = read_sizes(earlier)
     is_same_run = config.purpose == "train" and has_own_weights(config)
     finders: dict[str, Any] = {"autoencoder": find_autoencoder, "text_encoder": find_text_encoder}
@@ -187,7 +187,7 @@ def _like_earlier(sizes: DataSizes, earlier: Path) -> DataSizes:
     return dataclasses.replace(sizes, text_length=known.text_length)
 
 
-def _work_out_sizes(config: Config, sizes: DataSizes) -> Config:
+def _with_data_sizes(config: Config, sizes: DataSizes) -> Config:
     model, (height, width, channels) = config.model, sizes.shape
     wanted = 2 if sizes.is_latent or height < 16 else 4
     patch_size = model.patch_size or next(

@@ -47,7 +47,7 @@ class Sampler:
     tokenizer: Tokenizer | None
 
     def generate(self, model: DiffusionTransformer, request: Request) -> list[CaptionedSample]:
-        """For the command."""
+        """Yields the samples that `jaxtrain generate` asks for."""
         request.require_files()
         prompts = self._prompts(request.prompt, request.embeddings)
         self.check()

@@ -12,7 +12,12 @@ from jaxtrain.recipes.diffusion.export_config import (
     exported_config,
     is_export,
 )
-from jaxtrain.recipes.origins import check_tasks, inherit_from_run, pretrained_folder, with_brought
+from jaxtrain.recipes.origins import (
+    check_tasks,
+    inherit_from_run,
+    pretrained_folder,
+    with_pretrained_keys,
+)
 from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.recipes.sizes import check_heads
 from jaxtrain.training.run_folder import is_run
@@ -53,16 +58,16 @@ def _inherited(config: Config) -> Config:
         theirs = recorded_config(folder)
     elif is_export(folder):
         theirs = exported_config(folder)
-        config = with_brought(config, {"model": described(theirs)["model"]})
+        config = with_pretrained_keys(config, {"model": described(theirs)["model"]})
     else:
         raise ConfigError(
             f"model.pretrained ({folder}) is no diffusion run or export. Name one that is."
         )
-    brought: dict[str, Any] = {
+    model_keys: dict[str, Any] = {
         "diffusion": theirs.diffusion.model_dump(exclude={"caption_dropout"}),
         "data": theirs.data.model_dump(include={"image_size", "seq_len"}),
     }
-    config = config.with_defaults(**brought)
+    config = config.with_defaults(**model_keys)
     for key in ("prediction", "schedule"):
         if (value := getattr(theirs.diffusion, key)) != getattr(config.diffusion, key):
             raise ConfigError(f"model.pretrained needs diffusion.{key}={value or 'null'}. Set it.")

@@ -54,7 +54,7 @@ def _log_likelihoods(model: Transformer, batch: Batch, key: jax.Array | None) ->
         return at_positions(x.reshape(pairs, 2 * length, *x.shape[2:]), origins)
 
     def attend(*qkv: jax.Array) -> jax.Array:
-        """Only here are the sides apart, so that neither answer sees the other."""
+        """Splits the merged row into its two sides for attention, so neither sees the other."""
         return merged(causal(*(by_side(at_positions(x, places)) for x in qkv)))
 
     tokens = merged(batch["inputs"].reshape(-1, length))

@@ -75,7 +75,7 @@ def _for_training(config: Config) -> Recipe:
     )
     tasks = pair_tasks(specs, tokenizer, seq_len=seq_len, **split)
     assert tokenizer is not None
-    config = lm.worked_out(config, tokenizer.vocab_size, seq_len, _commonest_format(tasks))
+    config = lm.with_data_sizes(config, tokenizer.vocab_size, seq_len, _commonest_format(tasks))
 
     hashes = {
         name: (task.train.fingerprint, task.val.fingerprint if task.val else None)

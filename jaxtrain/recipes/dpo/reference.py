@@ -87,7 +87,7 @@ def _export(export_fn: Callable[..., str], model: Any, folder: Path, dtype: str)
 
 
 def _name(path: str) -> str:
-    """With dots for slashes, no pattern for the model's own paths takes a copy for an adapter."""
+    """A parameter's name in the reference: its path with dots, which no `lora` pattern matches."""
     return path.replace("/", ".")
 
 

@@ -22,7 +22,7 @@ def summary(name: str, task: PairTask) -> str:
 def inspect_tasks(
     tasks: Mapping[str, PairTask], tokenizer: Tokenizer, known: Mapping[str, Figures]
 ) -> dict[str, tuple[Figures, dict[str, str]]]:
-    """An `inspect_fn`, once the first two are bound. It knows nothing of replaced tasks."""
+    """The figures and lines that `inspect` shows of each task; none if the tasks were replaced."""
     sizes = {name: len(task.train.rows) for name, task in tasks.items()}
     if {name: figures["rows"] for name, figures in known.items()} != sizes:
         return {}

@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 def export_model(
     config: Config, tokenizer: Tokenizer | None, model: Any, folder: Path, dtype: str
 ) -> str:
-    """An `export_fn`, once the first two are bound. Adapters are merged into the weights."""
+    """Writes the whole model to `folder`, with adapters merged, and says what opens it."""
     _require_built_in(model)
     weights, generation = weights_of(model), generation_settings(config, tokenizer)
     is_qwen2 = family_of(weights.shape).model_type == "qwen2"
@@ -57,7 +57,7 @@ def export_model(
 def export_adapter(
     config: Config, tokenizer: Tokenizer | None, model: Any, folder: Path, dtype: str
 ) -> str:
-    """An `export_adapter_fn`, once the first two are bound."""
+    """Writes the adapters alone to `folder`, in PEFT's layout, and says what opens them."""
     _require_built_in(model)
     adapter, base = adapter_of(config, model), verified_base(config, model)
     write_adapter(folder, adapter, model.config, base, dtype)

@@ -36,7 +36,10 @@ _RECORD = "pretrained.json"
 
 
 def with_pretrained(state: TrainState, source: str) -> TrainState:
-    """A `pretrained_fn`. A PEFT adapter goes into the model's adapters, or else is merged."""
+    """`state` with the weights of a run, a model's folder, a hub name or a PEFT adapter.
+
+    An adapter goes into the model's own adapters, or is merged if the model has none.
+    """
     folder = folder_of(source, weights=True)
     if is_run(folder):
         return filled(state, folder, merged_weights(run_state(folder, make_mesh(1, -1)).model))

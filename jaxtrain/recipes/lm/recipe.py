@@ -65,7 +65,7 @@ def lm_recipe(config: Config) -> Recipe:
 
 
 def without_data(config: Config, tokenizer: Tokenizer | None) -> Recipe:
-    """All that needs no data, for a config whose sizes have been worked out."""
+    """The recipe without tasks, for a config whose sizes are all set."""
     return Recipe(
         functools.partial(new_model, model_shape(config), new_ids(tokenizer, config.tokenizer.add)),
         _loss,
@@ -95,7 +95,7 @@ def _for_training(config: Config) -> Recipe:
     if any(info.records and "rejected" in info.records.unused for info in prepared.info.values()):
         logger.warning("Only the chosen answers are learned. To learn from pairs, set recipe=dpo.")
     format = samples.trained_format(prepared)
-    sized = worked_out(config, prepared.vocab_size, prepared.seq_len, format)
+    sized = with_data_sizes(config, prepared.vocab_size, prepared.seq_len, format)
     recipe = without_data(sized, tokenizer)
 
     hashes = {name: (one.fingerprint, one.val_fingerprint) for name, one in prepared.info.items()}
@@ -194,7 +194,7 @@ def _strided(rows: Any, stride: int | None) -> Any:
     return dataclasses.replace(rows, stride=stride)
 
 
-def worked_out(config: Config, vocab_size: int, seq_len: int, format: str) -> Config:
+def with_data_sizes(config: Config, vocab_size: int, seq_len: int, format: str) -> Config:
     """`config` with the values that the data decides."""
     if config.tokenizer.add and config.model.pretrained:  # Its tables grow to hold them.
         config = config.changed(model={"vocab_size": max(config.model.vocab_size or 0, vocab_size)})

@@ -21,7 +21,7 @@ def inspect_tasks(
     tokenizer: Tokenizer | None,
     tasks: Mapping[str, Figures],
 ) -> dict[str, tuple[Figures, dict[str, str]]]:
-    """An `inspect_fn`, once the first three are bound. It knows nothing of replaced tasks."""
+    """The figures and lines that `inspect` shows of each task; none if the tasks were replaced."""
     if {name: task["rows"] for name, task in tasks.items()} != {n: len(rows[n]) for n in rows}:
         return {}
     found = {name: _token_figures(rows[name], info[name], tokenizer) for name in tasks}

@@ -16,7 +16,7 @@ from jaxtrain.recipes.origins import (
     folder_of,
     pretrained_folder,
     run_keys,
-    with_brought,
+    with_pretrained_keys,
 )
 from jaxtrain.recipes.sizes import check_heads
 from jaxtrain.training.run_folder import is_run
@@ -80,13 +80,13 @@ def _fine_tuning(config: Config, folder: Path) -> Config:
     """`config` with the shape of the model in `folder`, unless it asks for another."""
     name = str(config.model.pretrained)
     if is_run(folder):
-        brought = run_keys(folder)
+        model_keys = run_keys(folder)
     else:
         try:
             shape = _shape(folder, name)
-            brought = _folder_keys(folder, shape)
+            model_keys = _folder_keys(folder, shape)
             if model_folder.is_adapter_folder(folder):
                 config = _with_adapter(config, folder, shape)
         except ConfigError as error:
             raise ConfigError(f"model.pretrained: {error}") from None
-    return with_brought(config, brought)
+    return with_pretrained_keys(config, model_keys)

@@ -85,7 +85,7 @@ class Example(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Examples:
+class EncodedRecords:
     """The examples of some files. One that is cut to nothing has a `length` of 0.
 
     Attributes:
@@ -111,7 +111,7 @@ def with_pictures(passage: Passage, tiling: Tiling, sizes: Sequence[Sequence[int
 
 def open_examples(
     records: StoredRecords, model: Description, tokenizer: Tokenizer, seq_len: int, skip_bad: bool
-) -> Examples:
+) -> EncodedRecords:
     """Decodes every picture, unless none has been written to since the cache was filled.
 
     Raises:
@@ -133,7 +133,7 @@ def open_examples(
         name: (np.load(entry.folder / f"{number}.npy"), sha256)
         for number, (name, sha256) in enumerate(hashes.items())
     }
-    return Examples(RecordStore(entry.folder, records.store.files), tasks, bad, notes)
+    return EncodedRecords(RecordStore(entry.folder, records.store.files), tasks, bad, notes)
 
 
 def _stamp(records: StoredRecords) -> str:

@@ -53,7 +53,7 @@ def vlm_recipe(config: Config) -> Recipe:
     folder = pretrained_folder(config) or as_path(config.run_dir)
     source = describe(folder, str(folder), config.vlm)
     tokenizer = _tokenizer(config, folder, source)
-    config = lm.worked_out(config, tokenizer.vocab_size, config.data.seq_len or 0, "chat")
+    config = lm.with_data_sizes(config, tokenizer.vocab_size, config.data.seq_len or 0, "chat")
     answerer = Answerer(config, tokenizer, source.tiling)
     frozen = FrozenEncoder(compute_dtype(config) or jnp.float32)
     added = new_ids(tokenizer, config.tokenizer.add)

@@ -7,10 +7,10 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import one_line
 from jaxtrain.recipes.lm.report import marked, scored_pieces
 from jaxtrain.recipes.recipe import Figures
-from jaxtrain.recipes.vlm.tasks import Part, Parts
+from jaxtrain.recipes.vlm.tasks import Parts, PicturePart
 
 
-def summary(name: str, train: Part, val: Part | None) -> str:
+def summary(name: str, train: PicturePart, val: PicturePart | None) -> str:
     """A task in one line."""
     rows = train.rows
     return (
@@ -22,7 +22,7 @@ def summary(name: str, train: Part, val: Part | None) -> str:
 def inspect_tasks(
     parts: Parts, tokenizer: Tokenizer, known: Mapping[str, Figures]
 ) -> dict[str, tuple[Figures, dict[str, str]]]:
-    """An `inspect_fn`, once the first two are bound. It knows nothing of replaced tasks."""
+    """The figures and lines that `inspect` shows of each task that has not been replaced."""
     return {
         name: _describe(part, tokenizer)
         for name, part in parts.items()
@@ -30,7 +30,7 @@ def inspect_tasks(
     }
 
 
-def _describe(part: Part, tokenizer: Tokenizer) -> tuple[Figures, dict[str, str]]:
+def _describe(part: PicturePart, tokenizer: Tokenizer) -> tuple[Figures, dict[str, str]]:
     rows, row = part.rows, part.rows[0]
     end, token = rows.index["length"][0], rows.tiling.token
     pieces = scored_pieces(row["inputs"][0], row["targets"][:end], row["mask"][:end], tokenizer)

@@ -13,7 +13,7 @@ from jaxtrain.recipes.origins import (
     has_own_weights,
     pretrained_folder,
     run_keys,
-    with_brought,
+    with_pretrained_keys,
 )
 from jaxtrain.recipes.vlm.source import Description, describe
 from jaxtrain.training.run_folder import is_run
@@ -32,7 +32,9 @@ def configure(config: Config) -> Config:
     _refuse_text_keys(config)
     if folder := pretrained_folder(config):
         model = describe(folder, f"model.pretrained ({config.model.pretrained})")
-        config = with_brought(config, run_keys(folder) if is_run(folder) else _keys_of(model))
+        config = with_pretrained_keys(
+            config, run_keys(folder) if is_run(folder) else _keys_of(model)
+        )
     elif not has_own_weights(config):
         raise ConfigError(
             "Recipe vlm tunes a trained model. Set model.pretrained, such as to "

@@ -13,7 +13,7 @@ from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing, existing, list_files
 from jaxtrain.data.files.paths import format_suffix, name_files
-from jaxtrain.data.files.published import paperwork
+from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.files.versions import watch
@@ -89,7 +89,7 @@ def _tables_among_pictures(path: Path) -> list[str] | None:
         return [] if stems else None
     tables = [n for n in listing.ending_in(RECORD_SUFFIXES) if n.rpartition(".")[0] not in stems]
     metadata = [name for name in tables if Path(name).stem.lower() == "metadata"]
-    return metadata or sorted(set(tables).difference(paperwork(path, tables)))
+    return metadata or sorted(set(tables).difference(non_data_files(path, tables)))
 
 
 def _by_split(
@@ -161,7 +161,7 @@ def _build(folder: Path, source: Source, files: list[Path], spec: PictureSpec) -
 
 
 def _captioned_folder(listing: Listing, spec: PictureSpec, lines: list[str]) -> _Found:
-    notices = captions.Notices()
+    notices = captions.CaptionNotices()
     pairs = captions.find_captions(listing, spec.text.encoding, notices)
     for number, (name, caption) in enumerate(pairs, 1):
         if caption:
@@ -178,7 +178,7 @@ def _has_labels(file: Path, reader: RowReader) -> bool:
 
 
 def _labelled_tables(files: list[Path], spec: PictureSpec, lines: list[str]) -> _Found:
-    notices, pairs = captions.Notices(), list[tuple[str, str]]()
+    notices, pairs = captions.CaptionNotices(), list[tuple[str, str]]()
     for number, file in enumerate(files):
         done = len(pairs)
         for place, content in read_embedded(list_files(file), [file.name], pairs, notices):
@@ -190,6 +190,6 @@ def _labelled_tables(files: list[Path], spec: PictureSpec, lines: list[str]) -> 
     lines += _caption_lines(notices, pairs)
 
 
-def _caption_lines(notices: captions.Notices, pairs: list[tuple[str, str]]) -> list[str]:
+def _caption_lines(notices: captions.CaptionNotices, pairs: list[tuple[str, str]]) -> list[str]:
     has_empty = not all(caption for _, caption in pairs)
     return notices.lines(pairs) + (["pictures without a caption are left out"] if has_empty else [])

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class PicturePart:
     """The training or the validation part of a task. `source` is its name in the config."""
 
     source: str
@@ -34,7 +34,7 @@ class Part:
     dropped: int = 0
 
 
-Parts = dict[str, Part]
+Parts = dict[str, PicturePart]
 
 
 def prepare(config: Config, model: Description, tokenizer: Tokenizer) -> tuple[Parts, Parts]:
@@ -83,7 +83,7 @@ def _read(
     if name in found.tasks and "" in found.tasks:
         raise DataError(f"some records name the task {name!r}, and some none. Name it in each.")
     return {
-        task or name: Part(name, PictureRows(found.store, index, model.tiling, 0, 0), sha256)
+        task or name: PicturePart(name, PictureRows(found.store, index, model.tiling, 0, 0), sha256)
         for task, (index, sha256) in found.tasks.items()
     }
 
@@ -102,12 +102,12 @@ def _split(parts: Parts, fraction: float, seed: int) -> tuple[Parts, Parts]:
     return train, val
 
 
-def _with_index(part: Part, index: np.ndarray, key: object) -> Part:
+def _with_index(part: PicturePart, index: np.ndarray, key: object) -> PicturePart:
     rows = dataclasses.replace(part.rows, index=index)
     return dataclasses.replace(part, rows=rows, fingerprint=digest(key))
 
 
-def _fitting(part: Part, name: str, seq_len: int, is_held_out: bool = False) -> Part:
+def _fitting(part: PicturePart, name: str, seq_len: int, is_held_out: bool = False) -> PicturePart:
     """The part without the examples of which no answer is left."""
     index = part.rows.index
     is_kept = index["length"] > 0
@@ -127,7 +127,7 @@ def _fitting(part: Part, name: str, seq_len: int, is_held_out: bool = False) -> 
     return dataclasses.replace(kept, truncated=truncated, dropped=dropped)
 
 
-def _padded(parts: Mapping[str, Part], length: int, most_tiles: int) -> Parts:
+def _padded(parts: Mapping[str, PicturePart], length: int, most_tiles: int) -> Parts:
     return {
         name: dataclasses.replace(
             part, rows=dataclasses.replace(part.rows, length=length, most_tiles=most_tiles)

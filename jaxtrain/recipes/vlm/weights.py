@@ -30,7 +30,7 @@ from jaxtrain.training.run_folder import is_run
 
 
 def with_pretrained(state: TrainState, source: str) -> TrainState:
-    """A `pretrained_fn`."""
+    """`state` with the weights of a run, a model's folder or a hub name."""
     folder = folder_of(source, weights=True)
     if is_run(folder):
         return filled(state, folder, merged_weights(run_state(folder, make_mesh(1, -1)).model))
@@ -63,7 +63,7 @@ def _shapes(language: Any, model: Description) -> dict[str, tuple[int, ...]]:
 def export_model(
     config: Config, source: Description, tokenizer: Tokenizer, model: Any, folder: Path, dtype: str
 ) -> str:
-    """An `export_fn`, once the first three are bound. Adapters are merged into the weights."""
+    """Writes the whole model to `folder`, with adapters merged, and says what opens it."""
     shapes = _checked_shapes(source, model)
     tensors = source.family.tensors(shapes)
     hub_weights.write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
@@ -76,7 +76,7 @@ def export_model(
 def export_adapter(
     config: Config, source: Description, tokenizer: Tokenizer, model: Any, folder: Path, dtype: str
 ) -> str:
-    """An `export_adapter_fn`, once the first three are bound."""
+    """Writes the adapters alone to `folder`, in PEFT's layout, and says what opens them."""
     _checked_shapes(source, model)
     adapter = export.adapter_of(config, model)
     base, base_folder, name = adapter_base.find_base(config)

@@ -66,7 +66,7 @@ class ModelCheckpoint(Monitor):
         return self.best_steps + self._for_good
 
     def note_save(self, step: int) -> None:
-        """Hears that the run folder is about to get the checkpoint of `step`."""
+        """Records that the checkpoint of `step` is about to be saved."""
         # A value logged ahead of a step, as in `on_train_batch_begin`, is saved after that step.
         self._ranking = [
             (cost, step if self._is_unsaved(ranked) else ranked) for cost, ranked in self._ranking

@@ -136,7 +136,7 @@ def png_bytes(image: np.ndarray) -> bytes:
 
 
 def _first_rows(trainer: TrainerView, count: int) -> list[dict[str, Any]]:
-    """Process 0's choice, so that all processes sample from the same prompts."""
+    """The rows to use as prompts. Process 0 chooses, so that all processes have the same."""
     if count < 1:
         raise ConfigError(f"SampleGenerator: count is {count}. It must be at least 1.")
     loader = next(iter(trainer.evaluator.loaders.values())) if trainer.evaluator else trainer.loader

@@ -85,7 +85,7 @@ def tidy(folder: Path) -> None:
 
 
 def _on_bucket(method: str, path: Path, *arguments: Any, **options: Any) -> Any:
-    from jaxtrain.buckets import patiently  # Its client takes a second to import.
+    from jaxtrain.buckets import with_retries  # Its client takes a second to import.
 
     call = getattr(fsspec_backend.fs(path), method)
-    return patiently(path, lambda: call(str(path), *arguments, **options))
+    return with_retries(path, lambda: call(str(path), *arguments, **options))

@@ -100,7 +100,7 @@ class Saver:
 
 
 def _raise_format(run_dir: Path) -> None:
-    """Makes an earlier jaxtrain refuse the run, rather than take new checkpoints for damaged."""
+    """Raises the run's format number, so that older versions refuse its new checkpoints."""
     marker, stored = run_dir / run_folder.MARKER, {}
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         stored = dict(json.loads(marker.read_bytes()))

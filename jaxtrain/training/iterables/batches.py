@@ -59,7 +59,7 @@ def _converted(value: Any) -> Any:
 
 
 def _holds_plain_numbers(value: Any) -> bool:
-    """As a `datasets` column does. A list of arrays is several fields, as in `x, y = batch`."""
+    """Whether a list holds numbers, as a column of `datasets` does, and not several arrays."""
     while isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, int | float | np.number)

@@ -267,7 +267,7 @@ def _check_source(source: Any, name: str) -> None:
 
 
 def _length(source: Any) -> int:
-    """PyTorch only estimates the length of a DataLoader over an IterableDataset."""
+    """The source's length, if it is exact. PyTorch only estimates that of an IterableDataset."""
     dataset = getattr(source, "dataset", None)
     is_estimate = cursors.is_instance(dataset, "torch.utils.data", "IterableDataset")
     if is_estimate or isinstance(source, Iterator) or not isinstance(source, Sized):

@@ -19,7 +19,7 @@ from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.metrics_file import read_curves
 from jaxtrain.training.run_folder import write_file
 from jaxtrain.training.trackers.relay_process import RelayProcess
-from jaxtrain.training.trackers.tracker import TRACKERS, Row, TrackedRun
+from jaxtrain.training.trackers.tracker import TRACKERS, StepLog, TrackedRun
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class TrackerLogger(Logger):
         self.tracker, self.callback_name = tracker, f"TrackerLogger({tracker})"
         self._id = uuid.uuid4().hex[:12]
         self._relay: RelayProcess | None = None
-        self._row: Row | None = None  # More may yet be logged at its step.
+        self._row: StepLog | None = None  # More may yet be logged at its step.
 
     def on_train_begin(self, trainer: TrainerView) -> None:
         if not trainer.is_main_process:
@@ -91,10 +91,10 @@ class TrackerLogger(Logger):
         self._relay.close(outcome, _PATIENCE_AFTER_SIGNAL_S if is_interrupted else _PATIENCE_S)
         self._relay = self._row = None
 
-    def _row_at(self, step: int) -> Row:
+    def _row_at(self, step: int) -> StepLog:
         if self._row is None or self._row.step != step:
             self._send_row()
-            self._row = Row(step)
+            self._row = StepLog(step)
         return self._row
 
     def _send_row(self) -> None:

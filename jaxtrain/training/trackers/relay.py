@@ -1,6 +1,6 @@
 """The process between a trainer and a tracker. Its one argument is the tracker's name.
 
-It reads lines of JSON: a `TrackedRun`, any number of `Row`s, and the run's outcome. It writes
+It reads lines of JSON: a `TrackedRun`, any number of `StepLog`s, and the run's outcome. It writes
 notices for the trainer to show. It keeps what a tracker that is down has not taken.
 """
 
@@ -17,7 +17,7 @@ import threading
 from collections import deque
 from pathlib import Path
 
-from jaxtrain.training.trackers.tracker import TRACKERS, Row, TrackedRun, Tracker
+from jaxtrain.training.trackers.tracker import TRACKERS, StepLog, TrackedRun, Tracker
 
 _SEND_EVERY_S = 1
 _LONGEST_PAUSE_S = 60
@@ -30,7 +30,7 @@ class Relay:
 
     def __init__(self, name: str, run: TrackedRun, notices: int) -> None:
         self._name, self._run, self._notices = name, run, notices
-        self._rows: deque[Row] = deque()
+        self._rows: deque[StepLog] = deque()
         self._tracker: Tracker | None = None
         self._outcome = "killed"  # Unless the trainer says otherwise.
         self._is_over = threading.Event()
@@ -43,7 +43,7 @@ class Relay:
             if isinstance(message := json.loads(line), str):
                 self._outcome = message
                 break
-            self._rows.append(Row(**message))
+            self._rows.append(StepLog(**message))
         signal.alarm(_LIFE_ALONE_S)
         self._is_over.set()
 

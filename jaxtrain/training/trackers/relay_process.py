@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-from jaxtrain.training.trackers.tracker import Row, TrackedRun
+from jaxtrain.training.trackers.tracker import StepLog, TrackedRun
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class RelayProcess:
 
     def __init__(self, tracker: str) -> None:
         self._tracker = tracker
-        self._waiting: queue.SimpleQueue[TrackedRun | Row | str] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[TrackedRun | StepLog | str] = queue.SimpleQueue()
         # In a group of its own, so that it can finish its work when the trainer is killed.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.relay", tracker],
@@ -31,7 +31,7 @@ class RelayProcess:
         self._listener.start()
         threading.Thread(target=self._write, daemon=True).start()
 
-    def send(self, message: TrackedRun | Row) -> None:
+    def send(self, message: TrackedRun | StepLog) -> None:
         self._waiting.put(message)
 
     def close(self, outcome: str, patience_s: float) -> None:

@@ -14,14 +14,14 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag
 from PIL import Image
 
-from jaxtrain.training.trackers.tracker import Row, TrackedRun
+from jaxtrain.training.trackers.tracker import StepLog, TrackedRun
 
 _ID_TAG = "jaxtrain_id"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 
 
 class MlflowTracker:
-    """MLflow chooses a run's id itself, so ours is a tag by which a resume finds the run."""
+    """Sends rows to MLflow. It chooses a run's id itself, so a resume finds the run by a tag."""
 
     def __init__(self, run: TrackedRun) -> None:
         # The relay tries again by itself. The client's own retries would take minutes.
@@ -56,7 +56,7 @@ class MlflowTracker:
         return found.experiment_id if found else self._client.create_experiment(name)
 
     def _send_config(self, run: TrackedRun, known: Mapping[str, str]) -> None:
-        """A parameter cannot change, so what a resume changes becomes a tag."""
+        """Logs the config as parameters. Those cannot change, so a resume's changes become tags."""
         values = {self._name(key): str(value)[:6000] for key, value in _flat(run.config)}
         params = [Param(key, value) for key, value in values.items() if key not in known]
         tags = [
@@ -75,7 +75,7 @@ class MlflowTracker:
         # In a store of plain files, `train/loss` cannot be both a file and a folder.
         return name.replace("/", " ") if self._store.scheme in ("", "file") else name
 
-    def send(self, rows: list[Row]) -> None:
+    def send(self, rows: list[StepLog]) -> None:
         now = int(1000 * time.time())
         metrics = [
             Metric(self._name(key), value, now, row.step)

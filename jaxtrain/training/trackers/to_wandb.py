@@ -9,13 +9,13 @@ from pathlib import Path
 import wandb
 from PIL import Image
 
-from jaxtrain.training.trackers.tracker import Row, TrackedRun
+from jaxtrain.training.trackers.tracker import StepLog, TrackedRun
 
 _NEXT_STEP = "jaxtrain-next-step"  # A file in each offline segment that was closed in order.
 
 
 class WandbTracker:
-    """W&B takes whole steps in rising order, so one number says how much it has."""
+    """Sends rows to Weights & Biases, which takes whole steps in rising order."""
 
     def __init__(self, run: TrackedRun) -> None:
         # Its console, system figures and code would be those of this process, not the trainer's.
@@ -51,7 +51,7 @@ class WandbTracker:
                 file.rename(f"{file}.cut-off")
         return next_step
 
-    def send(self, rows: list[Row]) -> None:
+    def send(self, rows: list[StepLog]) -> None:
         for row in rows:
             if row.step < self._next_step:
                 continue

@@ -28,7 +28,7 @@ class TrackedRun:
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class StepLog:
     """All that was logged at one step, by key. An image is a PNG file in base 64."""
 
     step: int
@@ -43,7 +43,7 @@ class Tracker(Protocol):
     def __init__(self, run: TrackedRun) -> None:
         """Creates the tracked run with its config, or opens it again."""
 
-    def send(self, rows: list[Row]) -> None:
+    def send(self, rows: list[StepLog]) -> None:
         """Takes rows in the order of their steps, and passes over what the tracker already has."""
 
     def finish(self, outcome: str) -> None:
