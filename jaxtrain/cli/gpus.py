@@ -12,13 +12,7 @@ from jaxtrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# JAX itself passes over CUDA where the first three are missing.
-_NVIDIA_SIGNS = (
-    Path("/dev/nvidia0"),
-    Path("/dev/nvidiactl"),
-    Path("/dev/dxg"),
-    Path("/proc/driver/nvidia/version"),
-)
+_NVIDIA_SIGNS = Path("/dev/nvidia0"), Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1")
 
 
 def has_card() -> bool:
@@ -71,8 +65,11 @@ def warn_of_a_wrong_installation(platform: str) -> None:
     if not has_card():
         return
     cudnns = [major for major in (12, 13) if _version(f"nvidia-cudnn-cu{major}")]
+    major = max(cudnns, default=12)
     # Another version of JAX, as `pip install -U` would fetch, may not go with Flax.
-    install = f'pip install "jax[cuda{max(cudnns, default=12)}]=={_version("jax")}"'
+    install = f'pip install "jax[cuda{major}]=={_version("jax")}"'
+    if major == 13 and _version("jax-cuda12-plugin"):
+        install = f"pip uninstall jax-cuda12-plugin jax-cuda12-pjrt && {install}"
     if len(cudnns) > 1:
         logger.warning(
             "cuDNN is installed for both CUDA 12 and 13, and each has overwritten files of the "

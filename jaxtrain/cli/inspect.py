@@ -4,13 +4,12 @@ import argparse
 import contextlib
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from jaxtrain.cli import gpus, runtime, settings
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError, DataError, one_line, printable
-from jaxtrain.planning.cards import CARDS
+from jaxtrain.planning.cards import CARDS, memory_fraction
 from jaxtrain.recipes.run_files import mend_lost_config, recorded_config
 from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run, write_file
@@ -29,6 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out and not arguments.card:
         raise ConfigError("--out takes the program for a card. Name one, as in --card h100.")
     if arguments.card:
+        memory_fraction()  # With a wrong one, the plugin would fail to start.
         gpus.load_compiler()
     first = arguments.overrides[0] if arguments.overrides else None
     names_a_run = first is not None and ("=" not in first or is_run(as_path(first).expanduser()))
@@ -63,7 +63,7 @@ def _training(arguments: argparse.Namespace) -> Report:
 def _on_a_card(config: Config, recipe: Any, name: str, count: int, out: str | None) -> Report:
     from jaxtrain.planning.report import card_report, describe_card
 
-    file = Path(out).expanduser() / PROGRAM if out else None
+    file = as_path(out).expanduser() / PROGRAM if out else None
     try:
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """Devices that stand for cards that are not there. XLA's GPU compiler compiles for them."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -12,7 +11,7 @@ from jax.experimental import topologies
 
 from jaxtrain.core.target import Target, building_for
 from jaxtrain.errors import ConfigError
-from jaxtrain.planning.cards import Card
+from jaxtrain.planning.cards import Card, memory_fraction
 
 _CUDNN = 9, 13
 
@@ -24,9 +23,15 @@ COMPILER_OPTIONS = {"xla_gpu_experimental_disable_binary_libraries": True}
 def absent_cards(card: Card, count: int) -> Iterator[list[Any]]:
     """Gives `count` devices to make a mesh of. Within it, steps are built for them."""
     jax.devices()  # Loads the plugin.
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_target_config(card), topology=f"1x1x{count}"
-    )
+    try:
+        topology = topologies.get_topology_desc(
+            platform="cuda", target_config=_target_config(card), topology=f"1x1x{count}"
+        )
+    except NotImplementedError:
+        raise ConfigError(
+            "JAX's CUDA plugin has not started. To see why, run: JAX_PLATFORMS=cpu python -c "
+            '"import jax; jax.devices()"'
+        ) from None
     capability = float("{}.{}".format(*card.capability))
     memory = int(card.memory_mib * 2**20 * memory_fraction())
     # JAX's attention would ask the library and the first card, and has no way to be told.
@@ -45,12 +50,6 @@ def absent_cards(card: Card, count: int) -> Iterator[list[Any]]:
                 "The step calls back to Python, as jax.debug.print does, and JAX compiles that "
                 "only for a card that is there. The card would wait for each call: take it out."
             ) from error
-
-
-def memory_fraction() -> float:
-    """The share of a card's memory that JAX takes."""
-    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-    return float(next(filter(None, map(os.environ.get, names)), 0.75))
 
 
 def _target_config(card: Card) -> str:

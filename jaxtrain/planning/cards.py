@@ -1,7 +1,22 @@
 """The NVIDIA cards that a job can be planned for. The hardware figures are NVIDIA's own."""
 
+import contextlib
 import dataclasses
+import os
 from typing import NamedTuple
+
+from jaxtrain.errors import ConfigError
+
+
+def memory_fraction() -> float:
+    """The share of a card's memory that JAX takes."""
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        if given := os.environ.get(name):
+            with contextlib.suppress(ValueError):
+                if 1e-6 < float(given) <= 1:
+                    return float(given)
+            raise ConfigError(f"{name} is {given!r:.40}. Give a share of the card, such as 0.95.")
+    return 0.75
 
 
 class Rates(NamedTuple):

@@ -1,6 +1,7 @@
 """Whether a job fits a card, how long a step may take there, and what to set if it does not fit."""
 
 import functools
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,20 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtrain.config.changes import refused
 from jaxtrain.config.schema import Config
-from jaxtrain.core import kernel_choices
+from jaxtrain.core import kernel_choices, target
 from jaxtrain.core.sharding import check_batch_size, make_mesh
-from jaxtrain.planning.absent import COMPILER_OPTIONS, absent_cards, memory_fraction
-from jaxtrain.planning.cards import CARDS
+from jaxtrain.planning.absent import COMPILER_OPTIONS, absent_cards
+from jaxtrain.planning.cards import CARDS, memory_fraction
 from jaxtrain.planning.estimate import KERNEL_SECONDS, estimate
 from jaxtrain.planning.program import Program
 from jaxtrain.recipes import fitting
 from jaxtrain.recipes.assembly import compute_dtype
 from jaxtrain.recipes.bare_steps import BareSteps
 from jaxtrain.recipes.building import make_recipe
+from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.recipe import Recipe
 
+logger = logging.getLogger(__name__)
+
 _MOST_ADVISED_CARDS = 64
+_PRODUCT_RATES = {"bfloat16": "products", "tf32": "tf32_products", "float32": "float32_products"}
 
 
 def bare_steps(config: Config, recipe: Recipe, devices: list[Any]) -> BareSteps:
@@ -43,7 +49,9 @@ def card_report(config: Config, recipe: Recipe, name: str, count: int) -> tuple[
         eval_bytes = steps.peak_bytes(accumulation, train=False) if recipe.val_tasks else 0
         fits = max(train_bytes, eval_bytes) <= limit
         advice = None if fits else _advice(steps, name, accumulation)
-        precision = np.dtype(compute_dtype(config) or "float32").name
+        precision = _precision(config)
+    if steps.mesh.size < count:
+        logger.warning("The mesh uses %d of the %d cards.", steps.mesh.size, count)
     parts = estimate(program, card.rates)
     calls = (kernel.library_call for kernel, _ in program.executed())
     report = {
@@ -64,6 +72,12 @@ def card_report(config: Config, recipe: Recipe, name: str, count: int) -> tuple[
         "advice": advice,
     }
     return report, program
+
+
+def _precision(config: Config) -> str:
+    dtype = np.dtype(compute_dtype(config) or "float32").name
+    is_rounded = config.train.precision == "tf32" and target.current().has_bfloat16
+    return "tf32" if is_rounded else dtype
 
 
 def _accumulation(steps: BareSteps) -> int:
@@ -89,6 +103,8 @@ def _advice(steps: BareSteps, name: str, accumulation: int) -> list[str] | None:
         return [f"train.accumulation={fit}"]
     for changes, cards in _remedies(steps):
         changed = config.changed(train={"accumulation": None}, **changes)
+        if is_resume(config.run_dir) and refused(config, changed):
+            continue
         with absent_cards(CARDS[name], cards) as devices:
             other = bare_steps(*make_recipe(changed), devices)
             most = fitting.possible_counts(other.config, other.mesh)[-1]
@@ -131,26 +147,30 @@ def describe_card(report: dict[str, Any]) -> Iterator[str]:
     attention = ", with cuDNN's attention" if report["cudnn_attention"] else ""
     yield "On {devices} x {kind}, in {precision}{}, by XLA's compiler:".format(attention, **report)
     rates, parts = report["assumed_rates"], report["estimated_parts_ms"]
-    product = "products" if report["precision"] == "bfloat16" else "tf32_products"
+    speeds = f"products at {rates[_PRODUCT_RATES[report['precision']]] / 1e12:,.0f}"
+    speeds += f" and attention at {rates['attention'] / 1e12:,.0f}" if attention else ""
     verdict = "yes"
     if not report["fits"]:
         verdict = "no. Lower data.seq_len, train adapters (model.lora), or take a larger card"
     if report["advice"]:
         verdict = f"no. It fits with: {' '.join(report['advice'])}"
-    evaluation = f"{report['eval_bytes'] / 1e9:,.1f} GB" if report["eval_bytes"] else "none"
+    evaluation = _size(report["eval_bytes"]) if report["eval_bytes"] else "none"
     lines = {
         "fits": verdict,
         "microbatches": report["accumulation"],
-        "training": f"{report['train_bytes'] / 1e9:,.1f} GB on each card",
+        "training": f"{_size(report['train_bytes'])} on each card",
         "evaluation": evaluation,
-        "usable": f"{report['usable_bytes'] / 1e9:,.1f} GB: {fitting.USABLE_SHARE:.0%} of the "
+        "usable": f"{_size(report['usable_bytes'])}: {fitting.USABLE_SHARE:.0%} of the "
         f"{memory_fraction():.0%} that JAX takes (XLA_PYTHON_CLIENT_MEM_FRACTION)",
         "host waits": f"{report['host_waits']} in a training step",
         "step time": f"{report['estimated_step_ms']:,.1f} ms, an estimate and no measurement: "
         + ", ".join(f"{part} {time:,.1f}" for part, time in parts.items() if time),
-        "assuming": f"products at {rates[product] / 1e12:,.0f} and attention at "
-        f"{rates['attention'] / 1e12:,.0f} TFLOP/s, memory at {rates['memory'] / 1e9:,.0f} and "
+        "assuming": f"{speeds} TFLOP/s, memory at {rates['memory'] / 1e9:,.0f} and "
         f"links at {rates['link'] / 1e9:,.0f} GB/s, {KERNEL_SECONDS * 1e6:.0f} µs a kernel, "
         "and no overlap",
     }
     yield from (f"  {label:<13}{text}" for label, text in lines.items())
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

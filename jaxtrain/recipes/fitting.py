@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 
 from jax.sharding import Mesh
@@ -23,7 +24,7 @@ from jaxtrain.training import processes
 logger = logging.getLogger(__name__)
 
 CHOICE = "microbatches.json"
-"""The file in which a run on accelerators keeps what it chose, and for which devices."""
+"""The file in which a run on accelerators keeps what it chose, and under which conditions."""
 
 USABLE_SHARE = 0.9
 """Of JAX's memory. The rest is for libraries' workspace, samples and gaps between buffers."""
@@ -38,7 +39,7 @@ def choose_accumulation(config: Config, recipe: Recipe, mesh: Mesh) -> tuple[int
     if config.train.accumulation or tuning.on_cpu():
         return on_cpu(config, recipe, row_shards(mesh)), recipe
     count = kept_accumulation(config, mesh) or _fit(BareSteps(config, recipe, mesh))
-    choice = json.dumps({"accumulation": count, "devices": _devices(mesh)})
+    choice = json.dumps({"accumulation": count, "for": _conditions(config, mesh)})
     return count, dataclasses.replace(recipe, files={**recipe.files, CHOICE: choice})
 
 
@@ -73,19 +74,23 @@ def pick_accumulation(
 
 
 def kept_accumulation(config: Config, mesh: Mesh) -> int | None:
-    """What the stored run chose, if it had such devices and that still divides its batch."""
+    """What the stored run chose, if it had the same devices and settings. All processes agree."""
     if not has_own_weights(config):
         return None
     record = run_files.read_record(as_path(config.run_dir), quiet=True)
     choice = json.loads(record.files.get(CHOICE, "{}")) if record else {}
     count = choice.get("accumulation")
-    is_apt = choice.get("devices") == _devices(mesh) and count in possible_counts(config, mesh)
-    return count if is_apt else None
+    is_same = choice.get("for") == _conditions(config, mesh)
+    return count if is_same and count in possible_counts(config, mesh) else None
 
 
-def _devices(mesh: Mesh) -> dict[str, object]:
+def _conditions(config: Config, mesh: Mesh) -> dict[str, object]:
+    """What a step's need for memory and its limit depend on, and a resume may change."""
     device = target.current()
-    return {"kind": device.kind, "gib": round((device.memory or 0) / 2**30), **mesh.shape}
+    gib = round(min(processes.gather(device.memory or 0)) / 2**30)
+    keys = config.model.model_dump(include={"attention", "remat", "scan_layers"})
+    keys |= config.train.model_dump(include={"precision", "deterministic"})
+    return {"kind": processes.gather(device.kind)[0], "gib": gib, **mesh.shape, **keys}
 
 
 def possible_counts(config: Config, mesh: Mesh) -> list[int]:
@@ -115,7 +120,8 @@ def needed_bytes(steps: BareSteps, count: int, limit: float, *, train: bool = Tr
         if peak <= limit and steps.recipe.val_tasks:
             peak = max(peak, steps.peak_bytes(count, train=False))
     except (RuntimeError, ValueError) as error:
-        if not is_out_of_memory(error):  # A TPU's compiler refuses what does not fit.
+        # A TPU's compiler refuses what does not fit. A kernel's own memory is another matter.
+        if not is_out_of_memory(error) or re.search("vmem|shared memory", str(error), re.I):
             raise
         return math.inf
     return peak
@@ -174,6 +180,6 @@ def _untried(need: Callable[[int], float], count: int) -> float:
     try:
         with target.building_for(dataclasses.replace(target.current(), is_planned=True)):
             return need(count)
-    except (RuntimeError, NotImplementedError):  # Such as a cuDNN that is missing or too old.
+    except Exception:  # JAX, cuDNN and Mosaic each raise their own kinds. Any other fault recurs.
         with target.shapes_only(True):
             return need(count)

@@ -94,3 +94,19 @@ def test_without_the_extra_one_line_says_what_to_install(command, monkeypatch):
 def test_flags_that_cannot_work_are_refused(command, inputs, tmp_path):
     assert "rtx4090" in command("inspect", "--card", "h1000", status=2).err
     assert "--card h100" in command("inspect", "--out", tmp_path, status=2).err
+
+
+@pytest.mark.parametrize("share", ["80%", "0", "95", "nan"])
+def test_a_memory_fraction_that_is_no_share_is_named(command, monkeypatch, share):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", share)
+    assert "MEM_FRACTION is" in command("inspect", "--card", "l4", status=2).err
+
+
+@programs.needs_compiler
+def test_the_report_names_the_rate_that_it_used_and_the_cards_that_it_did_not(command, inputs):
+    job = ["inspect", "--data", inputs / "tokens.bin", *TINY, "--card", "h100"]
+    said = command(*job, "train.precision=tf32", "--devices", 4, "mesh.data=1")
+    assert "in tf32" in said.out and "products at 325 TFLOP/s" in said.out
+    assert "uses 1 of the 4 cards" in said.err
+    assert "products at 44 TFLOP/s" in command(*job, "train.precision=float32").out
+    assert "this device lacks" in command(*job, "model.attention=splash", status=2).err

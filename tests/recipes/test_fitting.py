@@ -102,6 +102,28 @@ def test_a_run_takes_the_fewest_that_fit_and_keeps_them_on_the_same_card(
     assert logged(run, "train/loss") == pytest.approx(logged(on_cpu, "train/loss"), abs=1e-4)
 
 
+def test_a_kept_choice_holds_only_for_the_settings_that_it_was_made_for(text, monkeypatch):
+    mesh, (config, recipe) = jaxtrain.make_mesh(1), job(text)
+    monkeypatch.setattr(fitting, "has_own_weights", lambda config: True)
+    with building_for(dataclasses.replace(T4, memory=1000)):
+        count, kept = fitting.choose_accumulation(config, recipe, mesh)
+        monkeypatch.setattr(fitting.run_files, "read_record", lambda *_, **__: kept)
+        assert fitting.kept_accumulation(config, mesh) == count == 16
+        assert fitting.kept_accumulation(config.changed(model={"remat": True}), mesh) is None
+        assert fitting.kept_accumulation(config, jaxtrain.make_mesh(2)) is None
+
+
+@pytest.mark.parametrize("error", [ValueError("No."), RuntimeError("RESOURCE_EXHAUSTED in vmem")])
+def test_a_kernel_that_does_not_compile_is_passed_over_while_fitting(text, monkeypatch, error):
+    def broken(q, k, v, **options):
+        raise error
+
+    monkeypatch.setitem(trial.FUSED, "gpu", {"broken": Kernel(broken)})
+    monkeypatch.setattr("jaxtrain.core.kernel_choices.kept", {})
+    with building_for(dataclasses.replace(T4, memory=2**34)):
+        assert fitting.choose_accumulation(*job(text), jaxtrain.make_mesh(1))[0] == 1
+
+
 def test_a_job_that_cannot_fit_is_tried_with_one_row_and_a_warning(text, caplog):
     with building_for(dataclasses.replace(T4, memory=1000)):
         assert fitting.choose_accumulation(*job(text), jaxtrain.make_mesh(2))[0] == 8

@@ -6,7 +6,7 @@ import logging
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxtrain.core import kernel_choices, target
+from jaxtrain.core import kernel_choices, target, tuning
 from jaxtrain.core.sharding import ROW_AXES, current_mesh, row_shards
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.attention import trial
@@ -101,6 +101,8 @@ def _named(name: str, shape: Shape) -> Kernel:
     kernel = trial.candidates().get(name)
     if kernel and not target.current().is_planned:
         problem = _problem(kernel, shape)
+    elif not kernel and not tuning.on_cpu():
+        raise ConfigError(f"model.attention is {name}, which this device lacks. Set it to auto.")
     else:  # It cannot run here, though it can be planned for or exported.
         kernel = kernel or next(fused[name] for fused in trial.FUSED.values() if name in fused)
         need = kernel.needs(shape)
