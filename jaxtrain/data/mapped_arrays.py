@@ -66,11 +66,15 @@ class Joined:
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`int32[len(starts), width]`: the items from each start on, and zeros past the end."""
-        rows = np.zeros((len(starts), width), np.int32)
-        for row, start in zip(rows, starts.tolist(), strict=True):
-            number, done = bisect.bisect(self._starts, start) - 1, 0
-            while done < width and number < len(self._arrays):
-                piece = self._arrays[number][start + done - self._starts[number] :][: width - done]
-                row[done : done + len(piece)] = piece
-                number, done = number + 1, done + len(piece)
-        return rows
+        pieces = [self._arrays[0][:0]]
+        for start in starts.tolist():
+            number, end = bisect.bisect(self._starts, start) - 1, start + width
+            while start < end and number < len(self._arrays):
+                first = self._starts[number]
+                pieces.append(self._arrays[number][start - first : end - first])
+                start, number = self._starts[number + 1], number + 1
+            if start < end:
+                pieces.append(np.zeros(end - start, pieces[0].dtype))
+        # Bytes are joined without letting go of Python's lock for each piece, as NumPy would.
+        joined = np.frombuffer(b"".join(pieces), pieces[0].dtype)
+        return joined.astype(np.int32).reshape(-1, width)

@@ -57,39 +57,48 @@ def in_groups(
 
 
 def thread_count() -> int:
-    """The most shards that are built at once."""
+    """The most shards that are worth tokenizing at once."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
 
 
 def cached_shards(
-    kind: str, shards: Sequence[Shard], announce: Callable[[list[int]], None] | None = None
+    kind: str,
+    shards: Sequence[Shard],
+    announce: Callable[[list[int]], None] | None = None,
+    threads: int = 1,
 ) -> list[CacheEntry]:
     """Each shard's entry. If any are to be built, `announce` first gets their numbers.
 
     Of several shards that fail, the first one's error is raised.
     """
+
+    def build_unless_claimed(number: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            entries[number] = cached(kind, *shards[number], wait=False)
+
     entries = [find(kind, shard.key) for shard in shards]
     missing = [number for number, entry in enumerate(entries) if entry is None]
     if missing and announce:
         announce(missing)
-    if len(missing) > 1:
-        _build_unclaimed(kind, [shards[number] for number in missing])
+    if min(threads, len(missing)) > 1:
+        _on_threads(build_unless_claimed, missing, threads)
+    else:
+        for number in missing:
+            build_unless_claimed(number)
     # This waits for the shards that other processes are building.
     return [entry or cached(kind, *shard) for entry, shard in zip(entries, shards, strict=True)]
 
 
-def _build_unclaimed(kind: str, shards: Sequence[Shard]) -> None:
+def _on_threads(function: Callable[[int], None], numbers: list[int], count: int) -> None:
     abandoned = threading.Event()
 
-    def build(shard: Shard) -> None:
+    def start() -> None:
         _this_thread.abandoned = abandoned
-        with contextlib.suppress(BlockingIOError):
-            cached(kind, *shard, wait=False)
 
-    with ThreadPoolExecutor(thread_count(), "jaxtrain-shard") as threads:
+    with ThreadPoolExecutor(count, "jaxtrain-shard", start) as threads:
         try:
-            list(threads.map(build, shards))
+            list(threads.map(function, numbers))
         finally:
             abandoned.set()
 

@@ -25,7 +25,7 @@ from jaxtrain.errors import DataError
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXTRAIN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(shards, "thread_count", lambda: 3)
+    monkeypatch.setattr(text_task, "thread_count", lambda: 3)
     return tmp_path / "cache"
 
 
@@ -87,7 +87,8 @@ def test_a_new_item_changes_one_group(sizes, place):
     assert sum(group not in after for group in before) <= 1
 
 
-def test_a_shard_that_another_process_is_building_is_left_to_it():
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_shard_that_another_process_is_building_is_left_to_it(threads):
     claimed, others_done, built = threading.Event(), threading.Semaphore(0), []
 
     def slowly(folder):
@@ -103,7 +104,9 @@ def test_a_shard_that_another_process_is_building_is_left_to_it():
     # The cache's locks hold between threads as they do between processes.
     (other := threading.Thread(target=cached, args=("kind", 0, slowly))).start()
     claimed.wait()
-    entries = shards.cached_shards("kind", [shards.Shard(key, build) for key in range(5)])
+    entries = shards.cached_shards(
+        "kind", [shards.Shard(key, build) for key in range(5)], None, threads
+    )
     other.join()
     assert [entry.metadata["by"] for entry in entries] == ["the other", *["this"] * 4]
     assert len(built) == 4
@@ -121,7 +124,9 @@ def test_an_error_ends_the_other_threads_shards():
             started.set()
 
     with pytest.raises(DataError, match="Bad"):
-        shards.cached_shards("kind", [shards.Shard(0, failing), shards.Shard(1, endless)])
+        shards.cached_shards(
+            "kind", [shards.Shard(0, failing), shards.Shard(1, endless)], threads=2
+        )
 
 
 def test_the_need_for_disk_is_stated_first_and_is_what_the_tokens_take(tmp_path, cache, caplog):

@@ -121,7 +121,7 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
 
     keys = (["text", corpus_fingerprint(group), tokenizer.fingerprint] for group in groups)
     shards = [Shard(key, partial(build, group)) for key, group in zip(keys, groups, strict=True)]
-    entries = cached_shards("text-tokens", shards, announce)
+    entries = cached_shards("text-tokens", shards, announce, threads)
     if suffix := entries and entries[0].metadata["starts_like"]:
         logger.warning(
             "Reading %s as running text, though it starts like records. For those, rename it to "

@@ -11,7 +11,7 @@ from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.text import decode_text
 from jaxtrain.data.files.versions import check_version, version_of
-from jaxtrain.data.shards import Shard, cached_shards, in_groups, until_abandoned
+from jaxtrain.data.shards import Shard, cached_shards, in_groups
 from jaxtrain.errors import DataError
 
 
@@ -119,7 +119,7 @@ def corpus_fingerprint(corpus: Sequence[Text]) -> str:
 def _scan(path: Path, encoding: str) -> dict[str, Any]:
     codec, guessed = choose_encoding(path, encoding)
     sha256, chars, size, blank = hashlib.sha256(), 0, 0, True
-    for chunk in until_abandoned(decode_text(path, codec)):
+    for chunk in decode_text(path, codec):
         data = chunk.encode()
         sha256.update(data)
         chars, size, blank = chars + len(chunk), size + len(data), blank and chunk.isspace()
