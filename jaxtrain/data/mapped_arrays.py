@@ -9,6 +9,7 @@ import os
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class Joined:
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`int32[len(starts), width]`: the items from each start on, and zeros past the end."""
-        pieces = [self._arrays[0][:0]]
+        pieces: list[Any] = [self._arrays[0][:0]]
         for start in starts.tolist():
             number, end = bisect.bisect(self._starts, start) - 1, start + width
             while start < end and number < len(self._arrays):
