@@ -136,7 +136,8 @@ def test_an_accelerators_program_gives_a_cpus_gradients(monkeypatch, target, siz
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_gpus_program_works_under_shard_map(monkeypatch, deterministic):
     monkeypatch.setattr(kernel_choices, "_deterministic", deterministic)
-    state, batch = new_state(dataclasses.replace(SHAPE, num_layers=1)), packed_batch(0)
+    shape = dataclasses.replace(SHAPE, num_layers=1, dropout=0)  # Replicas draw their own masks.
+    state, batch = new_state(shape), packed_batch(0)
     step = functools.partial(jaxtrain.train_step, loss_fn=jaxtrain.language_model_loss)
     layout = {"mesh": jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))}
     layout |= {"in_specs": (jax.P(), jax.P("rows")), "out_specs": jax.P()}
