@@ -114,7 +114,8 @@ def test_long_rows_and_many_logits_need_no_loop_of_unknown_length(plan, inputs):
         for kernel in programs.kernels(program)
         if kernel.opcode == "fusion" and any(x.bytes == 4 * 2**28 for x in kernel.operands)
     ]
-    assert len(passes) == 2
+    # JAX 0.12 wraps a product and the slice that it reads in a fusion too.
+    assert sum(not any(x.library_call for x in kernel.called) for kernel in passes) == 2
 
 
 def test_cudnn_is_asked_for_no_gradient_of_the_mask(plan, job):
