@@ -1,5 +1,6 @@
 """JAX's CUDA plugin on a machine with or without a card. Nothing here needs JAX to have started."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import logging
@@ -20,6 +21,7 @@ def has_card() -> bool:
     return any(path.exists() for path in _NVIDIA_SIGNS)
 
 
+@functools.cache
 def _plugins() -> list[str]:
     return [entry.value for entry in importlib.metadata.entry_points(group="jax_plugins")]
 

@@ -42,11 +42,11 @@ def _training(arguments: argparse.Namespace) -> Report:
     from jaxtrain.planning.absent import absent_cards
     from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
     from jaxtrain.recipes.data_report import data_report
-    from jaxtrain.recipes.memory_report import describe_memory, fewest_devices, memory_report
+    from jaxtrain.recipes.memory_report import describe_memory, memory_report
 
     with contextlib.ExitStack() as planning:
         if name:
-            count = count or fewest_devices(config)
+            count = count or config.mesh.fewest_devices
             runtime.set_matmul_precision(config)
             planning.enter_context(absent_cards(CARDS[name], count))
         config, recipe = make_recipe(config)

@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import logging
-import math
 import os
 
 from jaxtrain.cli import cpu, gpus
@@ -61,7 +60,7 @@ def tune_cpu(config: Config) -> Config:
     batch_size, accumulation = config.data.batch_size, config.train.accumulation or 1
     devices = config.cpu.devices
     if sizes != [-1, 1, 1]:
-        fixed = abs(math.prod(sizes)) or 1
+        fixed = config.mesh.fewest_devices
         devices = devices if devices and devices % fixed == 0 else min(fixed, cpu.usable_cores())
     elif devices is None or batch_size % (devices * accumulation):
         # Each device would hold its own copy of the frozen weights.

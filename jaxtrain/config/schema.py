@@ -246,6 +246,11 @@ class Mesh(Section):
     fsdp: Int = 1
     tensor: Int = 1
 
+    @property
+    def fewest_devices(self) -> int:
+        """How many devices the mesh takes, with 1 for a size of -1."""
+        return abs(self.data * self.fsdp * self.tensor) or 1
+
 
 class Cpu(Section):
     tune: bool = True

@@ -1,6 +1,5 @@
 """The size of a config's model, and the memory it needs on each device of any mesh."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +25,7 @@ def memory_report(
         activations: whether to add an estimate of them, and the total.
     """
     sizes = [getattr(config.mesh, axis) for axis in AXES]
-    fixed = fewest_devices(config)
+    fixed = config.mesh.fewest_devices
     fits_here = -1 in sizes and jax.device_count() % fixed == 0
     devices = devices or (jax.device_count() if fits_here else fixed)
     mesh = jax.sharding.AbstractMesh(mesh_shape(sizes[0], sizes[1], sizes[2], devices), AXES)
@@ -46,11 +45,6 @@ def memory_report(
         plan["activations"] = rows * activation_bytes(state, recipe.loss_fn, batch, dtype)
         plan["total"] = sum(plan.values())
     return {"parameters": state.sizes(), "mesh": dict(mesh.shape), "bytes_per_device": plan}
-
-
-def fewest_devices(config: Config) -> int:
-    """How many devices the config's mesh takes, with 1 for a size of -1."""
-    return abs(math.prod(config.mesh.model_dump().values())) or 1
 
 
 def describe_memory(report: dict[str, Any]) -> Iterator[str]:
