@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.loader.loader import TaskLoader
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.text.token_rows import TokenRows
 
 BILLION = 10**9
@@ -84,7 +84,7 @@ def prepare(path: Path, args: argparse.Namespace) -> tuple[dict[str, float], Tok
     trained = time.perf_counter()
     tasks = prepare_tasks(specs, tokenizer, seq_len=args.seq_len, val_fraction=0.1, seed=0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    tokens = tasks.info["text"].train_tokens + tasks.info["text"].val_tokens
+    tokens = sum(part.targets for part in tasks.parts["text"])
     figures = {
         "corpus_mb": _size(path) / 1e6,
         "tokens": tokens,

@@ -12,11 +12,8 @@ import torch
 import transformers
 
 import jaxtrain
-from jaxtrain.config.schema import Samples
 from jaxtrain.models.lm.loss import language_model_loss
-from jaxtrain.recipes.lm.samples import encode_prompt, stream_text
-from jaxtrain.recipes.origins import folder_of
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
 
 TEXT = (
     "A training run is a long chain of small updates. If one link is lost, or silently changed, "
@@ -29,12 +26,12 @@ def compare(name: str) -> bool:
     """Prints both sides' results, and says whether they agree."""
     ours, tokenizer = (
         jaxtrain.load(name),
-        tokenizer_in(folder_of(name, weights=False)),
+        tokenizer_in(jaxtrain.open_source(name).folder),
     )
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
-    ids = np.array([encode_prompt(tokenizer, TEXT)])
+    ids = np.array([jaxtrain.encode_prompt(tokenizer, TEXT)])
     batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "mask": ids[:, 1:] >= 0}
     loss = jax.jit(language_model_loss)(ours, batch, None)
     our_loss = float(loss.total.sum() / loss.weight.sum())
@@ -42,8 +39,10 @@ def compare(name: str) -> bool:
     their_loss = theirs(**encoded, labels=encoded["input_ids"]).loss.item()
 
     is_chat = bool(their_tokenizer.chat_template)
-    options = Samples(temperature=0, max_new_tokens=40, format="chat" if is_chat else "text")
-    our_text = "".join(stream_text(ours, tokenizer, PROMPT, jax.random.key(0), options))
+    asked = jaxtrain.encode_prompt(tokenizer, PROMPT, "chat" if is_chat else "text")
+    greedy = {"temperature": 0, "max_new_tokens": 40, "stop_ids": tokenizer.stop_ids}
+    steps = jaxtrain.generate(ours, [asked], key=jax.random.key(0), **greedy)
+    our_text = "".join(tokenizer.stream((row[0] for row in steps), asked))
     prompt = their_tokenizer(PROMPT, return_tensors="pt")
     if is_chat:
         prompt = their_tokenizer.apply_chat_template(

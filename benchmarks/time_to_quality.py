@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from jaxtrain.benchmark.launcher import KEEP_FREED_MEMORY
+from jaxtrain.tools.benchmark.launcher import KEEP_FREED_MEMORY
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,6 +1,7 @@
 # The public API. `__init__.py` reads this list, so type checkers and Python see the same names.
 
 from .config.schema import Config as Config
+from .config.schema import Settings as Settings
 from .core.compile import make_eval_step as make_eval_step
 from .core.compile import make_train_step as make_train_step
 from .core.loss import Loss as Loss
@@ -21,7 +22,10 @@ from .data.loader.samplers import RoundRobinSampler as RoundRobinSampler
 from .data.loader.sources import ConcatSource as ConcatSource
 from .data.loader.sources import split_by_field as split_by_field
 from .data.loader.sources import split_by_indices as split_by_indices
+from .data.preparation.examples import Prompt as Prompt
+from .data.preparation.prompts import encode_prompt as encode_prompt
 from .data.records.jsonl_source import JSONLSource as JSONLSource
+from .data.records.record import Record as Record
 from .data.tokenizer.tokenizer import Tokenizer as Tokenizer
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
@@ -39,15 +43,28 @@ from .models.diffusion.schedules import (
 )
 from .models.lm.generate import generate as generate
 from .models.lm.loss import language_model_loss as language_model_loss
+from .models.lm.pairs import answer_logprobs as answer_logprobs
 from .models.lm.transformer import Transformer as Transformer
 from .models.lora import add_lora as add_lora
-from .models.pretrained.torch_weights import load_torch as load_torch
 from .models.transformer_config import TransformerConfig as TransformerConfig
+from .pretrained.source import ModelSource as ModelSource
+from .pretrained.source import open_source as open_source
+from .pretrained.torch_weights import load_torch as load_torch
+from .recipes.assembly import compute_dtype as compute_dtype
 from .recipes.diffusion.recipe import diffusion_recipe as diffusion_recipe
 from .recipes.dpo.recipe import dpo_recipe as dpo_recipe
 from .recipes.lm.recipe import lm_recipe as lm_recipe
 from .recipes.loading import load as load
+from .recipes.parts.data import PreparedData as PreparedData
+from .recipes.parts.data import prepare as prepare
+from .recipes.parts.frozen_encoder import FrozenEncoder as FrozenEncoder
+from .recipes.parts.reference import reference_of as reference_of
+from .recipes.parts.reference import with_reference as with_reference
+from .recipes.parts.sampler import TextSampler as TextSampler
+from .recipes.parts.settings import with_model_defaults as with_model_defaults
+from .recipes.parts.text_recipe import text_recipe as text_recipe
 from .recipes.recipe import Recipe as Recipe
+from .recipes.recipe import Request as Request
 from .recipes.vlm.recipe import vlm_recipe as vlm_recipe
 from .training.callbacks.callback import Callback as Callback
 from .training.callbacks.callback import Logger as Logger

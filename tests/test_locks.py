@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from jaxtrain import locks
 from jaxtrain.errors import StorageError
-from jaxtrain.storage import as_path
+from jaxtrain.storage import locks
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.run_folder import claim, write_file
 
 

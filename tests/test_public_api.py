@@ -23,6 +23,13 @@ INTERNAL = {
         *("eot_text", "marks_start", "spaced_stops", "stop_texts"),
     },
     "TransformerConfig": {"check_tensor_axis"},
+    "ModelSource": {
+        *("architecture", "as_origin", "base", "config_keys", "family", "files", "generation"),
+        *("stored_origin", "unused_settings", "with_weights"),
+    },
+    "PreparedData": {"questions"},
+    "Record": {"sides", "stored"},
+    "TextSampler": {"answers", "is_exact"},
     "CallbackHandler": {"fire_despite_errors"},
     "ModelCheckpoint": {"kept_steps", "note_save"},
     **{f"{kind}Sampler": {"draw", "locate"} for kind in ("Balanced", "Random", "RoundRobin")},
@@ -46,7 +53,7 @@ def signature(function):
 def describe(name, value):
     if not inspect.isclass(value):
         return [f"{name}{signature(value)}"]
-    if value is jaxtrain.Config:  # Its keys are pinned by docs/reference/config.md.
+    if value in (jaxtrain.Config, jaxtrain.Settings):  # docs/reference/config.md pins the keys.
         return [f"class {name}"]
     ancestors = value.__mro__[1:]
     base = next(c for c in ancestors if c.__module__ == "builtins" or c.__name__ in PUBLIC)

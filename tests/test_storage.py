@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from jaxtrain.errors import ConfigError, StorageError
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 
 
 @pytest.mark.parametrize("url", ["s3://b/run", "https://host/run", "file:///run", "GS://b/run"])

@@ -56,13 +56,23 @@ def test_each_recipes_run_goes_on_with_the_rows_that_it_had(name, command, logge
 @pytest.mark.usefixtures("enter_a_copy")
 @pytest.mark.parametrize(
     "name, source",
-    [*((name, "exported") for name in RECIPES), ("prompts", "adapter"), ("dpo", "adapter")],
+    [(name, "exported") for name in RECIPES] + [(n, "adapter") for n in RECIPES if n != "latent"],
 )
 def test_each_recipes_export_opens_without_its_run(name, source, command):
     shutil.rmtree(RUN)
     data = "pictures" if name == "latent" else "data.jsonl"
     results = json.loads(command("eval", source, "--data", data, "--json").out)
     assert results["val/loss"] == pytest.approx(RECIPES[name]["exported_loss"], rel=1e-4)
+
+
+@pytest.mark.usefixtures("enter_a_copy")
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "latent"])
+def test_each_recipes_run_keeps_to_its_fingerprints_over_resumes(name, command):
+    command("run_dir=run", "train.steps=5")
+    assert "from step 5" in command("run_dir=run", "train.steps=6").err
+    first, second, *rest = Path("data.jsonl").read_text("utf-8").splitlines(keepends=True)
+    Path("data.jsonl").write_text("".join([*rest, second, first]), "utf-8")
+    assert "the content is not what the run has used" in command(*GO_ON, status=2).err
 
 
 def test_the_runs_of_format_2_name_no_absolute_path():

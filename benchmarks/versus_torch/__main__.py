@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.versus_torch.workloads import DEFAULTS, WORKLOADS, Fixed
-from jaxtrain.benchmark import report
-from jaxtrain.benchmark.workload import Workload
 from jaxtrain.cli import benchmark, console
 from jaxtrain.cli.parser import add_timing_options
 from jaxtrain.errors import ConfigError, JaxtrainError
+from jaxtrain.tools.benchmark import report
+from jaxtrain.tools.benchmark.workload import Workload
 
 
 def _backend() -> str:

@@ -15,9 +15,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.intent_pairs import intent_pairs, write_pairs
-from jaxtrain.benchmark.turns import Side, turns_override
-from jaxtrain.recipes.origins import folder_of
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.pretrained.source import open_source
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
+from jaxtrain.tools.benchmark.turns import Side, turns_override
 
 JOB = {"steps": 20, "batch_size": 4, "lr": 2e-4, "beta": 0.1}
 LARGEST_GAP = 1e-3
@@ -25,7 +25,7 @@ LARGEST_GAP = 1e-3
 
 def compare(table: Path, model: str, seq_len: int, overrides: list[str], folder: Path) -> bool:
     """Prints both curves and, if they agree, the times. Says whether they do."""
-    tokenizer = tokenizer_in(folder_of(model, weights=False))
+    tokenizer = tokenizer_in(open_source(model).folder)
 
     def fits(pair: dict[str, str]) -> bool:  # TRL would cut the pairs that jaxtrain leaves out.
         sides = (pair["prompt"] + pair[side] for side in ("chosen", "rejected"))

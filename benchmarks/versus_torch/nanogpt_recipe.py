@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from jaxtrain.benchmark.pytorch.lm import TorchTransformer, language_model_loss
-from jaxtrain.benchmark.pytorch.step import make_torch_step
+from jaxtrain.tools.benchmark.pytorch.lm import TorchTransformer, language_model_loss
+from jaxtrain.tools.benchmark.pytorch.step import make_torch_step
 
 STEPS, WARMUP, BATCH, LENGTH, WIDTH, LAYERS = 2000, 100, 12, 64, 128, 4
 

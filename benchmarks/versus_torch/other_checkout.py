@@ -8,6 +8,6 @@ if __name__ == "__main__":
     import jaxtrain
     from jaxtrain.main import main
 
-    # If it has no `jaxtrain.benchmark`, the callback that takes turns comes from this checkout.
+    # If it has no `jaxtrain.tools`, the callback that takes turns comes from this checkout.
     jaxtrain.__path__.append(str(Path(__file__).parents[2] / "jaxtrain"))
     sys.exit(main())

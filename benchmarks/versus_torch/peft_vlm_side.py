@@ -17,8 +17,8 @@ import transformers
 from PIL import Image
 from torch.nn import functional as F
 
-from jaxtrain.benchmark import turns
-from jaxtrain.benchmark.pytorch.step import make_torch_step
+from jaxtrain.tools.benchmark import turns
+from jaxtrain.tools.benchmark.pytorch.step import make_torch_step
 
 
 def collate(processor: Any, records: list[dict[str, str]], root: Path) -> dict[str, np.ndarray]:

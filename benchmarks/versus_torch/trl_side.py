@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from jaxtrain.benchmark import turns
+from jaxtrain.tools.benchmark import turns
 
 
 def main(folder: Path) -> None:

@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import jaxtrain
-from jaxtrain.benchmark.turns import Side, turns_override
+from jaxtrain.tools.benchmark.turns import Side, turns_override
 
 ROOT = Path(__file__).parents[2]
 JOB = {"batch_size": 4, "lr": 2e-4}

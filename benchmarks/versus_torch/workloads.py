@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.benchmark.workload import Workload
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import task_name
+from jaxtrain.tools.benchmark.workload import Workload
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

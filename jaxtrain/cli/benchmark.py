@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.benchmark import report
-from jaxtrain.benchmark.launcher import JAX_SIDES, TORCH_SIDES
-from jaxtrain.benchmark.measure import measure
-from jaxtrain.benchmark.workload import Workload
-from jaxtrain.cli.cpu import usable_cores
 from jaxtrain.config.targets import check_module
+from jaxtrain.cores import usable_cores
 from jaxtrain.errors import ConfigError
+from jaxtrain.tools.benchmark import report
+from jaxtrain.tools.benchmark.launcher import JAX_SIDES, TORCH_SIDES
+from jaxtrain.tools.benchmark.measure import measure
+from jaxtrain.tools.benchmark.workload import Workload
 from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     _start()
     import jax
 
-    from jaxtrain.checks import suite, workload
-    from jaxtrain.checks.environment import describe_environment
+    from jaxtrain.tools.checks import suite, workload
+    from jaxtrain.tools.checks.environment import describe_environment
 
     def show(lines: list[str]) -> None:
         if jax.process_index() == 0 and not arguments.json:
@@ -79,7 +79,7 @@ def _resume_under_flags() -> dict[str, Any]:
     except ConfigError as conflict:
         return _failure(str(conflict))
     _start()
-    from jaxtrain.checks import suite, workload
+    from jaxtrain.tools.checks import suite, workload
 
     return suite.run_check("resume", workload.sizes_for_device())
 

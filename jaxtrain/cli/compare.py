@@ -3,10 +3,10 @@
 import argparse
 import json
 
-from jaxtrain.compare.logs import open_log
-from jaxtrain.compare.plot import check_plot, plot
-from jaxtrain.compare.report import compare, describe, shown_keys
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
+from jaxtrain.tools.compare.logs import open_log
+from jaxtrain.tools.compare.plot import check_plot, plot
+from jaxtrain.tools.compare.report import compare, describe, shown_keys
 
 
 def run(arguments: argparse.Namespace) -> None:

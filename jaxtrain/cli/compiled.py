@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax._src import compilation_cache  # JAX has no public way to give it another store.
 
-from jaxtrain.data.cache import cache_root, cached, find
+from jaxtrain.storage.cache import cache_root, cached, find
 
 _KIND = "compiled"
 _jax_file_cache = compilation_cache.get_file_cache

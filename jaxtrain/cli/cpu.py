@@ -1,10 +1,10 @@
 """Tuning that only applies to training on a CPU. It runs before JAX starts, so it imports none."""
 
 import ctypes
-import math
 import os
 import platform
-from pathlib import Path
+
+from jaxtrain.cores import usable_cores
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -19,9 +19,6 @@ LARGEST_KEPT_MB = 128
 # A step of adapters does little arithmetic for each byte of its buffer, so fresh pages would take a
 # third of its time.
 LORA_KEPT_MB = 1200
-
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def keep_freed_memory(largest_mb: int = LARGEST_KEPT_MB) -> None:
@@ -47,37 +44,3 @@ def pick_device_count(batch_size: int, accumulation: int = 1) -> int:
     """The most XLA CPU devices, one a usable core at most, that divide a microbatch evenly."""
     rows = max(1, batch_size // accumulation)
     return max(count for count in range(1, usable_cores() + 1) if rows % count == 0)
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if a container's quota pays for fewer."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, int(min(cores, *map(_quota, _cgroup_folders()))))
-
-
-def _cgroup_folders() -> list[Path]:
-    """This process's control groups and their ancestors, any of which may hold the quota."""
-    try:
-        lines = os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines()
-    except OSError:
-        lines = []
-    folders = [_CGROUP_ROOT]
-    for line in lines:
-        controllers, _, name = line.partition(":")[2].partition(":")
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(name.lstrip("/"))
-            folders += [_CGROUP_ROOT / controllers / part for part in (group, *group.parents)]
-    return folders
-
-
-def _quota(folder: Path) -> float:
-    """How many cores a control group may keep busy, from the files of cgroup version 2 or 1."""
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0 and period > 0:
-            return quota / period
-    return math.inf

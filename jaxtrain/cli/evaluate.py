@@ -8,7 +8,7 @@ from jaxtrain.cli import runtime
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes.registry import source_config
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import argparse
 from jaxtrain.cli import runtime
 from jaxtrain.errors import printable
 from jaxtrain.recipes.registry import source_config
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 
 
 def run(arguments: argparse.Namespace) -> None:

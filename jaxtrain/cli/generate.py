@@ -12,7 +12,7 @@ from jaxtrain.cli.console import show
 from jaxtrain.config.keys import unread_keys
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 
 logger = logging.getLogger(__name__)
 

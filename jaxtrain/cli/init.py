@@ -5,7 +5,7 @@ import importlib.resources
 import shlex
 
 from jaxtrain.errors import ConfigError, printable
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 
 
 def run(arguments: argparse.Namespace) -> None:

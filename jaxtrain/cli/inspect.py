@@ -9,9 +9,9 @@ from typing import Any
 from jaxtrain.cli import gpus, runtime, settings
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError, DataError, one_line, printable
-from jaxtrain.planning.cards import CARDS, memory_fraction
 from jaxtrain.recipes.run_files import mend_lost_config, recorded_config
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
+from jaxtrain.tools.planning.cards import CARDS, memory_fraction
 from jaxtrain.training.run_folder import is_run, write_file
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _training(arguments: argparse.Namespace) -> Report:
     config, name, count = settings.training_config(arguments), arguments.card, arguments.devices
     # Imported only now, so that a wrong config is reported without waiting for JAX.
-    from jaxtrain.planning.absent import absent_cards
     from jaxtrain.recipes.building import make_recipe, warn_of_unread_keys
     from jaxtrain.recipes.data_report import data_report
     from jaxtrain.recipes.memory_report import describe_memory, memory_report
+    from jaxtrain.tools.planning.absent import absent_cards
 
     with contextlib.ExitStack() as planning:
         if name:
@@ -61,7 +61,7 @@ def _training(arguments: argparse.Namespace) -> Report:
 
 
 def _on_a_card(config: Config, recipe: Any, name: str, count: int, out: str | None) -> Report:
-    from jaxtrain.planning.report import card_report, describe_card
+    from jaxtrain.tools.planning.report import card_report, describe_card
 
     file = as_path(out).expanduser() / PROGRAM if out else None
     try:

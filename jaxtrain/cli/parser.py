@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxtrain import __version__
 from jaxtrain.errors import did_you_mean, printable
-from jaxtrain.planning.cards import CARDS
+from jaxtrain.tools.planning.cards import CARDS
 
 _COMMANDS = {
     "init": "write a commented config to start from",

@@ -15,7 +15,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import run_files
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.registry import configure, source_config
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training import run_folder
 
 logger = logging.getLogger(__name__)

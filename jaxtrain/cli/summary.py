@@ -3,11 +3,10 @@
 import importlib.util
 import shlex
 
-from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import one_line
-from jaxtrain.recipes.recipe import Recipe
-from jaxtrain.storage import as_path
+from jaxtrain.recipes.recipe import Recipe, has_validation
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
 from jaxtrain.training.trainer import Trainer
 
@@ -33,7 +32,7 @@ def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[st
     if saver.best_steps and saver.best is not None:
         lines.append(f"  Best: step {saver.best_steps[0]}, with {saver.monitor} {saver.best:.4f}")
         source += " --checkpoint best" if is_past_best else ""
-    if not recipe.val_tasks:
+    if not has_validation(recipe):
         lines.append("  Overfitting: unknown, as there is no validation data")
     elif is_past_best:
         lines.append(f"  Overfitting: likely; {saver.monitor} ended clearly worse than its best")
@@ -45,12 +44,5 @@ def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[st
 
 def _next_command(recipe: Recipe, source: str) -> str:
     if recipe.sample_fn is None:
-        return f"jaxtrain eval {source}{'' if recipe.val_tasks else ' --data PATH'}"
-    options = {
-        Topic.LATENTS: " --embeddings FILE --out drawn",
-        Topic.DENOISING: ' --prompt "TEXT" --out drawn',
-        Topic.VISION: ' --image FILE --prompt "TEXT"',
-        Topic.LANGUAGE: ' --prompt "TEXT"',
-    }
-    fitting = (text for topic, text in options.items() if topic in (recipe.reads or ()))
-    return f"jaxtrain generate {source}{next(fitting, '')}"
+        return f"jaxtrain eval {source}{'' if has_validation(recipe) else ' --data PATH'}"
+    return f"jaxtrain generate {source} {getattr(recipe.sample_fn, 'usage', '')}".rstrip()

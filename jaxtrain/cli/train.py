@@ -55,7 +55,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation: int) -> None:
     import numpy as np
 
+    from jaxtrain.data.loader.loader import TaskLoader
     from jaxtrain.recipes.assembly import compute_dtype
+    from jaxtrain.training.iterables.loader import ENDLESS
 
     devices = trainer.mesh.devices
     precision = np.dtype(compute_dtype(config) or "float32").name
@@ -68,10 +70,13 @@ def _announce(config: Config, recipe: "Recipe", trainer: "Trainer", accumulation
     )
     for line in recipe.summary:
         logger.info("Data: %s", line)
+    loader = trainer.loader
+    rows = f" of {loader.sampler.total_rows:,}" if isinstance(loader, TaskLoader) else ""
+    epoch = "" if len(loader) == ENDLESS else f"; {len(loader):,} steps an epoch"
     logger.info(
-        "Batches: %d of %s rows a step, in %d microbatch(es); %s steps an epoch",
-        config.data.batch_size,
-        f"{trainer.loader.sampler.total_rows:,}",  # type: ignore[union-attr]
+        "Batches: %d%s rows a step, in %d microbatch(es)%s",
+        loader.batch_size,
+        rows,
         accumulation,
-        f"{trainer.steps_per_epoch:,}",
+        epoch,
     )

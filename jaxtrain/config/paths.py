@@ -8,7 +8,7 @@ from jaxtrain.config.keys import walk
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config, Section
 from jaxtrain.errors import ConfigError, one_line
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 
 BUILTIN = "builtin:"
 HUB = "hf://"

@@ -38,6 +38,19 @@ class Section(BaseModel):
         }
 
 
+class Settings(Section):
+    """The base of a recipe's own settings, which are checked, stored, and fixed on resume.
+
+    It is a frozen pydantic model. A recipe whose second parameter is annotated with a subclass gets
+    `recipe_args` as one of those.
+
+    Example:
+        >>> class Smoothing(Settings):
+        ...     amount: float = 0.1
+        >>> def make(config, settings: Smoothing): ...  # recipe_args: {amount: 0.2}
+    """
+
+
 Weight = NonNegative | dict[Whole, NonNegative]
 Column = Whole | Text
 

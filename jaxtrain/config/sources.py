@@ -12,7 +12,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.typos import advice
 from jaxtrain.config.validation import validate
 from jaxtrain.errors import ConfigError
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 
 Keys = dict[str, Any]
 

@@ -1,28 +1,35 @@
 """Checks settings against the schema, and words what is wrong for the person who wrote them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from jaxtrain.config.keys import all_keys
-from jaxtrain.config.schema import Config
+from jaxtrain.config.schema import Config, Section
 from jaxtrain.config.typos import advice
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
+
+Keys = TypeVar("Keys", bound=Section)
 
 _MOST_PROBLEMS = 8
 
 
 def validate(settings: dict[str, Any]) -> Config:
     """Raises a ConfigError with a line for each wrong key."""
+    return validate_as(Config, settings)
+
+
+def validate_as(kind: type[Keys], settings: dict[str, Any], prefix: str = "") -> Keys:
+    """The same for any group of keys, whose names in the config start with `prefix`."""
     try:
-        return Config.model_validate(settings)
+        return kind.model_validate(settings)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for found in error.errors():
-            key = ".".join(_real_path(settings, found["loc"], found["type"] == "missing"))
+            key = prefix + ".".join(_real_path(settings, found["loc"], found["type"] == "missing"))
             # A value that fits no member of a union is reported once for each.
-            problems.setdefault(key, _describe(f"{key:.200}", found))
+            problems.setdefault(key, _describe(f"{key:.200}", found, all_keys(kind, prefix)))
             if len(problems) == _MOST_PROBLEMS:
                 break
         raise ConfigError("\n".join(map(one_line, problems.values()))) from None
@@ -41,14 +48,14 @@ def _real_path(value: Any, location: Sequence[Any], is_missing: bool) -> list[st
     return path
 
 
-def _describe(key: str, found: Any) -> str:
+def _describe(key: str, found: Any, known: Iterable[str]) -> str:
     message = found["msg"].removeprefix("Value error, ")
     if found["type"] == "extra_forbidden":
         if slip := advice(found["loc"][-1]):
             return f"{key} is not a config key.{slip}"
         if "." in found["loc"][-1]:
             return f"{key}: dots join keys on the command line only. In a file, nest the keys."
-        return f"{key} is not a config key.{_nearest(key)}"
+        return f"{key} is not a config key.{_nearest(key, list(known))}"
     if found["type"] == "invalid_key":  # `{lr: 0,001}` has the keys lr and 1.
         return f"{key} is not a config key. Is there a comma inside a number?"
     if found["type"] == "missing":
@@ -62,9 +69,8 @@ def _describe(key: str, found: Any) -> str:
     return f"{key} is {found['input']!r:.80}: {message}.{slip}"
 
 
-def _nearest(key: str) -> str:
+def _nearest(key: str, keys: list[str]) -> str:
     parent, _, name = key.rpartition(".")
-    keys = list(all_keys())
     if parent.startswith("data.tasks."):
         keys = [known.replace("data.tasks.NAME", parent) for known in keys]
     siblings = {k.rpartition(".")[2]: k for k in keys if k.rpartition(".")[0] == parent}

@@ -138,6 +138,32 @@ class TransformerConfig:
             raise ConfigError(f"model.{name} is {getattr(self, name)!r}, but {advice}.")
 
 
+@dataclasses.dataclass(frozen=True)
+class VisionShape:
+    """An encoder of square tiles, and its connector.
+
+    Attributes:
+        blocks: the encoder's blocks.
+        tile, patch: their sides, in pixels.
+        merge: the connector makes one token of `merge` by `merge` patches.
+        mean, std: normalise each channel of pixels that run from 0 to 255.
+        token_id: stands in a row for each of a picture's vectors.
+    """
+
+    blocks: TransformerConfig
+    tile: int
+    patch: int
+    merge: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    token_id: int
+
+    @property
+    def tokens_per_tile(self) -> int:
+        """How many of a row's positions a tile takes."""
+        return (self.tile // self.patch // self.merge) ** 2
+
+
 def block_config(**fields: Any) -> TransformerConfig:
     """A config for blocks alone, which read neither `vocab_size`, `max_len` nor `positions`."""
     return TransformerConfig(vocab_size=1, max_len=1, positions="learned", **fields)

@@ -1,6 +1,5 @@
 """A model's weights as host arrays by path, fetched one at a time."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,25 +12,10 @@ from jax.experimental import multihost_utils
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import adapted_layers, is_adapter, with_new_tokens
-from jaxtrain.models.transformer_config import TransformerConfig
 
 Read = Callable[[str], np.ndarray]
 """Gives the parameter at a path."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """A model's shape, and `read(path)`, which gives one of its parameters. It has no adapters."""
-
-    shape: TransformerConfig
-    read: Read
-
-
-def parameter_shapes(shape: TransformerConfig) -> dict[str, tuple[int, ...]]:
-    """The paths and shapes of a transformer's parameters. Nothing is allocated."""
-    return shapes_in(nnx.eval_shape(lambda: Transformer(shape, jax.random.key(0))))
 
 
 def shapes_in(model: nnx.Module) -> dict[str, tuple[int, ...]]:
@@ -41,11 +25,6 @@ def shapes_in(model: nnx.Module) -> dict[str, tuple[int, ...]]:
 
 def _arrays(model: nnx.Module) -> dict[str, Any]:
     return named_leaves(nnx.to_pure_dict(nnx.state(model)))
-
-
-def weights_of(model: Transformer) -> Weights:
-    """A transformer's shape, and its `merged_weights`."""
-    return Weights(model.config, merged_weights(model))
 
 
 def stored_weights(model: nnx.Module) -> Read:

@@ -1,6 +1,7 @@
 """From a config and its recipe to a `Trainer`. The same for every recipe."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -19,10 +20,12 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.origins import is_resume
-from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.recipe import LOADER_KEYS, Recipe, has_validation, is_loader
 from jaxtrain.recipes.run_record import RunRecord
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.defaults import default_callbacks
+from jaxtrain.training.devices import data_parallel_mesh
+from jaxtrain.training.iterables.loader import ENDLESS, Loader, as_loader
 from jaxtrain.training.trackers.logger import TrackerLogger
 from jaxtrain.training.trainer import Trainer
 
@@ -31,43 +34,75 @@ logger = logging.getLogger(__name__)
 
 def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) -> Trainer:
     """A trainer with the config's callbacks, whose state was created on `mesh`."""
-    check_batch_size(config.data.batch_size, accumulation, mesh)
     loader = train_loader(config, recipe)
+    if is_loader(recipe.tasks) and config.mesh == Config().mesh:
+        mesh = data_parallel_mesh(loader.batch_size, accumulation)
+    check_batch_size(loader.batch_size, accumulation, mesh)
     config = with_schedule_lengths(config, len(loader))
-    callbacks = _callbacks(config, recipe)
+    _tell_of_floor(config, len(loader))
+    callbacks, is_validated = _callbacks(config, recipe), has_validation(recipe)
+    step = step_arguments(config, recipe, accumulation)
+    if recipe.step_fn:
+        step["step_fn"] = _bound_step(config, recipe, accumulation)
     return Trainer(
         first_state(config, recipe, mesh),
-        recipe.loss_fn,
+        recipe.loss_fn if is_validated or not recipe.step_fn else None,
         loader,
-        val_loader(config, recipe, recipe.val_tasks) if recipe.val_tasks else None,
+        val_loader(config, recipe) if is_validated else None,
         callbacks,
         config.run_dir,
-        accumulation=accumulation,
-        compute_dtype=compute_dtype(config),
         mesh=mesh,
         predict_fn=recipe.predict_fn,
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
         batch_fn=recipe.batch_fn,
         config=config,
+        **step,
         **config.train.model_dump(include={"log_every", "eval_every", "max_skipped"}),
     )
 
 
-def train_loader(config: Config, recipe: Recipe) -> TaskLoader:
-    """The recipe's tasks, mixed as the config says."""
+def step_arguments(config: Config, recipe: Recipe, accumulation: int) -> dict[str, Any]:
+    """A `Trainer`'s `accumulation` and `compute_dtype`. It takes none beside a `step_fn`."""
+    if recipe.step_fn:
+        return {}
+    return {"accumulation": accumulation, "compute_dtype": compute_dtype(config)}
+
+
+def _bound_step(config: Config, recipe: Recipe, accumulation: int) -> Any:
+    """The recipe's `step_fn`, with those of the config's settings that it takes."""
+    assert recipe.step_fn is not None
+    taken = inspect.signature(recipe.step_fn).parameters
+    asked = {
+        "accumulation": ("accumulation", accumulation > 1),
+        "compute_dtype": ("precision", config.train.precision in ("bfloat16", "bf16")),
+    }
+    for name, (key, is_set) in asked.items():
+        if is_set and name not in taken:
+            raise ConfigError(
+                f"train.{key} cannot reach into the recipe's step_fn. Give that a parameter {name} "
+                "and pass it to jaxtrain.train_step, or leave the key out."
+            )
+    values = {"accumulation": accumulation, "compute_dtype": compute_dtype(config)}
+    return functools.partial(recipe.step_fn, **{n: x for n, x in values.items() if n in taken})
+
+
+def train_loader(config: Config, recipe: Recipe) -> Loader:
+    """The recipe's own loader, or its tasks, mixed as the config says."""
+    if is_loader(recipe.tasks):
+        return as_loader(recipe.tasks)
     data = config.data
     names = recipe.tasks if isinstance(recipe.tasks, Mapping) else ()
-    options = data.model_dump(
-        include={"strategy", "temperature", "shuffle", "drop_last", "workers", "prefetch"}
-    )
+    options = data.model_dump(include=set(LOADER_KEYS))
     options["weights"] = {name: task.weight for name, task in data.tasks.items() if name in names}
     options |= recipe.loader_options
     return TaskLoader(recipe.tasks, data.batch_size, seed=config.seed, **options)
 
 
-def val_loader(config: Config, recipe: Recipe, tasks: Any) -> TaskLoader:
-    """A loader for evaluation, which collates as the training loader does."""
+def val_loader(config: Config, recipe: Recipe) -> Any:
+    """The recipe's own loaders for evaluation, or one that collates as the training loader does."""
+    if is_loader(tasks := recipe.val_tasks):
+        return tasks
     shared = recipe.loader_options.keys() & {"collate_fn", "pad_to", "pad_value"}
     return TaskLoader(
         tasks, config.data.batch_size, **{k: recipe.loader_options[k] for k in shared}
@@ -76,28 +111,36 @@ def val_loader(config: Config, recipe: Recipe, tasks: Any) -> TaskLoader:
 
 def total_steps(config: Config, steps_per_epoch: int) -> int:
     """The run's length in steps."""
+    if steps_per_epoch == ENDLESS and not config.train.steps:
+        raise ConfigError(
+            "The recipe's loader has no length, so it has no epochs. Set train.steps."
+        )
     return config.train.steps or (config.train.epochs or 1) * steps_per_epoch
 
 
-def with_schedule_lengths(config: Config, steps_per_epoch: int, *, quiet: bool = False) -> Config:
+def with_schedule_lengths(config: Config, steps_per_epoch: int) -> Config:
     """Fixes the schedule's lengths, so that extending the run later never lifts the rate."""
     settings, steps = config.optimizer, total_steps(config, steps_per_epoch)
     decay_steps = settings.decay_steps or steps
-    if settings.schedule != "constant" and steps > decay_steps:
-        if not _final_ratio(config):
-            raise ConfigError(
-                f"The learning rate reaches 0 at step {decay_steps} (optimizer.decay_steps), so "
-                f"the steps from there to {steps} would learn nothing. Set optimizer.decay_steps="
-                f"{steps} to stretch the schedule, or optimizer.min_lr_ratio above 0."
-            )
-        if not quiet:
-            logger.info(
-                "From step %d (optimizer.decay_steps) the rate stays at its floor.", decay_steps
-            )
+    if settings.schedule != "constant" and steps > decay_steps and not _final_ratio(config):
+        raise ConfigError(
+            f"The learning rate reaches 0 at step {decay_steps} (optimizer.decay_steps), so the "
+            f"steps from there to {steps} would learn nothing. Set optimizer.decay_steps={steps} "
+            "to stretch the schedule, or optimizer.min_lr_ratio above 0."
+        )
     warmup = settings.warmup_steps
     if warmup is None:
         warmup = 0 if settings.schedule == "constant" else min(decay_steps // 20, 1000)
     return config.changed(optimizer={"decay_steps": decay_steps, "warmup_steps": warmup})
+
+
+def _tell_of_floor(config: Config, steps_per_epoch: int) -> None:
+    floor_from = config.optimizer.decay_steps or 0
+    if (
+        config.optimizer.schedule != "constant"
+        and total_steps(config, steps_per_epoch) > floor_from
+    ):
+        logger.info("From step %d (optimizer.decay_steps) the rate stays at its floor.", floor_from)
 
 
 def _final_ratio(config: Config) -> float:
@@ -145,7 +188,7 @@ def first_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
 
 
 def compute_dtype(config: Config) -> Any:
-    """The dtype that the loss gets the parameters in; None if they are float32 already."""
+    """The dtype in which the config's loss gets the parameters; None if all are float32 already."""
     precision = config.train.precision
     if precision == "auto":
         precision = "bfloat16" if target.current().has_bfloat16 else "float32"

@@ -20,6 +20,8 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.training.batch_fn import with_key
+from jaxtrain.training.iterables.loader import as_validation
 
 # Where batches differ in shape, the largest of this many stands for them all.
 _COMPARED_BATCHES = 16
@@ -39,6 +41,8 @@ class BareSteps:
     def __init__(
         self, config: Config, recipe: Recipe, mesh: Mesh, options: Mapping[str, Any] | None = None
     ) -> None:
+        if recipe.step_fn:
+            raise ConfigError("The memory of a recipe's own step_fn cannot be planned.")
         self.config, self.recipe, self.mesh = config, recipe, mesh
         self._options = {**(_ONLY_TO_MEASURE if tuning.on_gpu() else {}), **(options or {})}
         self._compiled: dict[str, Any] = {}
@@ -49,7 +53,7 @@ class BareSteps:
         steps_per_epoch = 1
         if self.config.purpose == "train":
             steps_per_epoch = len(assembly.train_loader(self.config, self.recipe))
-        config = assembly.with_schedule_lengths(self.config, steps_per_epoch, quiet=True)
+        config = assembly.with_schedule_lengths(self.config, steps_per_epoch)
         with use_mesh(self.mesh):
             return bare_state(lambda: assembly.initial_state(config, self.recipe), self.mesh)
 
@@ -84,8 +88,8 @@ class BareSteps:
 
     @functools.cached_property
     def _evaluation_batch(self) -> Batch:
-        loader = assembly.val_loader(self.config, self.recipe, self.recipe.val_tasks)
-        return self._bare(loader.sweep())
+        loaders = as_validation(assembly.val_loader(self.config, self.recipe))
+        return self._bare(next(iter(loaders.values())).sweep())
 
     def _bare(self, batches: Iterable[Batch]) -> Batch:
         recipe = self.recipe
@@ -93,7 +97,7 @@ class BareSteps:
         batch = max(itertools.islice(batches, _COMPARED_BATCHES if may_differ else 1), key=_size)
         if prepare := recipe.batch_shapes_fn or recipe.batch_fn:
             try:
-                batch = prepare(self.state, batch)
+                batch = with_key(prepare)(self.state, batch, lambda: jax.random.key(0))
             except (TypeError, ValueError, AttributeError) as error:
                 raise ConfigError(
                     "The recipe's batch_fn does not work on a state of bare shapes "

@@ -11,14 +11,15 @@ from flax import nnx
 
 from jaxtrain.config.keys import unread_keys
 from jaxtrain.config.schema import Config
-from jaxtrain.config.targets import call_target
+from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core.model_def import Trainable
 from jaxtrain.core.target import shapes_of
 from jaxtrain.errors import CheckpointError, ConfigError, one_line
 from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
-from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.own_settings import own_settings
+from jaxtrain.recipes.recipe import LOADER_KEYS, Recipe, is_loader
 from jaxtrain.recipes.registry import target_of
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints.checkpoint import read_layout
 from jaxtrain.training.checkpoints.layout import saved_folders
 
@@ -28,7 +29,11 @@ logger = logging.getLogger(__name__)
 def make_recipe(config: Config) -> tuple[Config, Recipe]:
     """The config as the recipe has worked it out, and the recipe, with any adapters."""
     target = target_of(config)
-    recipe = call_target(target, "recipe", config, arguments=config.recipe_args)
+    if (settings := own_settings(import_target(target, "recipe"), config)) is None:
+        recipe = call_target(target, "recipe", config, arguments=config.recipe_args)
+    else:  # The run stores the defaults too, so that it keeps them if the code's change.
+        config = config.model_copy(update={"recipe_args": settings.model_dump(mode="json")})
+        recipe = call_target(target, "recipe", config, settings, arguments={})
     if not isinstance(recipe, Recipe):
         raise ConfigError(
             f"recipe {target} returned a {type(recipe).__name__}, not a jaxtrain.Recipe."
@@ -44,6 +49,12 @@ def warn_of_unread_keys(config: Config, recipe: Recipe) -> None:
             "With recipe %s and this data, the %s keys have no effect: %s",
             *(config.recipe, topic, one_line(", ".join(keys))),
         )
+    if is_loader(recipe.tasks):
+        usual = type(config.data)()
+        if keys := [k for k in LOADER_KEYS if getattr(config.data, k) != getattr(usual, k)]:
+            logger.warning(
+                "The recipe has its own loader, so data.%s has no effect.", ", data.".join(keys)
+            )
     if config.model.lora and config.model.scan_layers:
         logger.warning(
             "model.scan_layers has no effect on blocks with adapters: it would copy their frozen "

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from jaxtrain.config.paths import BUILTIN
-from jaxtrain.data.cache import cached
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes.builtin_shapes import draw_shapes
+from jaxtrain.storage.cache import cached
 
 
 def _python_manual() -> str:

@@ -9,7 +9,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import one_line
 from jaxtrain.recipes.assembly import total_steps, train_loader
-from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.recipes.recipe import Recipe, is_loader
 
 # The mixture of a longer run is judged from this many steps, spread over all of it.
 _COUNTED_STEPS = 5000
@@ -19,10 +19,12 @@ def data_report(config: Config, recipe: Recipe) -> tuple[dict[str, Any], list[st
     """Sizes, the mixture and what the recipe adds to them: ready for JSON, and as lines."""
     loader = train_loader(config, recipe)
     steps = total_steps(config, len(loader))
+    if not isinstance(loader, TaskLoader):
+        line = f"{steps:,} steps of {loader.batch_size:,} rows, from the recipe's own loader"
+        return {"steps": steps, "batch_size": loader.batch_size, "tasks": {}}, [line]
     drawn = _rows_drawn(loader, steps)
-    val = (
-        recipe.val_tasks if isinstance(recipe.val_tasks, Mapping) else {"default": recipe.val_tasks}
-    )
+    val = {} if is_loader(recipe.val_tasks) else recipe.val_tasks
+    val = val if isinstance(val, Mapping) else {"default": val}
     tasks: dict[str, dict[str, Any]] = {}
     for (name, size), rows in zip(loader.sampler.sizes.items(), drawn.tolist(), strict=True):
         tasks[name] = {
@@ -32,7 +34,7 @@ def data_report(config: Config, recipe: Recipe) -> tuple[dict[str, Any], list[st
             "passes": rows / size,
         }
     extras = recipe.inspect_fn(tasks) if recipe.inspect_fn else {}
-    batch_size, strategy = config.data.batch_size, loader.sampler.strategy
+    batch_size, strategy = loader.batch_size, loader.sampler.strategy
     lines = [f"{steps:,} steps of {batch_size:,} rows, {strategy}; {len(loader):,} steps an epoch"]
     for name, task in tasks.items():
         figures, texts = extras.get(name, ({}, {}))

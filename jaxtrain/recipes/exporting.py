@@ -6,13 +6,13 @@ from pathlib import Path
 
 from jaxtrain.config.schema import Config
 from jaxtrain.core.sharding import make_mesh
-from jaxtrain.data.files.objects import objects_at
 from jaxtrain.errors import ConfigError, StorageError
-from jaxtrain.models.pretrained.hub import CONFIGS
+from jaxtrain.pretrained.hub import CONFIGS
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
 from jaxtrain.recipes.recipe import require
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.objects import objects_at
+from jaxtrain.storage.paths import is_remote
 
 
 def export(
@@ -67,7 +67,7 @@ def _is_taken(out: Path) -> bool:
 
 def _upload(folder: Path, out: Path) -> None:
     """Uploads an export. The config goes last, so that an unfinished one does not open."""
-    from jaxtrain.buckets import client, with_retries
+    from jaxtrain.storage.buckets import client, with_retries
 
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in sorted(files, key=lambda file: (file.name in CONFIGS, file)):

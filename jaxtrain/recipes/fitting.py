@@ -17,8 +17,8 @@ from jaxtrain.core.sharding import check_batch_size, row_shards
 from jaxtrain.recipes import run_files
 from jaxtrain.recipes.bare_steps import BareSteps
 from jaxtrain.recipes.origins import has_own_weights
-from jaxtrain.recipes.recipe import Recipe
-from jaxtrain.storage import as_path
+from jaxtrain.recipes.recipe import Recipe, has_validation, is_loader
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training import processes
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ _CPU_TOKENS, _CPU_LORA_TOKENS = 1024, 512
 
 def choose_accumulation(config: Config, recipe: Recipe, mesh: Mesh) -> tuple[int, Recipe]:
     """The number of microbatches to train in, and the recipe with any file that keeps it."""
+    if recipe.step_fn or is_loader(recipe.tasks):
+        return config.train.accumulation or 1, recipe
     if config.train.accumulation or tuning.on_cpu():
         return on_cpu(config, recipe, row_shards(mesh)), recipe
     count = kept_accumulation(config, mesh) or _fit(BareSteps(config, recipe, mesh))
@@ -117,7 +119,7 @@ def needed_bytes(steps: BareSteps, count: int, limit: float, *, train: bool = Tr
     """The peak of training and evaluation, or of the first that exceeds `limit`."""
     try:
         peak = steps.peak_bytes(count) if train else 0
-        if peak <= limit and steps.recipe.val_tasks:
+        if peak <= limit and has_validation(steps.recipe):
             peak = max(peak, steps.peak_bytes(count, train=False))
     except (RuntimeError, ValueError) as error:
         # A TPU's compiler refuses what does not fit. A kernel's own memory is another matter.

@@ -20,7 +20,7 @@ from jaxtrain.models.weights import fill_state, merged_weights
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import (
     layout_within,

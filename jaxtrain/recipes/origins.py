@@ -12,10 +12,10 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import resolve
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError, one_line
-from jaxtrain.models.pretrained import hub_config
-from jaxtrain.recipes.model_sources import locate
+from jaxtrain.pretrained import own
+from jaxtrain.pretrained.source import ModelSource, open_source
 from jaxtrain.recipes.run_files import recorded_config
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.run_folder import is_run
 
@@ -30,20 +30,21 @@ def has_own_weights(config: Config) -> bool:
     return config.purpose != "train" or is_resume(config.run_dir)
 
 
-def folder_of(name: str, *, weights: bool) -> Path:
-    """The run folder or model folder that `name` stands for, downloaded if need be."""
-    folder = as_path(name).expanduser()
-    return folder if is_run(folder) else locate(name, weights=weights)
-
-
-def pretrained_folder(config: Config) -> Path | None:
-    """Where a new run's `model.pretrained` is. Its weights may not have been downloaded yet."""
+def pretrained_source(config: Config) -> ModelSource | None:
+    """A new run's `model.pretrained`. Its weights may not have been downloaded yet."""
     if config.model.pretrained is None or has_own_weights(config):
         return None
     try:
-        return folder_of(config.model.pretrained, weights=False)
+        return open_source(config.model.pretrained)
     except ConfigError as error:
         raise ConfigError(f"model.pretrained: {error}") from None
+
+
+def weights_source(config: Config) -> ModelSource | None:
+    """Where the weights come from: `run_dir`, or `model.pretrained`. None if they are drawn."""
+    if has_own_weights(config):
+        return ModelSource(config.run_dir, as_path(config.run_dir))
+    return pretrained_source(config)
 
 
 def run_keys(folder: Path) -> dict[str, dict]:
@@ -58,8 +59,8 @@ def run_keys(folder: Path) -> dict[str, dict]:
 
 def inherit_from_run(config: Config) -> Config:
     """`config` with the keys of its `model.pretrained` as defaults, if that is a run."""
-    folder = pretrained_folder(config)
-    return config.with_defaults(**run_keys(folder)) if folder and is_run(folder) else config
+    source = pretrained_source(config)
+    return config.with_defaults(**run_keys(source.folder)) if source and source.is_run else config
 
 
 def with_pretrained_keys(config: Config, model_keys: dict[str, Any]) -> Config:
@@ -69,7 +70,7 @@ def with_pretrained_keys(config: Config, model_keys: dict[str, Any]) -> Config:
     gentle = {"lr": 5e-4 if config.model.lora else 5e-5, "weight_decay": 0}
     config = config.with_defaults(**model_keys, optimizer=gentle)
 
-    free = set(hub_config.RUN_SETTINGS)
+    free = set(own.RUN_SETTINGS)
     is_longer = (config.model.max_len or 0) > (theirs.max_len or 0)
     if theirs.positions == "rotary" or not is_longer:
         free.add("max_len")

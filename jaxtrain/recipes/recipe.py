@@ -12,9 +12,13 @@ from jaxtrain.core.loss import LossFn
 from jaxtrain.core.model_def import Trainable
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
+from jaxtrain.training.batch_fn import BatchFn
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.samples import SampleFn
-from jaxtrain.training.evaluation import BatchFn, Metric
+from jaxtrain.training.evaluation import Metric
+
+LOADER_KEYS = ("strategy", "temperature", "shuffle", "drop_last", "workers", "prefetch")
+"""The keys of `data` that go to the `TaskLoader` of a recipe's tasks."""
 
 Figures = dict[str, Any]
 InspectFn = Callable[[Mapping[str, Figures]], Mapping[str, tuple[Figures, Mapping[str, str]]]]
@@ -30,10 +34,12 @@ class Recipe:
         init_model: builds the model from a key. It runs under `jit`, to be created sharded.
             `model.lora` adds adapters to what it returns.
         loss_fn: as for `train_step`.
-        tasks, val_tasks: sources of dict rows by name, as for `TaskLoader`.
+        tasks, val_tasks: sources of dict rows by name, as for `TaskLoader`; or loaders of whole
+            batches, such as a `DataLoader`, as for `Trainer`.
         sample_fn: `sample_fn(model, prompts, key)`, for `SampleGenerator` and `generate`. If it
             has a method `generate(model, request)`, the command calls that with a `Request`.
             `chat` needs a method `chat(model, messages, key)`, which yields an answer's pieces.
+            It may name the `inputs` of a `Request` that it takes, and show a `usage` of them.
         prompts: used unless `samples.prompts` is set. By default, validation rows.
         trainable: as for `TrainState.create`. Under `model.lora`, what trains beside the adapters.
         predict_fn, metrics, perplexity, batch_fn: as for `Trainer`.
@@ -60,6 +66,8 @@ class Recipe:
             `eval --predictions` writes as a line of JSON.
         batch_shapes_fn: like `batch_fn`, for a state of bare shapes. Only the shapes and dtypes of
             its result count. With it, a recipe that has a `batch_fn` is fitted to memory.
+        step_fn: a pure `step_fn(state, batch) -> (state, metrics)` in place of `train_step`. It is
+            given the config's `accumulation` and `compute_dtype` if it has such parameters.
     """
 
     init_model: Callable[[jax.Array], Any]
@@ -89,6 +97,7 @@ class Recipe:
     batch_fn: BatchFn | None = None
     predictions_fn: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None
     batch_shapes_fn: BatchFn | None = None
+    step_fn: Callable[..., tuple[TrainState, Mapping[str, Any]]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +128,18 @@ class Request:
             raise ConfigError(
                 "This run's samples are not text. Pass --out DIR to write them to files."
             )
+
+
+def is_loader(tasks: Any) -> bool:
+    """Whether a recipe's `tasks` or `val_tasks` give whole batches, and not rows by number."""
+    if isinstance(tasks, Mapping):
+        return bool(tasks) and all(map(is_loader, tasks.values()))
+    return isinstance(tasks, Iterable) and not hasattr(tasks, "__getitem__")
+
+
+def has_validation(recipe: Recipe) -> bool:
+    """Whether it has `val_tasks`. A loader may fail when it is asked for its length."""
+    return is_loader(recipe.val_tasks) or bool(recipe.val_tasks)
 
 
 def require(config: Config, recipe: Recipe, field: str, command: str) -> Any:

@@ -2,7 +2,7 @@
 
 A built-in recipe is a folder here with `recipe.py`, which has `NAME_recipe(config)`;
 `settings.py`, which has `configure(config)` and, if the recipe opens model folders,
-`folder_config(folder, name)`, which gives None for a model of another kind; and `starter.yaml`,
+`folder_config(source)`, which gives None for a model of another kind; and `starter.yaml`,
 which `jaxtrain init` writes.
 """
 
@@ -12,11 +12,12 @@ from types import ModuleType
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import check_module
 from jaxtrain.errors import ConfigError
-from jaxtrain.recipes.origins import folder_of, inherit_from_run
+from jaxtrain.pretrained.source import open_source
+from jaxtrain.recipes.origins import inherit_from_run
 from jaxtrain.recipes.run_files import stored_config
-from jaxtrain.training.run_folder import is_run
 
 BUILT_IN = ("lm", "diffusion", "dpo", "vlm")
+"""Of those that open a model's folder, a later one is asked first."""
 
 
 def target_of(config: Config) -> str:
@@ -42,21 +43,14 @@ def configure(config: Config) -> Config:
 
 def source_config(source: str) -> Config:
     """The config of a run folder, a model's folder or a hub name. Its `run_dir` is the folder."""
-    folder = folder_of(source, weights=False)
-    if is_run(folder):
-        return stored_config(folder)
-    refusal = None
-    for settings in map(_settings, BUILT_IN):
-        if hasattr(settings, "folder_config"):
-            try:
-                config = settings.folder_config(folder, source)
-            except ConfigError as error:
-                refusal = error  # A later recipe that has tried is the closer one.
-                continue
-            if config is not None:
-                weights = folder_of(source, weights=True).absolute()
-                return config.model_copy(update={"run_dir": str(weights)})
-    raise refusal or ConfigError(f"No recipe opens {source}.")
+    found = open_source(source)
+    if found.is_run:
+        return stored_config(found.folder)
+    for settings in map(_settings, reversed(BUILT_IN)):
+        if hasattr(settings, "folder_config") and (config := settings.folder_config(found)):
+            folder = found.with_weights().folder.absolute()
+            return config.model_copy(update={"run_dir": str(folder)})
+    raise ConfigError(f"No recipe opens {source}.")
 
 
 def _settings(name: str) -> ModuleType:

@@ -15,8 +15,8 @@ from typing import Any
 from jaxtrain.config import changes, yaml_text
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import as_plain, parse_stored, read_stored
-from jaxtrain.data.cache import digest
 from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.storage.cache import digest
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.run_folder import write_file
 

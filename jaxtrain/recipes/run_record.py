@@ -12,7 +12,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import run_files, same_data
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.run_files import CONFIG, StoredFiles
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.trainer import Trainer
@@ -32,7 +32,7 @@ class RunRecord(Callback):
         self._folder = as_path(config.run_dir)
         self._text = yaml_text.dump(as_plain(config))
         self._resumed: StoredFiles | None = None  # What the folder says, until a step has run.
-        self._first_step = 0
+        self._first_step, self._rules = 0, same_data.rules_of(config)
 
     def on_load_checkpoint(self, trainer: Trainer, state: Any) -> None:
         same_data.check_resume(self._config, self._recipe, state)
@@ -67,7 +67,7 @@ class RunRecord(Callback):
             self._resumed = None
 
     def on_save_checkpoint(self, trainer: Trainer) -> dict[str, str | None]:
-        return dict(same_data.to_store(self._recipe))
+        return dict(same_data.to_store(self._recipe, self._rules))
 
     def report_unused_changes(self, trainer: Trainer) -> None:
         """After a `fit` that took no step, names the changes that therefore never ran.

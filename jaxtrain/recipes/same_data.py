@@ -11,11 +11,11 @@ from pathlib import Path
 from jaxtrain.config.changes import refusal
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import CheckpointError, ConfigError
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.run_files import read_record
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints import store
 from jaxtrain.training.checkpoints.checkpoint import read_info
 from jaxtrain.training.checkpoints.layout import saved_folders
@@ -24,13 +24,25 @@ logger = logging.getLogger(__name__)
 
 Fingerprints = Mapping[str, str | None]
 
-# Raise the number when some file that was accepted is now read differently.
-_RULES = {"jaxtrain.reading_rules": "2"}
+_RULES_KEY = "jaxtrain.reading_rules"
+# Rules 1 passed over fields that are now read. Rules 2 hash a task's records across its files, and
+# rules 3 one by one. Raise the number when new runs read, split or hash their data differently.
+_RULES = 3
 
 
-def to_store(recipe: Recipe) -> Fingerprints:
-    """The fingerprints to keep in a checkpoint, with the version of the reading rules."""
-    return {**recipe.fingerprints, **_RULES}
+def rules_of(config: Config) -> int:
+    """The rules that the config's run keeps to. One of rules 1 goes on under 2, or not at all."""
+    run_dir = as_path(config.run_dir)
+    for folder in reversed(saved_folders(run_dir).values()) if is_resume(config.run_dir) else ():
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            if (rules := _stored_in(folder).get(_RULES_KEY) or "2") in ("2", "3"):  # Else damaged.
+                return int(rules)
+    return _RULES
+
+
+def to_store(recipe: Recipe, rules: int) -> Fingerprints:
+    """The fingerprints to keep in a checkpoint, with the number of the run's rules."""
+    return {**recipe.fingerprints, _RULES_KEY: str(rules)}
 
 
 def check_resume(config: Config, recipe: Recipe, stored: Fingerprints) -> None:
@@ -84,7 +96,7 @@ def _changed(recipe: Recipe, stored: Fingerprints) -> list[str]:
 
 
 def _had_old_rules(stored: Fingerprints) -> bool:
-    return bool(stored) and not _RULES.items() <= stored.items()
+    return bool(stored) and _RULES_KEY not in stored
 
 
 def _stored_in(checkpoint: Path) -> Fingerprints:

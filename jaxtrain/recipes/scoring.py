@@ -17,8 +17,10 @@ from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly, fitting, same_data
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
-from jaxtrain.recipes.recipe import Recipe, require
-from jaxtrain.storage import as_path
+from jaxtrain.recipes.recipe import Recipe, has_validation, is_loader, require
+from jaxtrain.storage.paths import as_path
+from jaxtrain.training.devices import data_parallel_mesh
+from jaxtrain.training.iterables.loader import as_validation
 from jaxtrain.training.run_folder import is_run, write_file
 from jaxtrain.training.trainer import Trainer
 
@@ -45,26 +47,31 @@ def evaluate(
             f"{config.run_dir} is no run, so it has no validation data. Pass --data PATH."
         )
     config, recipe = make_recipe(config)
-    if not recipe.val_tasks:
+    if not has_validation(recipe):
         raise ConfigError(f"{config.run_dir} has no validation data. Pass --data PATH.")
     if predictions:
         require(config, recipe, "predictions_fn", "write predictions")
     check = functools.partial(same_data.check_evaluation, recipe) if data is None else None
 
-    mesh, accumulation = _mesh_and_accumulation(config, recipe)
-    loader = assembly.val_loader(config, recipe, recipe.val_tasks)
+    loaders = as_validation(assembly.val_loader(config, recipe))
+    is_own = is_loader(recipe.val_tasks)
+    loader = assembly.train_loader(config, recipe) if is_own else loaders[""]
+    if is_own or recipe.step_fn:  # Neither is fitted to memory.
+        accumulation = config.train.accumulation or 1
+        mesh = data_parallel_mesh(loader.batch_size, accumulation)
+    else:
+        mesh, accumulation = _mesh_and_accumulation(config, recipe)
     trainer = Trainer(
         open_state(config, recipe, checkpoint, mesh, check),
         recipe.loss_fn,
         loader,
-        loader,
+        loaders,
         recipe.callbacks,
-        accumulation=accumulation,
-        compute_dtype=assembly.compute_dtype(config),
         predict_fn=recipe.predict_fn,
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
         batch_fn=recipe.batch_fn,
+        **assembly.step_arguments(config, recipe, accumulation),
     )
     results = trainer.evaluate()
     if predictions and recipe.predictions_fn:

@@ -18,18 +18,20 @@ logger = logging.getLogger(__name__)
 
 def choose_mesh(mesh: Mesh | None, state: States, batch_size: int, accumulation: int) -> Mesh:
     """The given mesh, else the state's, else data parallelism over all that the batch allows."""
-    mesh = mesh or mesh_of(joined(state))
-    if mesh is None:
-        available, rows = jax.device_count(), batch_size // max(accumulation, 1)
-        mesh = make_mesh() if jax.process_count() > 1 else _largest_mesh(rows, available)
-        if mesh.size < available:
-            logger.warning(
-                "Using %d of %d devices. To use all, make batch_size a multiple of %d.",
-                mesh.size,
-                available,
-                available * accumulation,
-            )
+    mesh = mesh or mesh_of(joined(state)) or data_parallel_mesh(batch_size, accumulation)
     check_batch_size(batch_size, max(accumulation, 1), mesh)
+    return mesh
+
+
+def data_parallel_mesh(batch_size: int, accumulation: int) -> Mesh:
+    """Data parallelism over as many devices as divide a microbatch."""
+    available, rows = jax.device_count(), batch_size // max(accumulation, 1)
+    mesh = make_mesh() if jax.process_count() > 1 else _largest_mesh(rows, available)
+    if mesh.size < available:
+        logger.warning(
+            "Using %d of %d devices. To use all, make batch_size a multiple of %d.",
+            *(mesh.size, available, available * accumulation),
+        )
     return mesh
 
 

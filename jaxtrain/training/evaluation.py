@@ -1,5 +1,6 @@
 """One pass over the validation sets, in which every row counts once."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -17,11 +18,9 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.core.states import States, joined
 from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes
+from jaxtrain.training.batch_fn import EVALUATION, BatchFn, batch_key, with_key
 from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.tally import Tally, perplexity
-
-BatchFn = Callable[[Any, Any], Any]
-"""`batch_fn(state, batch)` gives, on the host, the batch that a step is to get."""
 
 
 class Metric(Protocol):
@@ -38,12 +37,12 @@ class Metric(Protocol):
 
 
 class Evaluator:
-    """Evaluates states on one loader or on several named ones."""
+    """Evaluates states on several named loaders, or on one whose name is empty."""
 
     def __init__(
         self,
         step: EvalStep,
-        loaders: Loader | Mapping[str, Loader],
+        loaders: Mapping[str, Loader],
         mesh: Mesh,
         predict_fn: Callable[[Any, Any], Any] | None,
         metrics: Mapping[str, Metric],
@@ -52,8 +51,8 @@ class Evaluator:
     ) -> None:
         if bool(metrics) != (predict_fn is not None):
             raise ConfigError("predict_fn and metrics go together: pass both, or neither.")
-        self.loaders = dict(loaders) if isinstance(loaders, Mapping) else {"": loaders}
-        self.metrics, self._batch_fn = metrics, batch_fn
+        self.loaders = dict(loaders)
+        self.metrics, self._batch_fn = metrics, batch_fn and with_key(batch_fn)
         self._step, self._mesh, self.with_perplexity = step, mesh, with_perplexity
 
         def predict(state: TrainState, batch: Any) -> Any:
@@ -93,7 +92,8 @@ class Evaluator:
             if interrupted():
                 return None
             if self._batch_fn:
-                batch = self._batch_fn(states, batch)
+                key = functools.partial(batch_key, states, EVALUATION, index)
+                batch = self._batch_fn(states, batch, key)
             unread.append((self._step(state, batch, index)["rows"], self._names(group)))
             if self.metrics:
                 self._update_metrics(state, batch)

@@ -16,8 +16,9 @@ from jaxtrain.errors import CheckpointError, Interrupted, NonFiniteError, Storag
 from jaxtrain.terminal import lossy_output
 from jaxtrain.training import processes
 from jaxtrain.training.agreement import Agreement
+from jaxtrain.training.batch_fn import TRAINING, BatchFn, batch_key, with_key
 from jaxtrain.training.checkpoints.saver import Saver
-from jaxtrain.training.evaluation import BatchFn, Evaluator
+from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.iterables.loader import Loader
 from jaxtrain.training.meter import Meter
 from jaxtrain.training.resume import save_run
@@ -50,7 +51,8 @@ class Loop:
         saver: Saver,
         batch_fn: BatchFn | None,
     ) -> None:
-        self.run, self.loader, self.train_step, self.batch_fn = run, loader, train_step, batch_fn
+        self.run, self.loader, self.train_step = run, loader, train_step
+        self.batch_fn = batch_fn and with_key(batch_fn)
         self.schedule, self.meter, self.evaluator, self.saver = schedule, meter, evaluator, saver
         self.fire, self.progress = run.callbacks.fire, run.progress
         self.agreed = Agreement(run)
@@ -93,7 +95,7 @@ class Loop:
 
                 fire("on_train_batch_begin", run.batch)
                 if self.batch_fn:
-                    run.batch = self.batch_fn(run.state, run.batch)
+                    run.batch = self.batch_fn(run.state, run.batch, self.batch_key)
                 vote = self.agreed.start_vote()
                 if run.callbacks.uses_gradients:
                     self.step_in_halves()
@@ -105,6 +107,10 @@ class Loop:
                 self.meter.read(leave=1)
                 self.agreed.settle(vote)
                 self.finish_step()
+
+    def batch_key(self) -> jax.Array:
+        """For a `batch_fn` that takes one."""
+        return batch_key(self.run.state, TRAINING, self.progress.step)
 
     @property
     def is_over(self) -> bool:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from jaxtrain import __version__
 from jaxtrain.errors import CheckpointError, ConfigError
-from jaxtrain.locks import check_held, locked
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.locks import check_held, locked
+from jaxtrain.storage.paths import is_remote
 from jaxtrain.training.checkpoints.layout import FORMAT, check_format, stamp
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,9 @@ from jaxtrain.core.memory import memory_advice
 from jaxtrain.core.states import States, named_states, only_rate
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
-from jaxtrain.storage import PathLike, as_path
+from jaxtrain.storage.paths import PathLike, as_path
 from jaxtrain.training import own_step, processes, run_folder
+from jaxtrain.training.batch_fn import BatchFn
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
@@ -29,8 +30,8 @@ from jaxtrain.training.checkpoints.checkpoint import read_info, restore_weights
 from jaxtrain.training.checkpoints.saver import Saver
 from jaxtrain.training.determinism import resume_caveat
 from jaxtrain.training.devices import adopt_state, choose_mesh
-from jaxtrain.training.evaluation import BatchFn, Evaluator, Metric
-from jaxtrain.training.iterables.loader import ENDLESS, IterableLoader, as_loaders
+from jaxtrain.training.evaluation import Evaluator, Metric
+from jaxtrain.training.iterables.loader import ENDLESS, IterableLoader, as_loader, as_validation
 from jaxtrain.training.loop import Loop
 from jaxtrain.training.meter import Meter
 from jaxtrain.training.monitored_keys import check_monitors, default_key, logged_keys
@@ -65,6 +66,7 @@ class Trainer:
         step_fn: a pure `step_fn(states, batch) -> (states, metrics)` in place of `train_step`.
             `state` is then any pytree of states, and what takes a model gets that tree of models.
         batch_fn: `batch_fn(state, batch)` prepares each batch on the host, in evaluation too.
+            If it has a parameter `key`, that gets one which depends on the seed and the step.
         config: the run's settings, kept for callbacks to read. The command gives its `Config`.
 
     Attributes:
@@ -97,7 +99,7 @@ class Trainer:
         self,
         state: States,
         loss_fn: LossFn | None,
-        loader: Iterable[Any],
+        loader: Iterable[Any] | IterableLoader,
         val_loader: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         callbacks: Iterable[Callback] | None = None,
         run_dir: PathLike | None = None,
@@ -118,7 +120,7 @@ class Trainer:
     ) -> None:
         own_step.check_arguments(state, loss_fn, step_fn, val_loader, accumulation, compute_dtype)
         self.config = config
-        self.loader, validation = as_loaders(loader, val_loader)
+        validation, self.loader = as_validation(val_loader), as_loader(loader)
         self.run_dir = None if run_dir is None else as_path(run_dir).expanduser().absolute()
         self.log_every = Interval.parse(log_every, "log_every")
         self.eval_every = Interval.parse(eval_every, "eval_every")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxtrain.benchmark.measure import Mismatch, require_close
-from jaxtrain.benchmark.turns import Side, SideFailed
 from jaxtrain.errors import ConfigError
+from jaxtrain.tools.benchmark.measure import Mismatch, require_close
+from jaxtrain.tools.benchmark.turns import Side, SideFailed
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.benchmark.workload import Workload
+from jaxtrain.tools.benchmark.workload import Workload
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("peft")
 
 from examples import own_torch_model  # noqa: E402
-from jaxtrain.benchmark import denoising, job  # noqa: E402
-from jaxtrain.benchmark.pytorch import side  # noqa: E402
+from jaxtrain.tools.benchmark import denoising, job  # noqa: E402
+from jaxtrain.tools.benchmark.pytorch import side  # noqa: E402
 
 STEPS = 4
 TINY = ("model.d_model=16", "model.num_heads=2", "model.num_layers=1", "data.batch_size=4")

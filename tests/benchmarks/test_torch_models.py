@@ -2,8 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from jaxtrain.benchmark.denoising import given_noise_loss
-from jaxtrain.benchmark.models import named_weights
 from jaxtrain.core.compile import make_train_step
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.state import TrainState
@@ -11,12 +9,14 @@ from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.tools.benchmark.denoising import given_noise_loss
+from jaxtrain.tools.benchmark.models import named_weights
 
 torch = pytest.importorskip("torch")
 
 from benchmarks.versus_torch import nanogpt_recipe  # noqa: E402
-from jaxtrain.benchmark.pytorch import diffusion, lm  # noqa: E402
-from jaxtrain.benchmark.pytorch.step import make_torch_step  # noqa: E402
+from jaxtrain.tools.benchmark.pytorch import diffusion, lm  # noqa: E402
+from jaxtrain.tools.benchmark.pytorch.step import make_torch_step  # noqa: E402
 
 GPT2 = {"positions": "learned", "norm": "layernorm", "activation": "gelu", "bias": True}
 LLAMA = {"num_kv_heads": 2, "tie_embeddings": False}

@@ -15,8 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 import jaxtrain
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
-from jaxtrain.models.pretrained import hub
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.models.block_parts import BlockParts
+from jaxtrain.pretrained import families, hub, llama
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -289,3 +290,26 @@ def test_hub_names_reach_subfolders_and_adapters_beside_a_local_folder(
         "no run with model.lora"
         in command("export", "all", "--out", "b", "--adapter", status=2).err
     )
+
+
+def test_a_run_remembers_its_family_and_is_built_of_its_parts(
+    command, train, tmp_path, monkeypatch
+):
+    """This family has Llama's shapes, so that only its name tells the two apart."""
+    after = dataclasses.replace(
+        llama.FAMILY,
+        model_type="norms_after",
+        block_parts=lambda shape: [BlockParts(norm_place="after")] * shape.num_layers,
+    )
+    monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, after))
+    as_llama = their_logits(base := make_base(tmp_path / "base"))
+    edit(base / "config.json", model_type="norms_after")
+    expected = jaxtrain.load(base)(TOKENS)
+    assert np.abs(expected - as_llama).max() > 0.01
+
+    train(f"model.pretrained={base}", "optimizer.lr=0", name="first")
+    shutil.rmtree(base)
+    train(f"model.pretrained={tmp_path / 'first'}", "optimizer.lr=0")
+    command("export", tmp_path / "run", "--out", out := tmp_path / "out")
+    assert hub.read_json(out / "config.json")["model_type"] == "norms_after"
+    assert max(gap(tmp_path / "run", expected), gap(out, expected)) < 1e-5

@@ -1,6 +1,7 @@
 """Commands whose data, tokenizer, model or export is in a bucket."""
 
 import json
+import operator
 import os
 import shutil
 from pathlib import Path
@@ -13,7 +14,7 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.builtin_data import locate
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 
 TOKENS = np.arange(8)[None]
 QUICK = [
@@ -132,20 +133,21 @@ def test_other_schemes_are_refused_by_name(command, run, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    "name, file", [("write_folder", "model.safetensors"), ("write_texts", "tokenizer.json")]
+    "name, file",
+    [("write_model", "model.safetensors"), ("Exporter._write_texts", "tokenizer.json")],
 )
 def test_a_full_disk_gives_one_message_that_names_the_file(
     command, run, tmp_path, monkeypatch, files_limited_to, name, file
 ):
-    from jaxtrain.recipes.lm import export
+    from jaxtrain.pretrained import export
 
-    write = getattr(export, name)
+    write = operator.attrgetter(name)(export)
 
     def limited(*arguments):
         with files_limited_to(1000):
             return write(*arguments)
 
-    monkeypatch.setattr(export, name, limited)
+    monkeypatch.setattr(f"{export.__name__}.{name}", limited)
     [line] = command("export", run, "--out", tmp_path / "out", status=2).err.splitlines()
     assert f"out cannot be written: {file}: " in line and "File too large" in line
     assert not os.listdir(tmp_path)

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import jaxtrain
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests import processes
 from tests.training import resumable

@@ -13,10 +13,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.checks import devices, suite, workload
-from jaxtrain.checks.environment import without_paths
-from jaxtrain.checks.outcome import Outcome, verdict
-from jaxtrain.checks.workload import Sizes, Workload
 from jaxtrain.cli import runtime
 from jaxtrain.core import compile as compiled
 from jaxtrain.core.sharding import one_device
@@ -28,6 +24,10 @@ from jaxtrain.models.attention.kernels import Kernel, Shape
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.recipes import assembly
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.tools.checks import devices, suite, workload
+from jaxtrain.tools.checks.environment import without_paths
+from jaxtrain.tools.checks.outcome import Outcome, verdict
+from jaxtrain.tools.checks.workload import Sizes, Workload
 from jaxtrain.training import trainer
 from jaxtrain.training.callbacks import diagnostics
 from jaxtrain.training.checkpoints import checkpoint

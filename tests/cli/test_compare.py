@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.compare.logs import open_log
-from jaxtrain.compare.report import compare
+from jaxtrain.tools.compare.logs import open_log
+from jaxtrain.tools.compare.report import compare
 
 RELEASED = Path(__file__).parents[1] / "fixtures/format_1/run"
 WANTED = {"train/loss": {10: 3.0, 20: 2.0, 30: 2.5}, "val/accuracy": {20: 0.5, 30: 0.25}}

@@ -50,8 +50,8 @@ def test_usable_cores_respect_affinity_and_quota(tmp_path, monkeypatch, files, c
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cpu, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cpu, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("jaxtrain.cores._CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr("jaxtrain.cores._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     assert cpu.usable_cores() == cores
 

@@ -8,13 +8,13 @@ import pytest
 import tokenizers
 
 from jaxtrain.config.sources import resolve
+from jaxtrain.data.preparation.prompts import encode_prompt
 from jaxtrain.data.records.record import Record
 from jaxtrain.data.text.passages import encode_passages
 from jaxtrain.data.text.record_text import render_record
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
-from jaxtrain.recipes.lm.samples import encode_prompt
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
-from jaxtrain.recipes.tokenizers import choose_tokenizer
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
+from jaxtrain.recipes.parts.tokenizers import choose_tokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CHATML = (

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.cli import peers
 from tests.processes import IMPATIENT, ROOT, fresh_interpreter, launch

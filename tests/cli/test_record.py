@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import jaxtrain
-from jaxtrain.data.cache import cache_root
 from jaxtrain.errors import ConfigError
 from jaxtrain.recipes import run_files
-from jaxtrain.storage import as_path
+from jaxtrain.storage.cache import cache_root
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.callbacks.callback import Callback
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -213,7 +213,7 @@ def test_a_damaged_record_and_zeroed_tokens_are_made_again(command, monkeypatch,
     monkeypatch.setenv("JAXTRAIN_CACHE", str(tmp_path / "cache"))
     command("run_dir=run")
     before = run_files.recorded_config(RUN), run_files.read_record(RUN).files.keys()
-    tokens = {file: file.read_bytes() for file in cache_root().glob("text-tokens/*/tokens.bin")}
+    tokens = {file: file.read_bytes() for file in cache_root().glob("text-tokens/*/ids")}
     (RUN / run_files.RECORD).write_text("{")
     assert len(tokens) == 2
     for file, content in tokens.items():

@@ -31,7 +31,7 @@ def chat(command, monkeypatch):
         return iter(np.array(tokenizer.encode("ok"))[:, None])
 
     def run(lines, *arguments, source="base", status=0):
-        monkeypatch.setattr("jaxtrain.recipes.lm.samples.generate", generate)
+        monkeypatch.setattr("jaxtrain.recipes.parts.sampler.generate", generate)
         monkeypatch.setattr("sys.stdin", io.StringIO(lines))
         return command("chat", source, *arguments, status=status), prompts
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from jaxtrain.data.cache import _folder, cache_root, cached
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage.cache import _folder, cache_root, cached
 
 BUILDER = """
 import os, signal, sys, time
-from jaxtrain.data.cache import cached
+from jaxtrain.storage.cache import cached
 
 def build(folder):
     (folder / "data").write_text("half")
@@ -123,7 +123,7 @@ def test_a_remembered_digest_is_verified(root, tmp_path, monkeypatch):
 
 USER = """
 import os, signal, sys
-from jaxtrain.data.cache import cached
+from jaxtrain.storage.cache import cached
 
 for key in sys.argv[1:]:
     cached("test", key, lambda folder: {"size": (folder / "data").write_bytes(bytes(20_000))})
@@ -168,7 +168,9 @@ def test_a_wrong_limit_is_named(root, monkeypatch, limit):
 
 
 def test_without_flock_a_killed_build_is_not_waited_for(root):
-    no_flock = "import jaxtrain.locks as l; l._flock = lambda *_: False; l.EXPIRE_SECONDS = 1\n"
+    no_flock = (
+        "import jaxtrain.storage.locks as l; l._flock = lambda *_: False; l.EXPIRE_SECONDS = 1\n"
+    )
     command = [sys.executable, "-c", no_flock + BUILDER, "key"]
     assert subprocess.run([*command, "die"], timeout=60).returncode == -9
     for note in root.glob("*/*.lease/*"):
@@ -180,7 +182,7 @@ def test_a_damaged_compiled_program_is_replaced(root):
     program = (
         "import jax; from jaxtrain.cli.compiled import cache_programs; cache_programs()\n"
         "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)\n"
-        "from jaxtrain.data.cache import cache_root\n"
+        "from jaxtrain.storage.cache import cache_root\n"
         "jax.monitoring.register_event_listener(lambda name, **_: print(name))\n"
         "def run(): jax.clear_caches(); print('result', jax.jit(lambda x: x + 1)(1))\n"
         "run(); run(); (file,) = cache_root().glob('compiled/*/program')\n"

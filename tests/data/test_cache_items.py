@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxtrain.data.cache_items import keep, recall
+from jaxtrain.storage.cache_items import keep, recall
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,9 @@ from PIL import Image
 
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.images.tasks import prepare_image_tasks
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.records.jsonl_source import JSONLSource
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import ConfigError, DataError

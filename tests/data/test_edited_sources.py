@@ -11,26 +11,31 @@ from PIL import Image
 from jaxtrain.data.files.listing import list_files
 from jaxtrain.data.images.latent_store import open_latents
 from jaxtrain.data.images.picture_store import open_pictures
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.records.jsonl_source import JSONLSource
-from jaxtrain.data.text.record_sets import open_records
-from jaxtrain.data.text.spec import TaskSpec
 from jaxtrain.data.text.text_task import TextTask
 from jaxtrain.data.text.token_files import open_tokens
-from jaxtrain.data.tokenizer.corpus import open_corpus
+from jaxtrain.data.tokenizer.corpus import open_corpus, training_text
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer, train_tokenizer
 from jaxtrain.errors import DataError
+from tests.data.opened_records import OpenedRecords
 
 
 def text(file):
-    TextTask(TaskSpec("a", str(file)), [file], [], 0).prepare(byte_tokenizer(), 4, 0)
+    TextTask(TaskSpec("a", str(file)), [file], [], 0).prepare(byte_tokenizer(), 4)
 
 
 def vocabulary(file):
-    train_tokenizer("char", [open_corpus([file], "auto")], 0)
+    train_tokenizer("char", [training_text(open_corpus([file], "auto"))], 0)
 
 
 def records(file):
-    open_records([file], TaskSpec("a", str(file)))
+    OpenedRecords([file], TaskSpec("a", str(file)))
+
+
+def record_tokens(file):
+    prepare_tasks([TaskSpec("a", str(file))], byte_tokenizer(), seq_len=8, val_fraction=0, seed=0)
 
 
 def pictures(file):
@@ -73,7 +78,8 @@ def before(monkeypatch, target, action):
         ("a.txt", text, "tokenizer.corpus._scan", "scans"),
         ("a.txt", text, "text.text_task.encode_chunks", "text-tokens"),
         ("a.txt", vocabulary, "tokenizer.vocabulary._cached_tokenizer", "tokenizers"),
-        ("rows.jsonl", records, "text.record_sets.read_records", "records"),
+        ("rows.jsonl", records, "preparation.reading.read_rows", "record-indexes"),
+        ("rows.jsonl", record_tokens, "preparation.encoding.encode_passages", "record-tokens"),
         ("rows.jsonl", JSONLSource, "records.jsonl_source._records", "jsonl"),
         ("ids.npy", lambda file: open_tokens([file], "auto"), "text.token_files._load", "tokens"),
         ("a.png", pictures, "images.picture_store._write_pixels", "pictures"),

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import pickle
 import re
 import threading
 
@@ -12,14 +13,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data import shards
-from jaxtrain.data.cache import cached
-from jaxtrain.data.mapped_arrays import Joined
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.text import text_task
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
+from jaxtrain.storage import shards
+from jaxtrain.storage.arrays import Array, Ragged, writing_arrays
+from jaxtrain.storage.cache import cached
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def test_rows_run_on_from_file_to_file(tmp_path, monkeypatch, count):
     expected = [id_ for text in texts.values() for id_ in (256, *text.encode())][1:]
     rows = prepare(tmp_path / "corpus").train["t"]
     assert ids_of(rows) == expected
-    assert len(rows.tokens) == count if count < 300 else 10 < len(rows.tokens) < 150
+    assert len(rows.tokens.files) == count if count < 300 else 10 < len(rows.tokens.files) < 150
 
 
 def test_neither_a_failure_nor_an_added_file_repeats_finished_work(tmp_path, monkeypatch):
@@ -152,9 +153,36 @@ def test_open_files_do_not_grow_with_shards_or_tasks(tmp_path):
     assert len(os.listdir("/proc/self/fd")) < before + 5
 
 
-@given(st.lists(st.integers(0, 6), min_size=1, max_size=8), st.integers(1, 12))
-def test_windows_of_joined_arrays_are_those_of_one_array(lengths, width):
-    whole = np.arange(1, sum(lengths) + 1)
-    joined = Joined(np.split(whole, np.cumsum(lengths)[:-1]))
-    expected = [np.pad(whole, (0, width))[start : start + width] for start in range(len(whole))]
-    assert joined.windows(np.arange(len(whole)), width).tolist() == np.array(expected).tolist()
+def stored(shards_of_items):
+    """An entry for each list of items, which are appended as `items`."""
+
+    def entry(items):
+        def build(writer):
+            lengths = list(map(len, items))
+            writer.extend_ragged("items", np.array(sum(items, []), "<i4"), lengths)  # noqa: RUF017
+            return {}
+
+        return cached("items", items, writing_arrays(build))
+
+    return list(map(entry, shards_of_items))
+
+
+ITEMS = st.lists(st.lists(st.integers(1, 99), max_size=4), max_size=4)
+
+
+@given(st.lists(ITEMS, min_size=1, max_size=5), st.integers(1, 12), st.randoms())
+def test_arrays_in_shards_read_as_one(shards_of_items, width, random):
+    items, entries = [item for shard in shards_of_items for item in shard], stored(shards_of_items)
+    whole = [value for item in items for value in item]
+    flat, ragged = pickle.loads(
+        pickle.dumps([Array.of(entries, "items"), Ragged.of(entries, "items")])
+    )
+    assert flat.whole().tolist() == whole and [item.tolist() for item in ragged] == items
+
+    places = np.array(random.sample(range(len(whole)), len(whole)), int)
+    assert flat.take(places).tolist() == [whole[place] for place in places]
+    windows = [[*whole, *[0] * width][start : start + width] for start in places]
+    assert flat.windows(places, width).tolist() == windows
+    rows, real = ragged.padded(np.arange(len(items))[::-1], width)
+    assert rows.tolist() == [[*item, *[0] * width][:width] for item in items[::-1]]
+    assert (real == (rows > 0)).all()

@@ -1,5 +1,6 @@
 """Weights in and out, against tiny random models that `transformers` builds."""
 
+import collections
 import dataclasses
 import json
 
@@ -14,9 +15,11 @@ from jaxtrain.core.model_def import named_leaves
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import ADAPTERS, add_lora
-from jaxtrain.models.pretrained import hub_config, hub_weights
 from jaxtrain.models.transformer_config import TransformerConfig
-from jaxtrain.models.weights import Weights, fill_state, parameter_shapes, weights_of
+from jaxtrain.models.weights import fill_state, merged_weights, shapes_in
+from jaxtrain.pretrained import families
+from jaxtrain.pretrained.families import Architecture
+from jaxtrain.pretrained.weights import read_model, write_model
 
 TOKENS = np.random.default_rng(0).integers(0, 64, (4, 24))
 LLAMA = {
@@ -80,6 +83,27 @@ def their_logits(transformers, folder):
     return model(torch.tensor(TOKENS)).logits.detach().numpy()
 
 
+Weights = collections.namedtuple("Weights", "shape read")
+
+
+def read_folder(folder):
+    source = jaxtrain.open_source(folder)
+    return Weights(source.architecture.shape, read_model(source))
+
+
+def write_folder(folder, weights, dtype):
+    write_model(folder, Architecture(weights.shape), weights.read, dtype)
+    return json.loads((folder / "config.json").read_text())["model_type"]
+
+
+def weights_of(model):
+    return Weights(model.config, merged_weights(model))
+
+
+def parameter_shapes(shape):
+    return shapes_in(Architecture(shape).bare_model())
+
+
 def state_of(weights, mesh=None, lora=False):
     def create():
         model = Transformer(weights.shape, jax.random.key(0))
@@ -105,21 +129,19 @@ def test_logits_agree_on_import_and_after_export(transformers, tmp_path, monkeyp
     )
     save_random(transformers, name, tmp_path / "in", dtype, max_shard_size=shard)
     expected = their_logits(transformers, tmp_path / "in")
-    state = state_of(hub_weights.read_folder(tmp_path / "in"))
+    state = state_of(read_folder(tmp_path / "in"))
     np.testing.assert_allclose(logits(state), expected, atol=1e-4)
 
     if name == "gpt2":
-        monkeypatch.setattr(hub_weights, "SHARD_BYTES", 40_000)
-    assert (
-        hub_weights.write_folder(tmp_path, weights_of(state.model), "float32") == FAMILIES[name][0]
-    )
+        monkeypatch.setattr("jaxtrain.pretrained.weights.SHARD_BYTES", 40_000)
+    assert write_folder(tmp_path, weights_of(state.model), "float32") == FAMILIES[name][0]
     assert (tmp_path / "model.safetensors").exists() == (name != "gpt2")
     np.testing.assert_allclose(their_logits(transformers, tmp_path), expected, atol=1e-4)
 
 
 def test_pretrained_weights_lora_and_fsdp_work_together_and_export_merged(transformers, tmp_path):
     save_random(transformers, "qwen2", tmp_path / "in")
-    weights = hub_weights.read_folder(tmp_path / "in")
+    weights = read_folder(tmp_path / "in")
     batch = {"inputs": TOKENS[:, :-1], "targets": TOKENS[:, 1:], "mask": TOKENS[:, 1:] >= 0}
     losses = {}
     for fsdp in (1, 4):
@@ -137,7 +159,7 @@ def test_pretrained_weights_lora_and_fsdp_work_together_and_export_merged(transf
     for path, frozen in named_leaves(state.frozen).items():
         assert frozen.addressable_shards[0].data.size * 4 == frozen.size
         np.testing.assert_array_equal(frozen, weights.read(path))
-    hub_weights.write_folder(tmp_path, weights_of(state.model), "float32")
+    write_folder(tmp_path, weights_of(state.model), "float32")
     np.testing.assert_allclose(their_logits(transformers, tmp_path), logits(state), atol=1e-4)
 
 
@@ -155,7 +177,7 @@ def test_gpt2s_shape_without_biases_or_tying_exports_as_gpt2(transformers, tmp_p
     weights = random_weights(
         positions="learned", norm="layernorm", activation="gelu", tie_embeddings=False
     )
-    assert hub_weights.write_folder(tmp_path, weights, "float32") == "gpt2"
+    assert write_folder(tmp_path, weights, "float32") == "gpt2"
     np.testing.assert_allclose(
         their_logits(transformers, tmp_path), logits(state_of(weights)), atol=1e-4
     )
@@ -163,16 +185,19 @@ def test_gpt2s_shape_without_biases_or_tying_exports_as_gpt2(transformers, tmp_p
 
 def test_a_shape_with_no_class_in_transformers_opens_again(tmp_path):
     weights = random_weights(activation="relu2", qk_norm=True, rope_scaling=(8, 1, 4, 16))
-    assert hub_weights.write_folder(tmp_path, weights, jnp.float32) == hub_config.OWN_FAMILY
-    again = hub_weights.read_folder(tmp_path)
+    assert write_folder(tmp_path, weights, jnp.float32) == "jaxtrain"
+    again = read_folder(tmp_path)
     assert again.shape == weights.shape
     for path in parameter_shapes(weights.shape):
         np.testing.assert_array_equal(again.read(path), weights.read(path))
 
 
 def test_every_family_is_compared_with_transformers():
-    compared = {model_type for model_type, _ in FAMILIES.values()} | {hub_config.OWN_FAMILY}
-    assert {family.model_type for family in hub_config.FAMILIES} == compared
+    compared = {model_type for model_type, _ in FAMILIES.values()} | {
+        "jaxtrain",
+        "idefics3",
+    }  # See recipes/vlm.
+    assert {family.model_type for family in families.FAMILIES} == compared
 
 
 @pytest.mark.parametrize(
@@ -190,18 +215,20 @@ def test_every_family_is_compared_with_transformers():
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(change, named):
     with pytest.raises(jaxtrain.ConfigError, match=named):
-        hub_config.read_shape({"model_type": "llama", **LLAMA, **change}, "some/model")
+        Architecture.read({"config.json": {"model_type": "llama", **LLAMA, **change}}, "some/model")
 
 
 def test_files_that_do_not_match_their_config_are_refused(tmp_path):
     weights = random_weights(tie_embeddings=False, bias=True)
-    hub_weights.write_folder(tmp_path, weights, "float32")
+    write_folder(tmp_path, weights, "float32")
 
     def refused(message, **change):
         shape = dataclasses.replace(weights.shape, **change)
-        (tmp_path / "config.json").write_text(json.dumps(hub_config.write_shape(shape)))
+        (tmp_path / "config.json").write_text(
+            json.dumps(Architecture(shape).config_files()["config.json"])
+        )
         with pytest.raises(jaxtrain.DataError, match=message):
-            hub_weights.read_folder(tmp_path).read("blocks/0/up/kernel")
+            read_folder(tmp_path).read("blocks/0/up/kernel")
 
     refused("lacks model.layers.1", num_layers=2)
     refused("also holds .*bias", bias=False)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxtrain.planning.program import Program
+from jaxtrain.tools.planning.program import Program
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,10 @@ import pytest
 
 from jaxtrain.core import tuning
 from jaxtrain.models.attention import kernels
-from jaxtrain.planning.absent import COMPILER_OPTIONS, absent_cards
-from jaxtrain.planning.cards import CARDS
-from jaxtrain.planning.estimate import estimate
-from jaxtrain.planning.program import Program
+from jaxtrain.tools.planning.absent import COMPILER_OPTIONS, absent_cards
+from jaxtrain.tools.planning.cards import CARDS
+from jaxtrain.tools.planning.estimate import estimate
+from jaxtrain.tools.planning.program import Program
 from tests.planning import programs
 
 pytestmark = programs.needs_compiler

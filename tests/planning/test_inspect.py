@@ -11,7 +11,7 @@ import jax
 import pytest
 
 from jaxtrain.cli import gpus
-from jaxtrain.planning.cards import CARDS
+from jaxtrain.tools.planning.cards import CARDS
 from tests.planning import programs
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -11,8 +11,8 @@ from PIL import Image
 
 from jaxtrain.models.attention import trial
 from jaxtrain.models.attention.kernels import Shape
-from jaxtrain.planning.absent import COMPILER_OPTIONS, absent_cards
-from jaxtrain.planning.cards import CARDS
+from jaxtrain.tools.planning.absent import COMPILER_OPTIONS, absent_cards
+from jaxtrain.tools.planning.cards import CARDS
 from tests.planning import programs
 from tests.recipes.vlm.conftest import tiny_vlm  # noqa: F401
 

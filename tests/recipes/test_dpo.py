@@ -15,8 +15,8 @@ import jaxtrain
 from jaxtrain.config.sources import resolve
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.data.records.lines import BadRecord
-from jaxtrain.data.records.pairs import PairLayout
-from jaxtrain.data.records.shapes import Layout
+from jaxtrain.data.records.pairs import PairReader
+from jaxtrain.data.records.shapes import RecordReader
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.recipes.building import make_recipe
 
@@ -151,9 +151,9 @@ def test_chats_are_scored_from_where_they_part(shared, more, other_more, with_me
     }
     if with_messages and not more + other_more:  # As in UltraFeedback.
         row["messages"] = row["chosen"]
-    reading = PairLayout.of(Layout.create()).read_pair(row)
+    reading = PairReader.of(RecordReader.create()).read(row)
     assert not reading.unused
-    for record, side in zip(reading.record, ("chosen", "rejected"), strict=True):
+    for record, side in zip(reading.record.sides, ("chosen", "rejected"), strict=True):
         assert record.messages == row[side]
         assert record.scored == [n >= len(start) and n % 2 == 1 for n in range(len(row[side]))]
 
@@ -170,7 +170,7 @@ def test_chats_are_scored_from_where_they_part(shared, more, other_more, with_me
 )
 def test_what_is_no_pair_is_refused(row, problem):
     with pytest.raises(BadRecord, match=problem):
-        PairLayout.of(Layout.create()).read_pair(row)
+        PairReader.of(RecordReader.create()).read(row)
 
 
 def test_long_and_equal_pairs_are_counted_and_an_example_is_shown(inspect):

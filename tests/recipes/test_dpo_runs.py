@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.recipes.dpo.reference import reference_of
 
 TOKENS = np.arange(12).reshape(2, 6)
 QUIET = ["samples.every=0", "train={tensorboard: false, log_every: 1, eval_every: 0}"]
@@ -44,7 +43,7 @@ def test_the_reference_is_the_lora_run_even_after_a_resume(command, logged, tmp_
     assert logged(resumed, "train/margin/a") == logged(whole, "train/margin/a")
     assert logged(resumed, "val/accuracy/b")[6] == 1 and logged(resumed, "val/margin/a")[6] > 1e-3
     model = jaxtrain.load(resumed)
-    np.testing.assert_allclose(logits(reference_of(model)), start, atol=1e-6)
+    np.testing.assert_allclose(logits(jaxtrain.reference_of(model)), start, atol=1e-6)
     assert np.abs(logits(model) - start).max() > 1e-3
 
     command("export", resumed, "--out", tmp_path / "out")

@@ -8,13 +8,13 @@ import pytest
 
 import jaxtrain
 from jaxtrain.config.sources import resolve
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import prepare_tasks
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.models.lm.loss import language_model_loss
-from jaxtrain.recipes.lm.exact_match import count_exact
-from jaxtrain.recipes.lm.samples import encode_prompt
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
+from jaxtrain.recipes.parts.exact_match import count_exact
+from jaxtrain.recipes.registry import source_config
 
 MULTITASK = Path(__file__).parents[2] / "configs/multitask.yaml"
 # A tab sorts first, so the character tokenizer gives it the id 0.
@@ -95,9 +95,10 @@ def test_a_model_overfitted_on_four_pairs_answers_with_id_0_and_then_stops(comma
 
 def test_exact_match_wants_the_whole_answer_and_nothing_more(run):
     model, tokenizer = jaxtrain.load(run), tokenizer_in(run)
+    sampler = jaxtrain.TextSampler(jaxtrain.prepare(source_config(run).with_purpose("load")))
     for answer, hits in {"xzx": 20, "xzx ": 20, "xz": 0, "xzxx": 0, "z": 0}.items():
-        questions = [(tokenizer.encode("ba\n"), tokenizer.encode(answer))] * 20
-        assert count_exact(model, tokenizer, questions) == hits, answer
+        prompts = [jaxtrain.Prompt(tokenizer.encode("ba\n"), tokenizer.encode(answer))] * 20
+        assert count_exact(sampler, sampler.bind(model), prompts) == hits, answer
 
 
 def test_eval_gives_exact_match_on_request(command, run, tmp_path):
@@ -143,7 +144,7 @@ def test_a_prompt_to_generate_from_has_the_tokens_that_were_trained_on(tmp_path,
         data = {"tasks": {"a": {"path": str(tmp_path / "a.json")}}, "batch_size": 1}
         recipe = jaxtrain.lm_recipe(resolve({"data": data, "tokenizer": {"kind": "byte"}}))
         row = recipe.tasks["a"][0]
-        ids = encode_prompt(byte_tokenizer(), prompt, recipe.config.samples.format)
+        ids = jaxtrain.encode_prompt(byte_tokenizer(), prompt, recipe.config.samples.format)
         assert ids == row["inputs"][: row["mask"].argmax() + 1].tolist()
 
 

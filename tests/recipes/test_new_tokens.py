@@ -1,5 +1,7 @@
 """`tokenizer.add` with the language model."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -57,4 +59,21 @@ def test_their_rows_train_under_lora_and_are_exported(command, tmp_path, tied, r
         old, new = (getattr(model, table)().weight.detach()[:] for model in (start, opened))
         assert torch.equal(new[:257], old[:257])
         assert 1e-3 < (new[257] - old[:257].mean(0)).abs().max() < 0.03
+
+    # The adapter opens again, and its rows go on training.
+    def logits(source):
+        return jax.jit(lambda model: model(np.array([ids])))(jaxtrain.load(source))
+
+    np.testing.assert_allclose(logits(adapter), ours, atol=1e-5)
+    more = ["--data", data, *keys[2:], f"model.pretrained={adapter}", "train.steps=2"]
+    command(*more, f"run_dir={tmp_path / 'still'}", "optimizer.lr=0")
+    np.testing.assert_allclose(logits(tmp_path / "still"), ours, atol=1e-5)
+    command(*more, f"run_dir={tmp_path / 'more'}", "optimizer.lr=0.01")
+    shutil.rmtree(adapter)
+    command("export", tmp_path / "more", "--adapter", "--out", adapter)
+    again = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    expected = again(torch.tensor([ids])).logits.detach()
+    np.testing.assert_allclose(logits(tmp_path / "more"), expected, atol=1e-5)
+    rows = (m.embed_tokens[...][257] for m in map(jaxtrain.load, (adapter, merged)))
+    assert np.abs(np.subtract(*rows)).max() > 1e-3
     assert "cannot see" in command("generate", run, "--image", data, status=2).err

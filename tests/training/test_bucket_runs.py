@@ -5,9 +5,9 @@ import time
 import pytest
 
 import jaxtrain
-from jaxtrain import locks
 from jaxtrain.errors import StorageError
-from jaxtrain.storage import as_path
+from jaxtrain.storage import locks
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints.layout import saved_steps
 from tests.training import toy
 from tests.training.resumable import At, lines, outcome, trainer

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxtrain
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints import checkpoint, folders, store
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.checkpoints.saver import Saver

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 import jaxtrain
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.loggers import log_file
 from jaxtrain.training.run_folder import is_run
 from tests.training.resumable import At, Killed, events, lines, outcome, raising, trainer

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxtrain
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.checkpoints import checkpoint, store, writer
 from jaxtrain.training.checkpoints.layout import saved_steps
 from jaxtrain.training.checkpoints.saver import Saver

@@ -11,9 +11,9 @@ import sys
 import pytest
 
 import jaxtrain
-from jaxtrain.data.loader.workers import start_workers
 from jaxtrain.terminal import LossyStream
 from jaxtrain.training.checkpoints.layout import saved_steps
+from jaxtrain.workers import start_workers
 from tests.training.resumable import At, outcome, sending, trainer
 
 OTHERS = [signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU]

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jaxtrain.data.cache import cached
 from jaxtrain.data.files.versions import watch
 from jaxtrain.errors import DataError
+from jaxtrain.storage.cache import cached
 
 if sys.version_info >= (3, 14):
     from compression import zstd

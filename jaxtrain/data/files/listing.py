@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxtrain.data.cache import digest
 from jaxtrain.data.files.paths import is_hidden, missing_path, walk
 from jaxtrain.data.files.versions import check_version, version
 from jaxtrain.errors import DataError
+from jaxtrain.storage.cache import digest
 
 
 @dataclass(frozen=True)

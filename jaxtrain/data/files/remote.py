@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from jaxtrain.data.files import hub
-from jaxtrain.data.files.objects import fetch, find_objects, local_copy, objects_at
-from jaxtrain.storage import PathLike, as_path, is_remote
+from jaxtrain.storage.objects import fetch, find_objects, local_copy, objects_at
+from jaxtrain.storage.paths import PathLike, as_path, is_remote
 
 
 def local_paths(paths: Sequence[PathLike], also: Sequence[str] = ()) -> list[str]:

@@ -7,9 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from jaxtrain.data.files.paths import name_files, unpacked_name
 from jaxtrain.errors import DataError
+
+Use = Literal["training on", "validating on", "evaluating on"]
 
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -37,8 +40,18 @@ class Splits:
         splits = ("train", "validation", "test", None)
         return cls(folder, *([n for n, s in split_by_name.items() if s == one] for one in splits))
 
-    def for_training(self, validate: bool) -> tuple[list[str], list[str]]:
-        """The names to train on and, with `validate`, those to validate on."""
+    def choose(self, use: Use, validate: bool = False) -> tuple[list[str], list[str], str]:
+        """The names for that use; with `validate`, those to validate on too; and a notice of it.
+
+        Any use but training takes the validation split, else the test split, else all there is.
+        """
+        if use == "training on":
+            used, val = self._for_training(), self.validation if validate else []
+        else:
+            used, val = self.validation or self.test or self.train or self.other, []
+        return used, val, self._describe({use: used} | ({"validating on": val} if val else {}))
+
+    def _for_training(self) -> list[str]:
         train = self.train or self.other
         if not train:
             raise DataError(
@@ -52,13 +65,9 @@ class Splits:
                 f"{self.folder} holds {len(sets)} training sets: {', '.join(sets):.300}. Add the "
                 "subfolder or the pattern of one to the path."
             )
-        return train, self.validation if validate else []
+        return train
 
-    def for_evaluation(self) -> list[str]:
-        """The validation split, else the test split, else all that there is."""
-        return self.validation or self.test or self.train or self.other
-
-    def describe(self, uses: Mapping[str, Sequence[str]]) -> str:
+    def _describe(self, uses: Mapping[str, Sequence[str]]) -> str:
         """Says what each part is used for, such as "training on", and which are left out."""
         said = [f"{use} {self._list(names)}" for use, names in uses.items() if names]
         for split in ("train", "validation", "test", "other"):

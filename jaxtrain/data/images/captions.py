@@ -18,7 +18,7 @@ from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
 from jaxtrain.data.records.fields import fields_of, it_has, text_of
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
-from jaxtrain.data.records.shapes import Layout
+from jaxtrain.data.records.shapes import RecordReader
 from jaxtrain.errors import DataError, some_of
 
 MAX_CAPTION_CHARS = 50_000
@@ -30,7 +30,7 @@ PICTURE_SUFFIXES = (
 _METADATA = tuple(f"metadata{suffix}" for suffix in RECORD_SUFFIXES)
 _FILE_FIELDS = ("file_name", "file name", "filename", "image")
 TEXT_FIELDS = ("text", "caption", "prompt", "captions")
-_LAYOUT = Layout(
+_READER = RecordReader(
     [{"file": [file], "caption": [text]} for file in _FILE_FIELDS for text in TEXT_FIELDS],
     task_field=None,
     ignore_image=True,
@@ -157,7 +157,7 @@ def _names_split(name: str) -> bool:
 def _has_captions(path: Path) -> bool:
     """Whether a table's first row has a file name and a caption. Only their names matter here."""
     try:
-        _cells(next(read_rows(path, "auto", _LAYOUT)).value)
+        _cells(next(read_rows(path, "auto", _READER)).value)
     except (BadRecord, DataError, StopIteration):
         return False
     return True
@@ -192,7 +192,7 @@ def _from_table(
 ) -> Iterator[tuple[str, str]]:
     path, folder = listing.root / table, posixpath.dirname(table)
     advice = "Start it with the line file_name,text."
-    for place, value in read_rows(path, encoding, _LAYOUT, advice):
+    for place, value in read_rows(path, encoding, _READER, advice):
         try:
             file, captions, unused = _cells(value)
             if not file and not any(captions):

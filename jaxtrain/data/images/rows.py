@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrain.data.held_out import draw_held_out
 from jaxtrain.data.images.latent_store import LatentStore
-from jaxtrain.data.images.picture_store import PictureStore, read_captions
+from jaxtrain.data.images.picture_store import PictureStore
 from jaxtrain.data.mapped_rows import MappedRows
 
 # The weights of Pillow's conversion to grey (ITU-R 601), in 65,536ths.
@@ -28,16 +28,6 @@ class Split(NamedTuple):
         return drawn if self.held_out else kept
 
 
-class _PictureMaps(NamedTuple):
-    """The arrays of a `PictureStore`, mapped into memory."""
-
-    pixels: np.ndarray
-    text: np.ndarray
-    starts: np.ndarray
-    picture_of_row: np.ndarray
-    caption_of_row: np.ndarray
-
-
 @dataclass(frozen=True)
 class PixelRows(MappedRows):
     """Rows of `image`, `uint8[size, size, channels]`, and `caption`, a string."""
@@ -52,42 +42,26 @@ class PixelRows(MappedRows):
     @cached_property
     def chosen(self) -> np.ndarray:
         """The store's rows that these are. All of a picture's captions fall on one side."""
-        pictures = self.split.of(self.store.pixels.shape[0])
-        return np.flatnonzero(np.isin(self._maps.picture_of_row, pictures))
+        pictures = self.split.of(len(self.store.pixels))
+        return np.flatnonzero(np.isin(self.store.pairs.whole()[:, 0], pictures))
 
     def distinct_captions(self, limit: int) -> list[str]:
         """The captions, sorted; evenly spaced ones if there are more than `limit`."""
-        numbers = np.unique(self._maps.caption_of_row[self.chosen])
-        return self.captions(numbers[spread(len(numbers), limit)])
+        numbers = np.unique(self.store.pairs.take(self.chosen)[:, 1])
+        return self.store.captions(numbers[spread(len(numbers), limit)])
 
-    def numbers(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The store's numbers of these rows' pictures, and of their captions."""
-        rows = self.chosen[indices]
-        return self._maps.picture_of_row[rows], self._maps.caption_of_row[rows]
+    def numbers(self, indices: np.ndarray) -> np.ndarray:
+        """`[2, n]`: the store's numbers of these rows' pictures, and of their captions."""
+        return self.store.pairs.take(self.chosen[indices]).T
 
     def images(self, numbers: np.ndarray) -> np.ndarray:
         """The store's pictures of these numbers."""
-        return with_channels(self._maps.pixels[numbers], self.channels)
-
-    def captions(self, numbers: np.ndarray) -> list[str]:
-        """The store's captions of these numbers."""
-        return read_captions(self._maps.text, self._maps.starts, numbers)
+        return with_channels(self.store.pixels.take(numbers), self.channels)
 
     def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         pictures, captions = self.numbers(indices)
-        texts = np.array(self.captions(captions), object)
+        texts = np.array(self.store.captions(captions), object)
         return {"image": self.images(pictures), "caption": texts}
-
-    @cached_property
-    def _maps(self) -> _PictureMaps:
-        picture_of_row, caption_of_row = np.asarray(self.store.pairs.map()).T
-        return _PictureMaps(
-            pixels=np.asarray(self.store.pixels.map()),
-            text=np.asarray(self.store.text.map()),
-            starts=np.asarray(self.store.starts.map()),
-            picture_of_row=picture_of_row,
-            caption_of_row=caption_of_row,
-        )
 
 
 @dataclass(frozen=True)
@@ -107,29 +81,18 @@ class LatentRows(MappedRows):
     @cached_property
     def chosen(self) -> np.ndarray:
         """The store's rows that these are."""
-        return self.split.of(self.store.latents.shape[0])
+        return self.split.of(len(self.store.latents))
 
     def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        latents, tokens, mask, starts = self._arrays
         rows = self.chosen[indices]
-        values = latents[rows].transpose(0, 2, 3, 1) if self.channels_first else latents[rows]
-        positions = starts[rows, None] + np.arange(self.length)
-        real = positions < starts[rows + 1, None]
-        positions[~real] = 0
-        embeddings = tokens[positions].astype(np.float32, copy=False)
-        embeddings[~real] = 0
+        latents = self.store.latents.take(rows)
+        latents = latents.transpose(0, 2, 3, 1) if self.channels_first else latents
+        embeddings, _ = self.store.embeddings.padded(rows, self.length)
         return {
-            "latents": np.ascontiguousarray(values, np.float32) * np.float32(self.scale),
-            "text_embeddings": embeddings,
-            "text_mask": mask[positions] & real,
+            "latents": np.ascontiguousarray(latents, np.float32) * np.float32(self.scale),
+            "text_embeddings": embeddings.astype(np.float32, copy=False),
+            "text_mask": self.store.mask.padded(rows, self.length)[0],
         }
-
-    @cached_property
-    def _arrays(self) -> list[np.ndarray]:
-        store = self.store
-        return [
-            np.asarray(f.map()) for f in (store.latents, store.tokens, store.mask, store.starts)
-        ]
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:

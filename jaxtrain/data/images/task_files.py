@@ -6,19 +6,19 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxtrain.data.cache import digest
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES
 from jaxtrain.data.files.listing import Listing, existing, folder_beside, list_files
 from jaxtrain.data.files.published import card_splits, non_data_files
 from jaxtrain.data.files.remote import local_paths
-from jaxtrain.data.files.splits import Splits, find_splits, held_out_warning, split_of
+from jaxtrain.data.files.splits import Splits, Use, find_splits, held_out_warning, split_of
 from jaxtrain.data.images.captions import PICTURE_SUFFIXES, split_tables
 from jaxtrain.data.images.embedded import tables_of_pictures
 from jaxtrain.data.images.latent_files import names_a_role, whole_arrays
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.errors import ConfigError, DataError, one_line
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.cache import digest
+from jaxtrain.storage.paths import as_path, is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -46,16 +46,13 @@ def list_task(spec: ImageSpec, to_evaluate: bool) -> dict[str, Listing]:
         if splits is None:
             listings[key] = whole
             notice = held_out_warning(path, list(examples.values())) if is_trained_on else None
-        elif is_trained_on:
-            train, val = splits.for_training(validate="val_path" not in paths)
-            listings[key] = _part(whole, examples, train)
+        else:
+            other: Use = "evaluating on" if to_evaluate else "validating on"
+            use = "training on" if is_trained_on else other
+            used, val, notice = splits.choose(use, validate="val_path" not in paths)
+            listings[key] = _part(whole, examples, used)
             if val:
                 listings["val_path"] = _part(whole, examples, val)
-            notice = splits.describe({"training on": train, "validating on": val})
-        else:
-            names = splits.for_evaluation()
-            listings[key] = _part(whole, examples, names)
-            notice = splits.describe({"evaluating on" if to_evaluate else "validating on": names})
         if notice:
             logger.warning("tasks.%s: %s", one_line(spec.name), notice)
     return listings

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxtrain.data.cache import digest
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.images.latent_files import read_embeddings
 from jaxtrain.data.images.latent_store import open_latents
@@ -19,6 +18,7 @@ from jaxtrain.data.images.spec import ImageRows, ImageSpec, ImageTasks
 from jaxtrain.data.images.task_files import kind_of, list_task
 from jaxtrain.data.task_errors import check_tasks, naming
 from jaxtrain.errors import ConfigError, DataError, one_line
+from jaxtrain.storage.cache import digest
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +152,9 @@ def _latents(
     scale = _agreed({key: float(specs[key[0]].latent_scale) for key in listings}, "latent_scale")
     stores = _each(listings, lambda _, files: open_latents(files))
     saved = _agreed({key: s.latents.shape[1:] for key, s in stores.items()}, "latent shape")
-    width = _agreed({key: s.tokens.shape[1] for key, s in stores.items()}, "embedding width")
+    width = _agreed(
+        {key: s.embeddings.values.shape[1] for key, s in stores.items()}, "embedding width"
+    )
     layout = _agreed(_each(stores, lambda name, _: _layout(specs[name].layout, saved)), "layout")
     is_first = layout == "channels_first"
     shape = (saved[1], saved[2], saved[0]) if is_first else (saved[0], saved[1], saved[2])

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from jaxtrain.data.loader.batches import Batch, BatchReader
 from jaxtrain.data.loader.columns import as_given
-from jaxtrain.data.loader.workers import Worker, start_workers
+from jaxtrain.workers import Worker, start_workers
 
 
 class Stream:

@@ -1,11 +1,11 @@
 """`JSONLSource`: random access to the records of a JSONL file, and to the images they name."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.cache import cached
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.paths import find_files, format_suffix
@@ -21,8 +21,9 @@ from jaxtrain.data.loader.sources import (
 from jaxtrain.data.records.fields import as_object, it_has, plain_name
 from jaxtrain.data.records.json_files import read_json, with_numbers
 from jaxtrain.data.records.lines import BadRecord
-from jaxtrain.data.records.store import RecordStore, RecordWriter
 from jaxtrain.errors import ConfigError, DataError, did_you_mean
+from jaxtrain.storage.arrays import ArrayWriter, Ragged, writing_arrays
+from jaxtrain.storage.cache import cached
 
 _FIELDS = ("image", "prefix", "suffix")
 
@@ -66,15 +67,14 @@ class JSONLSource:
         needed = [] if image_root is None else ["image"]
         unchanged = watch([self.path])
         key = [file_digest(self.path), format_suffix(self.path), encoding, needed]
-        entry = cached(
-            "jsonl", key, lambda folder: _build(folder, self.path, encoding, needed), unchanged
-        )
+        build = writing_arrays(lambda writer: _build(writer, self.path, encoding, needed))
+        entry = cached("jsonl", key, build, unchanged)
         if entry.metadata["guessed"]:
             announce_guess(self.path, entry.metadata["codec"])
-        self._store = RecordStore(entry.folder, [self.path])
+        self._records = Ragged.of([entry], "records")
 
     def __len__(self) -> int:
-        return len(self._store)
+        return len(self._records)
 
     def __getitem__(self, index: int) -> Mapping[str, Any]:
         where, row = self._read(index)
@@ -97,20 +97,21 @@ class JSONLSource:
 
     def split_by_field(self, field: str) -> dict[str, Subset]:
         """One task for each value of the records' `field`. Reads no image."""
-        records = self._store.read(range(len(self)))
+        records = map(self._read, range(len(self)))
         return split_by_indices(self, group_by_field(records, field))
 
     def _read(self, index: int) -> tuple[str, dict[str, Any]]:
-        ((where, record),) = self._store.read([index])
-        return where, record
+        place, record = json.loads(self._records[range(len(self))[index]].tobytes())
+        return f"{self.path} {place}", record
 
 
-def _build(folder: Path, path: Path, encoding: str, needed: list[str]) -> dict[str, Any]:
+def _build(writer: ArrayWriter, path: Path, encoding: str, needed: list[str]) -> dict[str, Any]:
     codec, guessed = choose_encoding(path, encoding)
-    with RecordWriter(folder) as writer:
-        for place, record in _records(path, codec, needed):
-            writer.add(0, place, record)
-    if len(writer) == 0:
+    found = None
+    for found in _records(path, codec, needed):
+        text = json.dumps(found, ensure_ascii=False)
+        writer.append("records", text.encode(errors="surrogatepass"))
+    if found is None:
         raise DataError(f"{path} is empty: it holds no records.")
     return {"codec": codec, "guessed": guessed}
 

@@ -1,5 +1,6 @@
 """What was guessed, passed over or left out in reading some files of records."""
 
+import collections
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ logger = logging.getLogger(__name__)
 MAX_NAMES = 100
 OTHERS = "(other fields)"
 _NAME_CHARS = 100
+_SHOWN_BAD, _SHOWN_REMARKS = 3, 20
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Notices:
         no_prompt: The number of records with an empty prompt.
         skipped: The number of bad records.
         reasons: The file and the problem of the first few of those.
+        remarks: The file and the text of the first few other warnings.
+        template: In how many records the chat template does something, such as leave out `tools`.
     """
 
     guessed: dict[str, int] = field(default_factory=dict)
@@ -37,6 +41,33 @@ class Notices:
     no_prompt: int = 0
     skipped: int = 0
     reasons: list[tuple[int, str]] = field(default_factory=list)
+    remarks: list[tuple[int, str]] = field(default_factory=list)
+    template: dict[str, int] = field(default_factory=dict)
+
+    def skip(self, file: int, problem: str) -> None:
+        """Counts a bad record."""
+        self.skipped += 1
+        if len(self.reasons) < _SHOWN_BAD:
+            self.reasons.append((file, problem))
+
+    def remark(self, file: int, text: str) -> None:
+        """Notes a warning about a file."""
+        self.remarks.append((file, text))
+
+    def add(self, other: "Notices", first_file: int) -> None:
+        """Takes in the notices of later files, whose numbers start at `first_file` here."""
+        for codec, file in other.guessed.items():
+            self.guessed.setdefault(codec, first_file + file)
+        for name, count in other.unused.items():
+            name = name if name in self.unused or len(self.unused) < MAX_NAMES else OTHERS
+            self.unused[name] = self.unused.get(name, 0) + count
+        for ours, theirs in ((self.left_out, other.left_out), (self.template, other.template)):
+            ours |= collections.Counter(ours) + collections.Counter(theirs)
+        self.no_prompt += other.no_prompt
+        self.skipped += other.skipped
+        self.reasons += [(first_file + file, why) for file, why in other.reasons]
+        self.remarks += [(first_file + file, text) for file, text in other.remarks]
+        del self.reasons[_SHOWN_BAD:], self.remarks[_SHOWN_REMARKS:]
 
     def count_unused(self, names: Iterable[str]) -> None:
         """Counts one record's unused fields."""
@@ -54,11 +85,16 @@ class Notices:
         names = name_files(files)
         for codec, file in self.guessed.items():
             announce_guess(files[file], codec)
+        for file, text in self.remarks:
+            logger.warning("%s: %s", files[file], text)
+        for note, count in self.template.items():
+            logger.warning("In %d record(s) of %s, the chat template %s.", count, names, note)
         if self.unused:
             logger.warning(
                 "Unused fields of %s, with the number of records that have each: %s. `fields` "
-                "chooses what a record's text, prompt, completion and system prompt are made of.",
+                "chooses what a record's text, prompt, completion and system prompt are made of.%s",
                 *(names, with_counts(self.unused)),
+                " To split the records by it, set `task_field: task`." * ("task" in self.unused),
             )
         if self.left_out:
             logger.warning(

@@ -1,35 +1,28 @@
 """Reads a row as a preference: two records that share their prompt."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxtrain.data.records.fields import Column, it_has
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.record import UNSCORED, Record
-from jaxtrain.data.records.shapes import Layout, Reading
+from jaxtrain.data.records.shapes import Reading, RecordReader
 from jaxtrain.data.records.turns import Turn, as_context
 from jaxtrain.errors import ConfigError
 
 _ADVICE = "Set `fields` to its own names, such as {prompt: query, chosen: good, rejected: bad}."
 
 
-class Pair(NamedTuple):
-    """What follows the shared start is scored in each."""
-
-    chosen: Record
-    rejected: Record
-
-
-class PairLayout(Layout):
-    """A layout whose readings hold a `Pair`."""
+class PairReader(RecordReader):
+    """Reads records that have a `rejected` side. What follows the shared start is scored."""
 
     @classmethod
-    def of(cls, layout: Layout) -> "PairLayout":
-        """The shapes of `layout` that have two answers."""
-        shapes = [shape for shape in layout.shapes if "rejected" in shape]
+    def of(cls, reader: RecordReader) -> "PairReader":
+        """The shapes of `reader` that have two answers."""
+        shapes = [shape for shape in reader.shapes if "rejected" in shape]
         if not shapes:
             raise ConfigError(f"fields names no chosen and rejected answer. {_ADVICE}")
-        return cls(shapes, layout.task_field, layout.ignore_image, layout.by_number, layout.named)
+        return cls(shapes, reader.task_field, reader.ignore_image, reader.by_number, reader.named)
 
     def describe(self) -> str:
         return super().describe() if len(self.shapes) == 1 else "chosen+rejected"
@@ -37,9 +30,8 @@ class PairLayout(Layout):
     def missing(self, row: Mapping[Column, Any]) -> str:
         return f"is no pair: it lacks {self.describe()} {it_has(row)}. {_ADVICE}"
 
-    def read_pair(self, value: Any) -> Reading[Pair] | None:
-        """As `read`, for both answers."""
-        chosen, rejected = self.read(value, "chosen"), self.read(value, "rejected")
+    def read(self, value: Any) -> Reading | None:
+        chosen, rejected = self._read(value, "chosen"), self._read(value, "rejected")
         if chosen is None or rejected is None:
             return None
         if chosen.record is None or rejected.record is None:
@@ -48,18 +40,18 @@ class PairLayout(Layout):
         for side in ("chosen", "rejected"):
             if chosen.read.isdisjoint(c for shape in self.shapes for c in shape.get(side, ())):
                 raise BadRecord(f"has no {side!r} answer. Add one, or remove the record.")
-        pair = _paired(chosen.record, rejected.record)
+        better, worse = _paired(chosen.record, rejected.record)
         unused = chosen.unused & rejected.unused
-        if pair.chosen != pair.rejected:  # A side that repeats `messages` was read from there.
+        if better != worse:  # A side that repeats `messages` was read from there.
             unused -= {"chosen", "rejected"}
-        return Reading(chosen.task, pair, chosen.read, unused)
+        return Reading(chosen.task, better._replace(rejected=worse), chosen.read, unused)
 
 
-def _paired(chosen: Record, rejected: Record) -> Pair:
+def _paired(chosen: Record, rejected: Record) -> tuple[Record, Record]:
     if chosen.format != rejected.format:
         raise BadRecord("has one answer as text and the other as turns. Give both in one form.")
     if chosen.format != "chat":
-        return Pair(chosen, rejected)
+        return chosen, rejected
     ours, theirs = chosen.messages, rejected.messages
     last = min(len(ours), len(theirs)) - 1
     start = next((turn for turn in range(last) if ours[turn] != theirs[turn]), last)
@@ -68,7 +60,7 @@ def _paired(chosen: Record, rejected: Record) -> Pair:
             f"has two chats that part at turn {start + 1}, which is no answer in both, so they "
             "have no prompt in common. Repair or remove the record."
         )
-    return Pair(_scored_from(start, chosen), _scored_from(start, rejected))
+    return _scored_from(start, chosen), _scored_from(start, rejected)
 
 
 def _scored_from(start: int, chat: Record) -> Record:

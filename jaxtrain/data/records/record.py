@@ -1,26 +1,36 @@
 """A record as it is trained on, whatever form its file gave it."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-Format = Literal["text", "completion", "chat"]
+Format = Literal["text", "completion", "chat", "pieces"]
 
 UNSCORED = "unscored"
 """The key that marks an assistant's turn as context only."""
 
 
 class Record(NamedTuple):
-    """`content` is a string for "text", a prompt and its "completion", or the turns of a "chat".
-
-    A turn is a role and its text, and then a dict if it has more, such as `tool_calls`. A chat's
-    last turn is the assistant's, and is scored.
+    """One record, whatever its file called the fields.
 
     Attributes:
+        format, content: For "text", a string. For "completion", a prompt and its answer. For
+            "chat", turns, the last of which is the assistant's. A turn is a role and its text,
+            and then a dict if it has more, such as `tool_calls`. For "pieces", which only a recipe
+            makes, pairs of a text and whether it is scored; end-of-text follows them.
         tools: The definitions of the tools that a chat may call.
+        rejected: Of a preference, the same record with the worse answer.
+        pictures: A file's name, or its bytes, for each `<image>` in the text.
+
+    Example:
+        >>> Record("chat", [("user", "Hi"), ("assistant", "Hello")]).last_exchange
+        ('Hi', 'Hello')
     """
 
     format: Format
     content: Any
     tools: list[dict[str, Any]] | None = None
+    rejected: "Record | None" = None
+    pictures: Sequence[str | bytes] = ()
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -41,6 +51,21 @@ class Record(NamedTuple):
         ]
 
     @property
+    def last_exchange(self) -> tuple[str, str]:
+        """The text of the last question, or "", and of its answer."""
+        if self.format == "text":
+            return "", self.content
+        if self.format == "completion":
+            return self.content[0], self.content[1]
+        texts = [turn[1 if self.format == "chat" else 0] for turn in self.content]
+        return "".join(texts[-2:-1]), texts[-1]
+
+    @property
+    def sides(self) -> "tuple[Record, ...]":
+        """The record, and then any `rejected` one."""
+        return (self,) if self.rejected is None else (self, self.rejected)
+
+    @property
     def stored(self) -> tuple[Any, ...]:
-        """The arguments that make it again. Their JSON is what a run's fingerprint hashes."""
-        return self[:] if self.tools else self[:2]
+        """The text of this side. Its JSON is what a run's fingerprint hashes."""
+        return self[:3] if self.tools else self[:2]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 from jaxtrain.data.records.assembly import Assembly, Shape, Side
 from jaxtrain.data.records.fields import (
@@ -76,10 +76,8 @@ _NAMED_PARTS = [
     *({*_PAIR}, {"prompt", *_PAIR}, {"messages", *_PAIR}),
 ]
 
-Kind = TypeVar("Kind")
 
-
-class Reading(NamedTuple, Generic[Kind]):
+class Reading(NamedTuple):
     """What became of a row.
 
     Attributes:
@@ -91,7 +89,7 @@ class Reading(NamedTuple, Generic[Kind]):
     """
 
     task: str
-    record: Kind | None
+    record: Record | None
     read: frozenset[Column]
     unused: set[str]
     left_out: str = ""
@@ -111,10 +109,10 @@ def is_usual_name(cell: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordReader:
     """How to read rows: by one of `shapes`, and with the task's name in `task_field`.
 
-    `named` has the columns that the user chose.
+    `named` has the columns that the user chose. A row may lack a `task_field` that is not one.
     """
 
     shapes: Sequence[Shape]
@@ -129,7 +127,9 @@ class Layout:
         fields: Mapping[str, Any] | None = None,
         task_field: Column | None = None,
         ignore_image: bool = False,
-    ) -> "Layout":
+        *,
+        needs_task: bool = True,
+    ) -> Self:
         """`fields` gives each part's column or list of columns. Without it, shapes are detected."""
         given = {
             part: [plain_name(name) for name in (names if isinstance(names, list) else [names])]
@@ -145,7 +145,10 @@ class Layout:
             )
         task = None if task_field is None else plain_name(task_field)
         named = [column for columns in given.values() for column in columns]
-        named += [] if task is None else [task]
+        if task is not None and needs_task:
+            named.append(task)
+        elif task in named or any(isinstance(c, int) != isinstance(task, int) for c in named):
+            task = None
         numbered = [isinstance(column, int) for column in (named if main else [*named, "a name"])]
         if any(numbered) and not all(numbered):
             raise ConfigError("fields and task_field mix names and column numbers. Use one kind.")
@@ -173,16 +176,16 @@ class Layout:
         shapes = _MAIN_SHAPES if len(self.shapes) == len(_SHAPES) else self.shapes
         return " or ".join("+".join(map(str, _needed(shape))) for shape in shapes)
 
-    def read(
-        self, value: Any, side: Side = "chosen", pictures: list[Any] | None = None
-    ) -> Reading[Record] | None:
-        """A row's record, with the answer `side` of a preference. None if its fields are empty.
-
-        With a list of `pictures`, the parts of turns that are pictures are added to it.
+    def read(self, value: Any) -> Reading | None:
+        """A row's record, with the chosen answer of a preference. None if its fields are empty.
 
         Raises:
             BadRecord: The row has no known shape, or a part of it is no text.
         """
+        return self._read(value, "chosen")
+
+    def _read(self, value: Any, side: Side, pictures: list[Any] | None = None) -> Reading | None:
+        """With a list of `pictures`, the parts of turns that are pictures are added to it."""
         if type(value) is list:
             if self.by_number:
                 value = dict(enumerate(value))
@@ -197,7 +200,7 @@ class Layout:
             reach(row, self._nested, keep=self.named)
         shape, read, flags = self._plan(row)
         task = "" if self.task_field is None else text_of(row, [self.task_field]).strip()
-        if self.task_field is not None and not task:
+        if self.task_field is not None and not task and self.task_field in self.named:
             raise BadRecord(f"has no {shown(self.task_field)} to name its task {it_has(row)}.")
         for flag in flags:
             is_kept = record_flag(row, flag, is_text="text" in shape)

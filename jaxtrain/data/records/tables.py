@@ -3,9 +3,8 @@
 import collections
 import csv
 import itertools
-import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,12 +14,14 @@ from jaxtrain.data.records.lines import MAX_RECORD_CHARS, BadRecord, Row, read_l
 from jaxtrain.data.records.shapes import FIELDS_ADVICE, is_usual_name
 from jaxtrain.errors import DataError
 
-logger = logging.getLogger(__name__)
-
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 50
 # Excel's way to name the delimiter. Saving the file again can quote the line, or pad it.
 _SEP_LINE = re.compile(r'(?i)"?sep=([^\w\n"])"?[,;\s]*')
+
+
+Tell = Callable[[str], None]
+"""Gets a warning about a file, without the file's name."""
 
 
 class Columns(Protocol):
@@ -40,8 +41,10 @@ class Columns(Protocol):
         """The columns that are needed, for a message."""
 
 
-def read_table(path: Path, encoding: str, layout: Columns, advice: str = "") -> Iterator[Row]:
-    """Yields rows as dicts by header name, or as lists if `layout` has column numbers.
+def read_table(
+    path: Path, encoding: str, columns: Columns, tell: Tell, advice: str = ""
+) -> Iterator[Row]:
+    """Yields rows as dicts by header name, or as lists if `columns` has column numbers.
 
     `advice` replaces the usual explanation of a header that does not fit.
     """
@@ -56,11 +59,11 @@ def read_table(path: Path, encoding: str, layout: Columns, advice: str = "") -> 
     delimiters, skip = sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual), 0
     if named := _SEP_LINE.fullmatch(head[0]):
         delimiters, skip, head[0] = [named[1]], 1, "\n"
-    if layout.by_number:
-        delimiter, width = _regular_delimiter(path, head, delimiters, layout)
+    if columns.by_number:
+        delimiter, width = _regular_delimiter(path, head, delimiters, columns)
         header, examples = list[str](), [line for line in head if line.strip()]
     else:
-        skip, delimiter, header = _find_header(path, head, delimiters, layout, advice)
+        skip, delimiter, header = _find_header(path, head, delimiters, columns, tell, advice)
         width = max(column + 1 for column, name in enumerate(header) if name.strip())
         examples = [head[skip]]
     # `a, b` in the header, or without one in every line, makes the space part of the delimiter.
@@ -88,7 +91,7 @@ def read_table(path: Path, encoding: str, layout: Columns, advice: str = "") -> 
                 if name.strip() or cell.strip()
             }
         elif index == 0 and all(map(is_usual_name, cells[:width])):
-            logger.warning("Taking %s line %d for a header, not a record", path, line)
+            tell(f"line {line} is taken for a header, not a record")
             continue
         yield Row(f"line {line}", value)
 
@@ -116,30 +119,35 @@ def _split_leniently(lines: Iterable[str], delimiter: str) -> list[list[str]]:
 
 
 def _find_header(
-    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Columns, advice: str
+    path: Path,
+    head: Sequence[str],
+    delimiters: Sequence[str],
+    columns: Columns,
+    tell: Tell,
+    advice: str,
 ) -> tuple[int, str, list[str]]:
     """The number of lines above the header, the delimiter, and the header's names."""
     for (skip, line), delimiter in itertools.product(enumerate(head), delimiters):
         names = [cell.strip().strip('"') for cell in _split_leniently([line], delimiter)[0]]
-        if not layout.fits(names):
+        if not columns.fits(names):
             continue
         if title := "".join(head[:skip]).strip(f"{_DELIMITERS} \n"):
-            logger.warning("Skipping %.60r above the header in %s line %d", title, path, skip + 1)
+            tell(f"skipping {title!r:.60} above the header in line {skip + 1}")
         counts = collections.Counter(map(plain_name, names))
-        if twice := [name for name in layout.used(names) if counts[plain_name(name)] > 1]:
+        if twice := [name for name in columns.used(names) if counts[plain_name(name)] > 1]:
             raise DataError(f"{path} line {skip + 1} has two columns {twice[0]!r}. Rename one.")
         return skip, delimiter, names
     first = next((line.strip() for line in head if line.strip()), "")
     if advice:
         raise DataError(f"{path} has no fitting header; it starts with {first!r:.120}. {advice}")
     raise DataError(
-        f"{path} has no header with {layout.describe()}; it starts with {first!r:.120}. "
+        f"{path} has no header with {columns.describe()}; it starts with {first!r:.120}. "
         f"{FIELDS_ADVICE} Without a header, use column numbers: {{prompt: 0, completion: 1}}."
     )
 
 
 def _regular_delimiter(
-    path: Path, head: Sequence[str], delimiters: Sequence[str], layout: Columns
+    path: Path, head: Sequence[str], delimiters: Sequence[str], columns: Columns
 ) -> tuple[str, int]:
     """The delimiter that gives the most rows the same number of cells, and that number.
 
@@ -152,9 +160,9 @@ def _regular_delimiter(
         ((width, count),) = collections.Counter(widths).most_common(1)
         found[delimiter] = width, count / len(widths) if width > 1 else 0
     # Text is full of commas, so they split nothing that is whole enough as it is.
-    if layout.fits(range(found[usual][0])) and (usual == "\t" or found[usual][0] == 1):
+    if columns.fits(range(found[usual][0])) and (usual == "\t" or found[usual][0] == 1):
         return usual, found[usual][0]
-    fitting = {d: share for d, (width, share) in found.items() if layout.fits(range(width))}
+    fitting = {d: share for d, (width, share) in found.items() if columns.fits(range(width))}
     best = [d for d, share in fitting.items() if share == max(fitting.values()) > 0] or [usual]
     if "\t" in best:
         best = ["\t"]

@@ -1,1 +1,1 @@
-"""A language model's tasks, from text, token files or records. Start at `tasks.py`."""
+"""Running text, ready-made tokens, and the text that a record is written out as."""

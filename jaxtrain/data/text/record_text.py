@@ -22,6 +22,10 @@ def render(record: Record, tokenizer: Tokenizer | None = None) -> list[Piece]:
         if tokenizer and not tokenizer.piecewise:
             text = _without_suffix(text, (tokenizer.eot_text,))
         return [*_opening(text, True, tokenizer), END]
+    if record.format == "pieces":
+        (first, is_scored), *rest = record.content
+        later = [Piece(text, scored, A_LINE) for text, scored in rest if text]
+        return [*_opening(first, is_scored, tokenizer), *later, END]
     prompt, completion = record.content
     answer = _answer(completion, True, A_LINE if prompt else "", tokenizer)
     return _opening(_separated(prompt), False, tokenizer) + answer

@@ -9,18 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.mapped_arrays import ArrayFile
+from jaxtrain.data.preparation.spec import Part, Parts, TaskSpec, require_one_window, windows
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.records.shapes import is_usual_name
-from jaxtrain.data.shards import (
-    Shard,
-    cached_shards,
-    describe_need,
-    in_groups,
-    thread_count,
-    until_abandoned,
-)
-from jaxtrain.data.text.spec import Part, TaskSpec, require_one_window, windows
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.data.tokenizer.corpus import (
     Corpus,
@@ -28,10 +19,21 @@ from jaxtrain.data.tokenizer.corpus import (
     corpus_fingerprint,
     open_corpus,
     split_corpus,
+    training_text,
 )
 from jaxtrain.data.tokenizer.pieces import encode_chunks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.vocabulary import TrainingText
 from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.storage.arrays import Array, ArrayWriter, writing_arrays
+from jaxtrain.storage.shards import (
+    Shard,
+    cached_shards,
+    describe_need,
+    in_groups,
+    thread_count,
+    until_abandoned,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -47,20 +49,22 @@ class TextTask:
     def __init__(
         self, spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float
     ) -> None:
-        self._files = files
+        self._name, self._files = spec.name, files
         corpus = open_corpus(files, spec.encoding)
         if val_files:
-            self.texts = corpus, open_corpus(val_files, spec.encoding)
+            self._corpora = corpus, open_corpus(val_files, spec.encoding)
         else:
-            self.texts = split_corpus(corpus, val_fraction)
+            self._corpora = split_corpus(corpus, val_fraction)
 
-    def prepare(
-        self, tokenizer: Tokenizer | None, seq_len: int, seed: int
-    ) -> tuple[Part, Part | None]:
-        """The training part, and the validation part if there is one."""
+    def texts(self, with_held_out: bool) -> list[TrainingText]:
+        """What a tokenizer learns from."""
+        return [training_text(corpus) for corpus in self._corpora[: 1 + with_held_out]]
+
+    def prepare(self, tokenizer: Tokenizer | None, seq_len: int) -> dict[str, Parts]:
+        """The task's parts, by its name."""
         if tokenizer is None:
             raise ConfigError(f"{name_files(self._files)} is text, which needs a tokenizer.")
-        train, val = self.texts
+        train, val = self._corpora
         announce_guesses([*train, *val])
         # Notepad adds .txt to a name, and Windows then hides it.
         if renamed := [f for f in self._files if Path(f.stem).suffix.lower() in RECORD_SUFFIXES]:
@@ -70,10 +74,8 @@ class TextTask:
             )
         if tokenizer.eot_id is None and len(self._files) > 1:
             logger.warning("The tokenizer has no end-of-text token, so nothing separates the files")
-        return (
-            _tokenize(train, tokenizer, seq_len),
-            _tokenize(val, tokenizer, seq_len) if val else None,
-        )
+        part = _tokenize(train, tokenizer, seq_len)
+        return {self._name: Parts(part, _tokenize(val, tokenizer, seq_len) if val else None)}
 
     def check_trainable(self, train: Part) -> None:
         """Raises a DataError if the training part is too small to train on."""
@@ -98,20 +100,16 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
     groups = in_groups(corpus, lambda document: (document.sha256, document.stop - document.start))
     threads = min(thread_count(), len(groups))
 
-    def build(documents: Corpus, folder: Path) -> dict[str, Any]:
-        with (folder / "tokens.bin").open("wb") as out:
-            for document in documents:
-                out.write(separator.tobytes())
-                try:
-                    for ids in encode_chunks(
-                        tokenizer, until_abandoned(document.chunks()), threads
-                    ):
-                        out.write(np.array(ids, dtype).tobytes())
-                except DataError as error:
-                    raise DataError(f"cannot tokenize {document.path}. {error}") from error
-            size = out.tell() // dtype.itemsize
+    def build(documents: Corpus, writer: ArrayWriter) -> dict[str, Any]:
+        for document in documents:
+            writer.extend("ids", separator)
+            try:
+                for ids in encode_chunks(tokenizer, until_abandoned(document.chunks()), threads):
+                    writer.extend("ids", np.array(ids, dtype))
+            except DataError as error:
+                raise DataError(f"cannot tokenize {document.path}. {error}") from error
         start = "" if documents[0].start else next(documents[0].chunks(), "")
-        return {"size": size, "starts_like": _record_suffix(start)}
+        return {"starts_like": _record_suffix(start)}
 
     def announce(missing: list[int]) -> None:
         documents = [document for number in missing for document in groups[number]]
@@ -120,7 +118,10 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
         logger.info("Tokenizing %s characters, for %s", f"{characters:,}", need)
 
     keys = (["text", corpus_fingerprint(group), tokenizer.fingerprint] for group in groups)
-    shards = [Shard(key, partial(build, group)) for key, group in zip(keys, groups, strict=True)]
+    shards = [
+        Shard(key, writing_arrays(partial(build, group)))
+        for key, group in zip(keys, groups, strict=True)
+    ]
     entries = cached_shards("text-tokens", shards, announce, threads)
     if suffix := entries and entries[0].metadata["starts_like"]:
         logger.warning(
@@ -129,9 +130,9 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
             corpus[0].path,
             suffix,
         )
-    files = [ArrayFile(e.folder / "tokens.bin", dtype.str, (e.metadata["size"],)) for e in entries]
-    total = sum(file.shape[0] for file in files)
-    return windows(files, min(len(separator), total), total, seq_len, corpus_fingerprint(corpus))
+    tokens = Array.of(entries, "ids")
+    start = min(len(separator), len(tokens))
+    return windows(tokens, start, len(tokens), seq_len, corpus_fingerprint(corpus))
 
 
 def _estimated_tokens(documents: Corpus, tokenizer: Tokenizer) -> float:

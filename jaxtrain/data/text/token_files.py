@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.cache import cached
 from jaxtrain.data.files.arrays import load_npy, load_torch
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.files.versions import watch
-from jaxtrain.data.mapped_arrays import ArrayFile
 from jaxtrain.data.text.bin_files import load_bin
 from jaxtrain.data.text.token_rows import token_dtype
 from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.storage.arrays import Array, ArrayWriter, writing_arrays
+from jaxtrain.storage.cache import cached
 
 _BLOCK_IDS = 1 << 22
 _MAX_ID = (1 << 24) - 1
@@ -30,7 +30,7 @@ class TokenArray:
     `doubt` is a warning that a file looks misread.
     """
 
-    tokens: ArrayFile
+    tokens: Array
     columns: int | None
     largest_id: int
     largest_in: Path
@@ -46,7 +46,7 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
     if bin_dtype not in _BIN_DTYPES:
         raise ConfigError(f"dtype is {bin_dtype!r}. Use one of: {', '.join(_BIN_DTYPES)}.")
 
-    def build(folder: Path) -> dict[str, Any]:
+    def build(writer: ArrayWriter) -> dict[str, Any]:
         arrays, doubts = zip(*(_load(file, bin_dtype) for file in files), strict=True)
         largest = [_check(array, file) for array, file in zip(arrays, files, strict=True)]
         for array, file in zip(arrays, files, strict=True):
@@ -56,14 +56,11 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
                     "Make them separate tasks."
                 )
         dtype, sha256 = token_dtype(max(largest) + 1), hashlib.sha256()
-        with (folder / "tokens.bin").open("wb") as out:
-            for block in (block for array in arrays for block in _blocks(array)):
-                data = block.astype(dtype).tobytes()
-                out.write(data)
-                sha256.update(data)
+        for block in (block for array in arrays for block in _blocks(array)):
+            ids = block.astype(dtype, order="C").ravel()
+            writer.extend("ids", ids)
+            sha256.update(ids.data)
         return {
-            "dtype": dtype,
-            "size": sum(array.size for array in arrays),
             "columns": arrays[0].shape[1] if arrays[0].ndim == 2 else None,
             "largest": largest,
             "doubt": next(filter(None, doubts), None),
@@ -72,9 +69,9 @@ def open_tokens(files: Sequence[Path], bin_dtype: str) -> TokenArray:
 
     unchanged = watch(files)
     key = ["checked ids", bin_dtype, [[format_suffix(file), file_digest(file)] for file in files]]
-    entry = cached("tokens", key, build, unchanged)
+    entry = cached("tokens", key, writing_arrays(build), unchanged)
     metadata = entry.metadata
-    tokens = ArrayFile(entry.folder / "tokens.bin", metadata["dtype"], (metadata["size"],))
+    tokens = Array.of([entry], "ids")
     largest_id, largest_in = max(zip(metadata["largest"], files, strict=True))
     return TokenArray(
         tokens, metadata["columns"], largest_id, largest_in, metadata["sha256"], metadata["doubt"]

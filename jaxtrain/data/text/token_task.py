@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.cache import cached, digest
 from jaxtrain.data.files.paths import name_files
 from jaxtrain.data.held_out import count_held_out, draw_held_out
-from jaxtrain.data.text.spec import Part, TaskSpec, require_one_window, windows
+from jaxtrain.data.preparation.spec import Part, Parts, TaskSpec, require_one_window, windows
 from jaxtrain.data.text.token_files import TokenArray, open_tokens
 from jaxtrain.data.text.token_rows import TokenRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.vocabulary import TrainingText
 from jaxtrain.errors import ConfigError, DataError, one_line
+from jaxtrain.storage.arrays import Array, ArrayWriter, writing_arrays
+from jaxtrain.storage.cache import cached, digest
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +26,17 @@ _BLOCK_IDS = 1 << 22
 class TokenTask:
     """Files of ids. Without `val_files`, a sequence's tail or a draw of rows is held out."""
 
-    texts = None
-
     def __init__(
-        self, spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float
+        self,
+        spec: TaskSpec,
+        files: Sequence[Path],
+        val_files: Sequence[Path],
+        val_fraction: float,
+        seed: int,
     ) -> None:
         if spec.pad_id is not None and spec.pad_id < 0:
             raise ConfigError(f"pad_id is {spec.pad_id}. Use an id of 0 or more, or null.")
-        self._spec, self._files = spec, files
+        self._spec, self._files, self._seed = spec, files, seed
         self._val_fraction = 0.0 if val_files else val_fraction
         self._train = open_tokens(files, spec.dtype)
         self._val = open_tokens(val_files, spec.dtype) if val_files else None
@@ -39,10 +44,12 @@ class TokenTask:
         self.natural_seq_len = self._train.columns - 1 if self._train.columns else None
         self.largest_id = max(array.largest_id for array in self._arrays)
 
-    def prepare(
-        self, tokenizer: Tokenizer | None, seq_len: int, seed: int
-    ) -> tuple[Part, Part | None]:
-        """The training part, and the validation part if there is one."""
+    def texts(self, with_held_out: bool) -> list[TrainingText]:
+        """There is none for a tokenizer to learn from."""
+        return []
+
+    def prepare(self, tokenizer: Tokenizer | None, seq_len: int) -> dict[str, Parts]:
+        """The task's parts, by its name."""
         for array in self._arrays:
             if array.doubt:
                 logger.warning("tasks.%s: %s", one_line(self._spec.name), array.doubt)
@@ -57,10 +64,10 @@ class TokenTask:
                     "tasks.%s: rows of %d tokens are cut into pieces of data.seq_len = %d targets",
                     *(one_line(self._spec.name), array.columns, seq_len),
                 )
-        train, val = self._split(self._train, self._val_fraction, seq_len, seed)
+        train, val = self._split(self._train, self._val_fraction, seq_len)
         if self._val:
-            return train, self._split(self._val, 0.0, seq_len, seed)[0]
-        return train, val if self._val_fraction else None
+            val, _ = self._split(self._val, 0.0, seq_len)
+        return {self._spec.name: Parts(train, val if self._val or self._val_fraction else None)}
 
     def check_trainable(self, train: Part) -> None:
         """Raises a DataError if the training part is too small to train on."""
@@ -72,43 +79,39 @@ class TokenTask:
                 f"id {self._spec.pad_id}. Set pad_id, or lower data.val_fraction."
             )
 
-    def _split(
-        self, array: TokenArray, fraction: float, seq_len: int, seed: int
-    ) -> tuple[Part, Part]:
-        if array.columns:
-            return _split_matrix(array, array.columns, fraction, seq_len, seed, self._spec.pad_id)
-        (size,) = array.tokens.shape
+    def _split(self, array: TokenArray, fraction: float, seq_len: int) -> tuple[Part, Part]:
+        if columns := array.columns:
+            return _split_matrix(array, columns, fraction, seq_len, self._seed, self._spec.pad_id)
+        size = len(array.tokens)
         cut = int((1 - fraction) * size)
         return (
-            windows([array.tokens], 0, cut, seq_len, digest([array.fingerprint, 0, cut])),
-            windows([array.tokens], cut, size, seq_len, digest([array.fingerprint, cut, size])),
+            windows(array.tokens, 0, cut, seq_len, digest([array.fingerprint, 0, cut])),
+            windows(array.tokens, cut, size, seq_len, digest([array.fingerprint, cut, size])),
         )
 
 
 def _split_matrix(
     array: TokenArray, columns: int, fraction: float, seq_len: int, seed: int, pad_id: int | None
 ) -> tuple[Part, Part]:
-    count = array.tokens.shape[0] // columns
+    count = len(array.tokens) // columns
     held_out = count_held_out(count, fraction)
     content = [array.fingerprint, columns, pad_id, held_out, seed if held_out else None]
 
-    def build(folder: Path) -> dict[str, Any]:
+    def build(writer: ArrayWriter) -> dict[str, Any]:
         offsets = np.arange(0, columns - 1, seq_len)
-        targets = _count_targets(array.tokens.map().reshape(count, columns), offsets, pad_id)
+        targets = _count_targets(array.tokens.whole().reshape(count, columns), offsets, pad_id)
         totals = {}
         for name, rows in zip(("train", "val"), draw_held_out(count, fraction, seed), strict=True):
             row, piece = np.nonzero(targets[rows])
             first = rows[row] * columns
-            np.save(folder / f"{name}.npy", np.stack([first + offsets[piece], first + columns], 1))
+            writer.extend(name, np.stack([first + offsets[piece], first + columns], 1))
             totals[name] = int(targets[rows].sum())
         return totals
 
-    entry = cached("spans", [content, seq_len], build)
+    entry = cached("spans", [content, seq_len], writing_arrays(build))
 
     def part(name: str) -> Part:
-        rows = TokenRows(
-            (array.tokens,), seq_len, spans=entry.folder / f"{name}.npy", pad_id=pad_id
-        )
+        rows = TokenRows(array.tokens, seq_len, spans=Array.of([entry], name), pad_id=pad_id)
         return Part(rows, entry.metadata[name], digest([content, name]))
 
     return part("train"), part("val")

@@ -4,33 +4,16 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from jaxtrain.data.cache import digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import announce_guess, choose_encoding
 from jaxtrain.data.files.text import decode_text
 from jaxtrain.data.files.versions import check_version, version_of
-from jaxtrain.data.shards import Shard, cached_shards, in_groups
+from jaxtrain.data.tokenizer.vocabulary import TrainingText
 from jaxtrain.errors import DataError
-
-
-class Text(Protocol):
-    """What a tokenizer learns from: a `Document`, or the text of some records."""
-
-    @property
-    def sha256(self) -> str: ...
-
-    @property
-    def start(self) -> int: ...
-
-    @property
-    def stop(self) -> int: ...
-
-    @property
-    def bytes_per_char(self) -> float: ...
-
-    def chunks(self) -> Iterator[str]: ...
+from jaxtrain.storage.cache import digest
+from jaxtrain.storage.shards import Shard, cached_shards, in_groups
 
 
 @dataclass(frozen=True)
@@ -111,9 +94,19 @@ def split_corpus(corpus: Corpus, val_fraction: float) -> tuple[Corpus, Corpus]:
     return head, tail
 
 
-def corpus_fingerprint(corpus: Sequence[Text]) -> str:
+def corpus_fingerprint(corpus: Corpus) -> str:
     """A hash of the text, whatever the files' names, encodings and line ends."""
     return digest([[document.sha256, document.start, document.stop] for document in corpus])
+
+
+def training_text(corpus: Corpus) -> TrainingText:
+    """The corpus as one task's text, for a tokenizer to learn from."""
+    size = sum((document.stop - document.start) * document.bytes_per_char for document in corpus)
+    return TrainingText(
+        corpus_fingerprint(corpus),
+        [size],
+        lambda: ((0, chunk) for document in corpus for chunk in document.chunks()),
+    )
 
 
 def _scan(path: Path, encoding: str) -> dict[str, Any]:

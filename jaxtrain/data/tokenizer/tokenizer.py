@@ -18,7 +18,7 @@ from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.text import read_text
 from jaxtrain.data.tokenizer.chat_template import DATE_KEY, ChatTemplate
 from jaxtrain.errors import DataError
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 
 END_OF_TEXT = "<|endoftext|>"
 RULE_KEY = "jaxtrain_id_rule"

@@ -4,15 +4,14 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from jaxtrain.data.cache import cached
-from jaxtrain.data.tokenizer.corpus import Text, corpus_fingerprint
 from jaxtrain.data.tokenizer.tokenizer import END_OF_TEXT, Tokenizer, byte_alphabet
 from jaxtrain.errors import ConfigError
+from jaxtrain.storage.cache import cached
 
 logger = logging.getLogger(__name__)
 
@@ -23,18 +22,32 @@ _STRETCH = re.compile(r"(?s).{1,256}\Z|.{0,255}\S(?=\s)|.{1,256}")
 _MAX_VOCAB_SIZE = 1 << 20
 
 
-def train_tokenizer(kind: str, corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
-    """A tokenizer for `corpora`, trained now or found in the cache.
+class TrainingText(NamedTuple):
+    """The text of one or more tasks that are read together.
+
+    Attributes:
+        fingerprint: A hash of the text.
+        sizes: Each task's bytes.
+        chunks: Yields the text in pieces, each after the number of its task.
+    """
+
+    fingerprint: str
+    sizes: Sequence[float]
+    chunks: Callable[[], Iterator[tuple[int, str]]]
+
+
+def train_tokenizer(kind: str, texts: Sequence[TrainingText], vocab_size: int) -> Tokenizer:
+    """A tokenizer for `texts`, trained now or found in the cache.
 
     Args:
         kind: "bpe", "char" or "byte".
-        corpora: The texts of each task. BPE learns from an equal amount of each.
+        texts: BPE learns from an equal amount of each task.
         vocab_size: The most ids that BPE may have. The other kinds have no use for it.
     """
     if kind == "bpe":
-        return _bpe_tokenizer(corpora, vocab_size)
+        return _bpe_tokenizer(texts, vocab_size)
     if kind == "char":
-        return _char_tokenizer(corpora)
+        return _char_tokenizer(texts)
     if kind == "byte":
         return byte_tokenizer()
     raise ConfigError(f"tokenizer.kind is {kind!r}. Use bpe, char or byte.")
@@ -48,23 +61,23 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer(backend.to_str())
 
 
-def _char_tokenizer(corpora: Sequence[Sequence[Text]]) -> Tokenizer:
-    """One id for each character of the corpora, in code point order, then end-of-text."""
+def _char_tokenizer(texts: Sequence[TrainingText]) -> Tokenizer:
+    """One id for each character of the texts, in code point order, then end-of-text."""
 
     def train() -> tokenizers.Tokenizer:
         characters: set[str] = set()
-        for document in (document for corpus in corpora for document in corpus):
-            for chunk in document.chunks():
+        for text in texts:
+            for _, chunk in text.chunks():
                 characters.update(chunk)
         backend = _without_merges(sorted(characters))
         backend.decoder = decoders.Fuse()
         return backend
 
-    return _cached_tokenizer(["char", *map(corpus_fingerprint, corpora)], train)
+    return _cached_tokenizer(["char", *(text.fingerprint for text in texts)], train)
 
 
-def _bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokenizer:
-    """Byte-level BPE with at most `vocab_size` ids, learned from an even sample of each corpus."""
+def _bpe_tokenizer(texts: Sequence[TrainingText], vocab_size: int) -> Tokenizer:
+    """Byte-level BPE with at most `vocab_size` ids, learned from an even sample of each task."""
     if not 257 <= vocab_size <= _MAX_VOCAB_SIZE:
         raise ConfigError(
             f"tokenizer.vocab_size is {vocab_size}, but BPE takes from 257 (the bytes and "
@@ -83,12 +96,13 @@ def _bpe_tokenizer(corpora: Sequence[Sequence[Text]], vocab_size: int) -> Tokeni
             initial_alphabet=byte_alphabet(),
             show_progress=False,
         )
-        budget = _SAMPLE_BYTES // len(corpora)
-        sample = [stretch for corpus in corpora for stretch in _sample(corpus, budget)]
+        budget = _SAMPLE_BYTES // sum(len(text.sizes) for text in texts)
+        sample = (stretch for text in texts for stretch in _sample(text, budget))
         backend.train_from_iterator(sample, trainer)
         return backend
 
-    tokenizer = _cached_tokenizer(["bpe", vocab_size, *map(corpus_fingerprint, corpora)], train)
+    key = ["bpe", vocab_size, *(text.fingerprint for text in texts)]
+    tokenizer = _cached_tokenizer(key, train)
     if tokenizer.vocab_size < vocab_size:
         logger.info(
             "The text gives %d of the %d tokens asked for", tokenizer.vocab_size, vocab_size
@@ -103,16 +117,15 @@ def _without_merges(alphabet: Sequence[str]) -> tokenizers.Tokenizer:
     return backend
 
 
-def _sample(corpus: Sequence[Text], budget: int) -> Iterator[str]:
-    """Evenly spaced chunks that hold about `budget` bytes, cut into stretches."""
-    size = sum((document.stop - document.start) * document.bytes_per_char for document in corpus)
-    credit = 0.0
-    for chunk in (chunk for document in corpus for chunk in document.chunks()):
-        if credit >= 0:
-            credit -= len(chunk)
+def _sample(text: TrainingText, budget: int) -> Iterator[str]:
+    """Evenly spaced chunks that hold about `budget` bytes of each task, cut into stretches."""
+    credit = [0.0] * len(text.sizes)
+    for task, chunk in text.chunks():
+        if credit[task] >= 0:
+            credit[task] -= len(chunk)
             for part in chunk.split(END_OF_TEXT):
                 yield from _STRETCH.findall(part)
-        credit += len(chunk) * budget / size
+        credit[task] += len(chunk) * budget / text.sizes[task]
 
 
 def _cached_tokenizer(key: list[Any], train: Callable[[], tokenizers.Tokenizer]) -> Tokenizer:

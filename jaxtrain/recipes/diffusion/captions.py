@@ -2,18 +2,18 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.cache import digest
 from jaxtrain.data.mapped_rows import MappedRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
+from jaxtrain.data.tokenizer.vocabulary import TrainingText, train_tokenizer
 from jaxtrain.recipes.diffusion.settings import LONGEST_CAPTION
-from jaxtrain.recipes.tokenizers import choose_tokenizer
+from jaxtrain.recipes.parts.tokenizers import choose_tokenizer
+from jaxtrain.storage.cache import digest
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def caption_tokenizer(config: Config, captions: Sequence[str]) -> Tokenizer:
     """The one that the run's weights need, or else the config's, or a new one."""
     kind, vocab_size = config.tokenizer.kind, config.tokenizer.vocab_size
     tokenizer = choose_tokenizer(
-        config, lambda: train_tokenizer(kind, [[_CaptionText(captions)]], vocab_size)
+        config, lambda: train_tokenizer(kind, [_training_text(captions)], vocab_size)
     )
     assert tokenizer is not None
     return tokenizer
@@ -66,15 +66,8 @@ def caption_length(tokenizer: Tokenizer, captions: Sequence[str], given: int | N
     return length
 
 
-class _CaptionText:
-    """Captions, as a tokenizer learns from them."""
-
-    start, bytes_per_char = 0, 1.0
-
-    def __init__(self, captions: Sequence[str]) -> None:
-        # BPE merges only what it sees twice, and a class name is one distinct caption.
-        self._captions = [*captions, *captions]
-        self.sha256, self.stop = digest(list(captions)), sum(map(len, self._captions))
-
-    def chunks(self) -> Iterator[str]:
-        return filter(None, self._captions)
+def _training_text(captions: Sequence[str]) -> TrainingText:
+    # BPE merges only what it sees twice, and a class name is one distinct caption.
+    twice = [*filter(None, captions)] * 2
+    size = sum(map(len, twice))
+    return TrainingText(digest(list(captions)), [size], lambda: ((0, text) for text in twice))

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from jaxtrain.data.cache import digest
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.pretrained import hub
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.pretrained import hub
+from jaxtrain.storage.cache import digest
 
 # The key of each class's config that has an entry for each resolution.
 _AUTOENCODERS = {
@@ -132,11 +131,9 @@ def _require(key: str, library: str) -> None:
 
 
 def _folder(key: str, name: str, files: tuple[str, ...]) -> Path:
-    """The folder itself, or where the hub's copies of `files` are."""
-    if is_remote(as_path(name)):
-        raise ConfigError(f"{key} ({name}) is in a bucket. Copy it to a disk, and name that.")
+    """The folder itself, or where the copies of `files` from the hub or a bucket are."""
     try:
-        return Path(name).expanduser() if hub.is_local(name) else hub.download(name, files)
+        return hub.locate(name, files)
     except ConfigError as error:
         raise ConfigError(f"{key}: {error}") from None
 

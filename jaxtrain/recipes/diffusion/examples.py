@@ -24,7 +24,12 @@ from jaxtrain.recipes.diffusion.encoder_folders import (
 )
 from jaxtrain.recipes.diffusion.encoders import running_on
 from jaxtrain.recipes.diffusion.model import DataSizes
-from jaxtrain.recipes.diffusion.shards import Shards, caption_shards, picture_shards, prompt_shards
+from jaxtrain.recipes.diffusion.shards import (
+    EncoderOutputs,
+    caption_shards,
+    picture_shards,
+    prompt_shards,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +56,8 @@ class EncodedRows(MappedRows):
     """
 
     pictures: PixelRows
-    views: tuple[Shards, ...] = ()
-    texts: Shards | None = None
+    views: tuple[EncoderOutputs, ...] = ()
+    texts: EncoderOutputs | None = None
     text_length: int = 0
 
     def __len__(self) -> int:
@@ -61,12 +66,12 @@ class EncodedRows(MappedRows):
     def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         pictures, captions = self.pictures.numbers(indices)
         if self.views:
-            rows = {"posterior": np.array([[v.read(n) for v in self.views] for n in pictures])}
+            rows = {"posterior": np.stack([v.arrays.padded(pictures, 2)[0] for v in self.views], 1)}
         else:
             rows = {"image": self.pictures.images(pictures)}
         if self.texts:
             return rows | self.texts.padded(captions, self.text_length)
-        return rows | {"caption": np.array(self.pictures.captions(captions), object)}
+        return rows | {"caption": np.array(self.pictures.store.captions(captions), object)}
 
 
 def prepare_examples(config: Config) -> DiffusionData:
@@ -159,7 +164,7 @@ def _with_latents(found: DiffusionData, autoencoder: Autoencoder, flip: bool) ->
 
     store, first = wanted[0][0], shards[wanted[0]]
     height, width, channels = first.shape
-    some = np.array([first.read(number) for number in spread(store.pixels.shape[0], 64)])
+    some = first.arrays.padded(spread(len(store.pixels), 64), 2)[0]
     line = (
         f"Latents of {height} x {width} with {channels} channels, from an {autoencoder.kind}; "
         f"root mean square about {np.sqrt(np.square(some).sum(1).mean()):.2g}"
@@ -180,7 +185,7 @@ def _with_embeddings(found: DiffusionData, encoder: TextEncoder, limit: int) -> 
         shards = {store: caption_shards(run, encoder, limit, store) for store in stores}
         empty = prompt_shards(run, encoder, limit, [""])
     if cut := sum(one.cut for one in shards.values()):
-        count = sum(store.starts.shape[0] - 1 for store in stores)
+        count = sum(len(store.texts) for store in stores)
         logger.warning(
             "%d of %d distinct captions are cut to %d tokens (data.seq_len).", cut, count, limit
         )

@@ -10,12 +10,13 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.lora import is_adapter
-from jaxtrain.models.pretrained import hub, hub_weights, own
-from jaxtrain.models.pretrained.tensor_files import find_tensors
 from jaxtrain.models.weights import fill_state, fill_tree, merged_weights, shapes_in
+from jaxtrain.pretrained import hub, own
+from jaxtrain.pretrained.source import open_source
+from jaxtrain.pretrained.tensor_files import find_tensors
+from jaxtrain.pretrained.weights import reader, write_weights
 from jaxtrain.recipes.diffusion.export_config import write_config
 from jaxtrain.recipes.diffusion.model import DataSizes
-from jaxtrain.recipes.origins import folder_of
 
 
 def write_export(
@@ -29,7 +30,7 @@ def write_export(
     """The recipe's `export_fn`. Adapters are merged; the encoders are named, and not copied."""
     shapes = shapes_in(model)
     tensors = own.FAMILY.tensors(shapes)
-    hub_weights.write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
+    write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
     for name, text in (tokenizer.files() if tokenizer else {}).items():
         hub.write_text(folder / name, text)
     write_config(folder, config, sizes.to_dict())
@@ -38,7 +39,7 @@ def write_export(
 
 def read_export(state: TrainState, source: str) -> TrainState:
     """The recipe's `pretrained_fn`. The unconditional context comes with the weights."""
-    folder = folder_of(source, weights=True)
+    folder = open_source(source, weights=True).folder
     shapes = {
         path: leaf.shape
         for tree in (state.params, state.frozen, state.model_state)
@@ -46,5 +47,5 @@ def read_export(state: TrainState, source: str) -> TrainState:
         if not is_adapter(path)
     }
     wanted = own.FAMILY.tensors(shapes)
-    read = hub_weights.reader(folder, find_tensors(folder, "", wanted), wanted, shapes)
+    read = reader(folder, find_tensors(folder, "", wanted), wanted, shapes)
     return fill_state(state, read).replace(model_state=fill_tree(state.model_state, read))

@@ -9,7 +9,7 @@ from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config, Model
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.pretrained import hub, hub_config
+from jaxtrain.pretrained import hub, own
 from jaxtrain.training.run_folder import is_run
 
 SIZES_FILE = "diffusion.json"
@@ -19,7 +19,7 @@ _MODEL_TYPE, _FORMAT = "jaxtrain_diffusion", 1
 _SHAPE = {
     key
     for key in Model.model_fields
-    if key not in hub_config.RUN_SETTINGS and not has_mark(("model", key), Mark.NOT_INHERITED)
+    if key not in own.RUN_SETTINGS and not has_mark(("model", key), Mark.NOT_INHERITED)
 }
 # None of these names code to import, since an export may come from anybody.
 _KEYS: dict[str, Any] = {

@@ -16,7 +16,7 @@ from jaxtrain.models.diffusion.schedules import SCHEDULES
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.recipes.diffusion.export_config import SIZES_FILE, is_export
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 
 _TEXT_ONLY = {"vocab_size", "max_len", "positions", "tie_embeddings", "rope_theta", "rope_scaling"}
 

@@ -18,6 +18,7 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.objective import diffusion_loss
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer, check_patches
+from jaxtrain.pretrained.tokenizer_files import tokenizer_in
 from jaxtrain.recipes.diffusion.encoder_folders import find_autoencoder, find_text_encoder
 from jaxtrain.recipes.diffusion.examples import prepare_examples
 from jaxtrain.recipes.diffusion.export import read_export, write_export
@@ -32,11 +33,9 @@ from jaxtrain.recipes.diffusion.model import (
 )
 from jaxtrain.recipes.diffusion.samples import Sampler, warn_if_other
 from jaxtrain.recipes.diffusion.settings import configure
-from jaxtrain.recipes.origins import has_own_weights, pretrained_folder
+from jaxtrain.recipes.origins import has_own_weights, weights_source
 from jaxtrain.recipes.recipe import Recipe
 from jaxtrain.recipes.sizes import mlp_width
-from jaxtrain.recipes.tokenizer_files import tokenizer_in
-from jaxtrain.storage import as_path
 from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)
@@ -153,7 +152,7 @@ def clean_examples(batch: Mapping[str, Any], key: jax.Array, *, flip: bool) -> j
 
 def _earlier_model(config: Config) -> Path | None:
     """The run or export whose weights this one goes on from: itself, or `model.pretrained`."""
-    return as_path(config.run_dir) if has_own_weights(config) else pretrained_folder(config)
+    return source.folder if (source := weights_source(config)) else None
 
 
 def _check_encoders(config: Config, earlier: Path) -> None:

@@ -46,6 +46,18 @@ class Sampler:
     sizes: DataSizes
     tokenizer: Tokenizer | None
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The options of `jaxtrain generate` that it takes."""
+        return ("prompt", "embeddings") if self.sizes.is_ready_made else ("prompt",)
+
+    @property
+    def usage(self) -> str:
+        """An example of them."""
+        return (
+            "--embeddings FILE" if self.sizes.is_ready_made else '--prompt "TEXT"'
+        ) + " --out drawn"
+
     def generate(self, model: DiffusionTransformer, request: Request) -> list[CaptionedSample]:
         """Yields the samples that `jaxtrain generate` asks for."""
         request.require_files()

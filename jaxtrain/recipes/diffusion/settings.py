@@ -1,10 +1,10 @@
 """The config of a diffusion model, whose defaults differ from the schema's. Imports no JAX."""
 
-from pathlib import Path
 from typing import Any
 
 from jaxtrain.config.schema import Config, Model, Tokenizer
 from jaxtrain.errors import ConfigError
+from jaxtrain.pretrained.source import ModelSource
 from jaxtrain.recipes.diffusion.encoder_folders import find_autoencoder, find_text_encoder
 from jaxtrain.recipes.diffusion.export_config import (
     SIZES_FILE,
@@ -15,12 +15,11 @@ from jaxtrain.recipes.diffusion.export_config import (
 from jaxtrain.recipes.origins import (
     check_tasks,
     inherit_from_run,
-    pretrained_folder,
+    pretrained_source,
     with_pretrained_keys,
 )
 from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.recipes.sizes import check_heads
-from jaxtrain.training.run_folder import is_run
 
 # CLIP's limit. Every token joins the patches in attention.
 LONGEST_CAPTION = 77
@@ -44,17 +43,18 @@ def configure(config: Config) -> Config:
     return config
 
 
-def folder_config(folder: Path, name: str) -> Config | None:
+def folder_config(source: ModelSource) -> Config | None:
     """The config of an exported diffusion model; None for any other folder."""
-    return exported_config(folder) if is_export(folder) else None
+    return exported_config(source.folder) if is_export(source.folder) else None
 
 
 def _inherited(config: Config) -> Config:
     """`config` with what `model.pretrained` brings, unless it asks for what does not fit."""
-    if (folder := pretrained_folder(config)) is None:
+    if (source := pretrained_source(config)) is None:
         return config
+    folder = source.folder
     config = inherit_from_run(config)  # This also restores a run's lost files.
-    if is_run(folder) and (folder / SIZES_FILE).exists():
+    if source.is_run and (folder / SIZES_FILE).exists():
         theirs = recorded_config(folder)
     elif is_export(folder):
         theirs = exported_config(folder)

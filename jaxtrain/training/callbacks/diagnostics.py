@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jaxtrain.core.model_def import Tree, named_leaves
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.view import TrainerView
 

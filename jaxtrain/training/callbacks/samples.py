@@ -16,7 +16,7 @@ from jaxtrain.core.placement import real_rows
 from jaxtrain.core.states import joined
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid

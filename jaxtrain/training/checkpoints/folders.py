@@ -7,8 +7,8 @@ from typing import Any
 
 from etils.epath.backend import fsspec_backend
 
-from jaxtrain.locks import check_held
-from jaxtrain.storage import crc32c_of, is_remote
+from jaxtrain.storage.locks import check_held
+from jaxtrain.storage.paths import crc32c_of, is_remote
 from jaxtrain.training.checkpoints.layout import COMMIT_FILES, SUMS, beside, existing, is_committed
 from jaxtrain.training.run_folder import sync
 
@@ -85,7 +85,7 @@ def tidy(folder: Path) -> None:
 
 
 def _on_bucket(method: str, path: Path, *arguments: Any, **options: Any) -> Any:
-    from jaxtrain.buckets import with_retries  # Its client takes a second to import.
+    from jaxtrain.storage.buckets import with_retries  # Its client takes a second to import.
 
     call = getattr(fsspec_backend.fs(path), method)
     return with_retries(path, lambda: call(str(path), *arguments, **options))

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtrain import __version__
 from jaxtrain.errors import CheckpointError
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.paths import is_remote
 
 FORMAT = 2
 INFO = "checkpoint.json"

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.paths import is_remote
 
 
 def for_orbax(path: Path) -> epath.Path:
@@ -20,7 +20,7 @@ def for_orbax(path: Path) -> epath.Path:
     if getattr(sys.unraisablehook, "func", None) is not _on_unraisable:
         sys.unraisablehook = functools.partial(_on_unraisable, sys.unraisablehook)
     if is_remote(path):
-        from jaxtrain.buckets import patience  # Its client takes a second to import.
+        from jaxtrain.storage.buckets import patience  # Its client takes a second to import.
 
         # TensorStore would try for a quarter of an hour, and Orbax has no option for that.
         pause = min(max(patience(), 0.1), 1e6) / 18

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from jaxtrain.errors import CheckpointError, ConfigError
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import folders
 from jaxtrain.training.checkpoints.checkpoint import find_damage, read_info

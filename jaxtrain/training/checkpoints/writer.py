@@ -14,7 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxtrain.errors import CheckpointError, NonFiniteError, some_of
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.paths import is_remote
 from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import folders, layout
 from jaxtrain.training.checkpoints.checkpoint import array_keys

@@ -228,21 +228,24 @@ class IterableLoader:
 Loader = TaskLoader | IterableLoader
 
 
-def as_loaders(loader: Any, val_loader: Any) -> tuple[Loader, Loader | Mapping[str, Loader] | None]:
-    """What a `Trainer` was given, as loaders. A `TaskLoader` stays as it is."""
-    if isinstance(val_loader, Mapping) and not are_columns(val_loader):
-        named = val_loader.items()
-        val_loader = {key: _validation(value, f"val_loader {key!r}") for key, value in named}
-    elif val_loader is not None:
-        val_loader = _validation(val_loader, "val_loader")
-    if not isinstance(loader, TaskLoader):
-        loader = IterableLoader(loader, "loader")
-        loader.start()
-    return loader, val_loader
+def as_loader(source: Any) -> Loader:
+    """What a `Trainer` was given to train on, as a loader. One of ours stays as it is."""
+    if isinstance(source, Loader):
+        return source
+    loader = IterableLoader(source, "loader")
+    loader.start()
+    return loader
+
+
+def as_validation(given: Any) -> dict[str, Loader]:
+    """What it was given to evaluate on, as loaders by name. A lone one is under ""."""
+    if isinstance(given, Mapping) and not are_columns(given):
+        return {key: _validation(value, f"val_loader {key!r}") for key, value in given.items()}
+    return {} if given is None else {"": _validation(given, "val_loader")}
 
 
 def _validation(source: Any, name: str) -> Loader:
-    if isinstance(source, TaskLoader):
+    if isinstance(source, Loader):
         return source
     loader = IterableLoader(source, name)
     loader.check_sweeps()

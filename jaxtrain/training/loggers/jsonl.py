@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrain.errors import ConfigError
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.loggers.log_file import LogFile, read_log, starts_with
 from jaxtrain.training.loggers.rewinding import RewindingLogger

@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 from typing import Any, cast
 
-from jaxtrain.locks import check_held
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.locks import check_held
+from jaxtrain.storage.paths import is_remote
 from jaxtrain.training.run_folder import sync, write_file, writing
 
 UPLOAD_SECONDS = 60.0

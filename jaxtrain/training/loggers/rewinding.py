@@ -3,7 +3,7 @@
 from typing import Generic, TypeVar
 
 from jaxtrain.errors import CheckpointError, StorageError
-from jaxtrain.storage import is_remote
+from jaxtrain.storage.paths import is_remote
 from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.checkpoints.layout import saved_steps

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.errors import ConfigError
-from jaxtrain.storage import as_path
+from jaxtrain.storage.paths import as_path
 from jaxtrain.training.callbacks.samples import png_bytes
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.loggers.events import event_record, whole_records

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.errors import ConfigError, Interrupted
-from jaxtrain.storage import as_path, is_remote
+from jaxtrain.storage.paths import as_path, is_remote
 from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.callbacks.samples import png_bytes
 from jaxtrain.training.callbacks.view import TrainerView

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxtrain.buckets import client
-from jaxtrain.data.files import objects
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.images.latent_files import read_embeddings
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.images.task_files import list_task
-from jaxtrain.data.text.task_files import training_files
+from jaxtrain.data.preparation.task_files import training_files
 from jaxtrain.errors import ConfigError, DataError, StorageError, as_given
-from jaxtrain.storage import as_path
+from jaxtrain.storage import objects
+from jaxtrain.storage.buckets import client
+from jaxtrain.storage.paths import as_path
 
 
 @pytest.fixture(autouse=True)

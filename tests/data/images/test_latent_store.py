@@ -79,7 +79,7 @@ def test_npy_files_are_mapped_where_they_lie_unless_their_order_forbids(tmp_path
     np.save(tmp_path / "text_embeddings.npy", np.asfortranarray(TEXT))
     rows = prepare(tmp_path).train["a"]
     assert_rows(rows, {**ROWS, "text_mask": np.ones_like(MASK)})
-    assert rows.store.latents.path.samefile(tmp_path / "latents.npy")
+    assert rows.store.latents.files[0].path.samefile(tmp_path / "latents.npy")
 
 
 @pytest.mark.parametrize(

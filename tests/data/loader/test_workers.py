@@ -82,7 +82,7 @@ def test_a_stop_signal_to_the_whole_group_spares_workers_that_are_still_starting
     )
     program = """
 import os, signal, sys
-from jaxtrain.data.loader.workers import start_workers
+from jaxtrain.workers import start_workers
 signal.signal(signal.SIGTERM, lambda *_: print("signalled", flush=True))
 os.environ["TRAINER_GROUP"] = str(os.getpid())
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.argv[1], *sys.path])
@@ -97,7 +97,7 @@ print(worker.ask(41))
 def test_a_busy_worker_ends_when_its_parent_is_killed():
     program = """
 import os, time
-from jaxtrain.data.loader.workers import start_workers
+from jaxtrain.workers import start_workers
 (worker,) = start_workers(lambda step: (print("busy", flush=True), time.sleep(60)), 1)
 worker.ask(0)
 """

@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.records import lines as record_lines
 from jaxtrain.data.records import readers
-from jaxtrain.data.text.record_sets import open_records
-from jaxtrain.data.text.spec import TaskSpec
+from jaxtrain.data.text.record_text import render
 from jaxtrain.errors import ConfigError, DataError
+from tests.data.opened_records import OpenedRecords
 
 PAIRS = [["Hi, you", "嗨"], ['Say "a"', "1.50"], ["One\u2028line", "7"]]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -32,14 +33,14 @@ def store(tmp_path_factory):
 
     def open_(name, content, **keys):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return open_records([folder / name], TaskSpec("t", name, **keys))
+        return OpenedRecords([folder / name], TaskSpec("t", name, **keys))
 
     return open_
 
 
 @pytest.fixture(scope="module")
 def read(store):
-    return lambda *file, **keys: [record.content for _, record in store(*file, **keys).tasks[""]]
+    return lambda *file, **keys: [record.content for record in store(*file, **keys).records]
 
 
 @pytest.mark.parametrize(
@@ -72,8 +73,8 @@ def read(store):
 )
 def test_every_spelling_gives_the_same_records_and_hash(store, read, name, content, keys):
     assert read(name, content, **keys) == PAIRS
-    clean = store("clean.jsonl", JSONL).tasks[""].sha256
-    assert store(name, content, **keys).tasks[""].sha256 == clean
+    clean = store("clean.jsonl", JSONL).hashes
+    assert store(name, content, **keys).hashes == clean
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_every_spelling_gives_the_same_records_and_hash(store, read, name, conte
 def test_a_table_in_a_legacy_encoding_is_read_and_the_guess_said(store, caplog, codec, pair):
     opened = store("我的 表.csv", f"Question;Answer\r\n{';'.join(pair)}\r\n".encode(codec))
     opened.announce()
-    assert [record.content for _, record in opened.tasks[""]] == [pair]
+    assert [record.content for record in opened.records] == [pair]
     assert "a guess" in caplog.text
 
 
@@ -185,7 +186,7 @@ def test_bad_records_are_skipped_and_counted_on_request_even_from_the_cache(stor
         caplog.clear()
         opened = store("a.jsonl", JSONL + "\n".join(BAD_LINES), skip_bad=True)
         opened.announce()
-        assert len(opened.tasks[""]) == 3
+        assert len(opened.records) == 3
         assert f"Skipped {len(BAD_LINES)} bad" in caplog.text and "line 4" in caplog.text
 
 
@@ -270,5 +271,5 @@ WORDS += ['{"role":"assistant","content":', '{"text":"a"}', "\ufeff", "\\ud800"]
 )
 def test_any_bytes_give_records_or_a_data_error(store, content, suffix, keys):
     with contextlib.suppress(DataError):
-        tasks = store(f"a{suffix}", content, **keys).tasks
-        assert tasks and all(any(records.chunks()) for records in tasks.values())
+        records = store(f"a{suffix}", content, **keys).records
+        assert records and all(any(piece.text for piece in render(r)) for r in records)

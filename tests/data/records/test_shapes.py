@@ -7,15 +7,15 @@ import string
 
 import pytest
 
+from jaxtrain.data.preparation.report import inspect_tasks
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import PACKED, make_tokenizer, prepare_tasks
 from jaxtrain.data.records.json_files import parse
 from jaxtrain.data.records.lines import BadRecord
 from jaxtrain.data.records.notices import MAX_NAMES, OTHERS
-from jaxtrain.data.records.shapes import Layout
-from jaxtrain.data.text.record_sets import open_records
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
+from jaxtrain.data.records.shapes import RecordReader
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.recipes.lm.report import inspect_tasks
+from tests.data.opened_records import OpenedRecords
 
 
 def user(content, **more):
@@ -31,7 +31,7 @@ def said(role, value, **more):
 
 
 def read(row, side="chosen", **keys):
-    return Layout.create(**keys).read(parse(json.dumps(row)), side)
+    return RecordReader.create(**keys)._read(parse(json.dumps(row)), side)
 
 
 def script(record):
@@ -54,7 +54,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def store(write):
-    return lambda *file, **keys: open_records([write(*file)], TaskSpec("t", "a", **keys))
+    return lambda *file, **keys: OpenedRecords([write(*file)], TaskSpec("t", "a", **keys))
 
 
 TWO_ROUNDS = [user("q"), bot("a"), user("r"), bot("b")]
@@ -143,7 +143,7 @@ CALL = {"type": "function", "function": FUNCTION}
 def test_tools_calls_and_results_take_the_form_of_transformers(store, tools, call):
     turns = [user("q"), call, said("observation", {"sum": 3.5}), bot("a")]
     opened = store([{**tools, "messages": turns}])
-    ((_, record),) = opened.tasks[""]
+    (record,) = opened.records
     assert record.tools == [TOOL]
     result = {"role": "tool", "content": '{"sum": 3.5}'}
     assert record.messages == [user("q"), bot("", tool_calls=[CALL]), result, bot("a")]
@@ -215,20 +215,20 @@ def test_records_marked_as_bad_answers_are_left_out_and_counted(store, caplog):
         {"text": "a review", "label": False},
     ]
     opened = store(rows)
-    assert [r.content for _, r in opened.tasks[""]] == [["p", "yes"], ["p", "half"], "a review"]
+    assert [r.content for r in opened.records] == [["p", "yes"], ["p", "half"], "a review"]
     assert opened.notices.left_out == {"label is false": 2, "no answer is marked as scored": 1}
     assert opened.notices.unused == {"weight": 1, "label": 1}
     opened.announce()
     assert "Left out 3 record(s)" in caplog.text
-    assert len(store("prompt,completion,label\np,a,True\np,b,False\n", "a.csv").tasks[""]) == 1
-    assert len(store(rows[:2], fields={"prompt": "prompt", "completion": "label"}).tasks[""]) == 2
+    assert len(store("prompt,completion,label\np,a,True\np,b,False\n", "a.csv").records) == 1
+    assert len(store(rows[:2], fields={"prompt": "prompt", "completion": "label"}).records) == 2
     with pytest.raises(DataError, match=r"no usable record.*label is false"):
         store(rows[1:2])
 
 
 def test_each_line_may_be_a_list_of_turns(store):
     for rows in ([TWO_ROUNDS], [TWO_ROUNDS] * 3):
-        assert [r.messages for _, r in store(rows).tasks[""]] == rows
+        assert [r.messages for r in store(rows).records] == rows
 
 
 def test_fields_reach_nested_values_and_name_what_is_beside_them(store):
@@ -237,7 +237,7 @@ def test_fields_reach_nested_values_and_name_what_is_beside_them(store):
     cell = json.dumps(cases).replace('"', '""')
     for file in (([{"task": "i", "cases": cases}],), (f'task,cases\ni,"{cell}"\n', "a.csv")):
         opened = store(*file, fields=fields)
-        assert [record.content for _, record in opened.tasks[""]] == [["i\n\nn", "7"]]
+        assert [record.content for record in opened.records] == [["i\n\nn", "7"]]
         assert opened.notices.unused == {"cases.0.note": 1, "cases.1": 1}
     assert read({"a.b": "own", "a": {"b": "x"}}, fields={"text": "a.b"}).record.content == "own"
 
@@ -258,7 +258,7 @@ def test_fields_name_a_system_prompt_and_a_misspelling_is_told(store, caplog):
     store([row], fields={"messages": "talk", "system": "sytem"}).announce()
     assert "'sytem', but no record" in caplog.text and "'system' (1)" in caplog.text
     with pytest.raises(ConfigError, match="text alone"):
-        Layout.create({"text": "a", "system": "b"})
+        RecordReader.create({"text": "a", "system": "b"})
 
 
 def test_a_tables_unused_columns_are_named_even_without_a_name(store):
@@ -284,7 +284,7 @@ def test_a_run_and_inspect_tell_what_is_unused_also_from_the_cache(write, caplog
         made = prepare_tasks(specs, tokenizer, seq_len=64, val_fraction=0, seed=0)
         assert caplog.text.count(r"'id\x1b' (2), 'messages.*.at' (2)") == 1
         tasks = {"t": {"rows": len(made.train["t"]), "passes": 1.0, "row_share": 1.0}}
-        figures, lines = inspect_tasks(made.train, made.info, tokenizer, tasks)["t"]
+        figures, lines = inspect_tasks(made, PACKED, tokenizer, tasks)["t"]
         assert (figures["unused"], figures["left_out"]) == (unused, {"label is false": 1})
         assert lines["unused"].startswith(r"'id\x1b' (2)")
         assert lines["left out"] == "'label is false' (1)"
@@ -292,11 +292,11 @@ def test_a_run_and_inspect_tell_what_is_unused_also_from_the_cache(write, caplog
 
 def test_the_fingerprint_holds_for_the_same_reading_and_changes_with_it(store):
     def sha256(*turns, **more):
-        return store([{"messages": turns, **more}]).tasks[""].sha256
+        return store([{"messages": turns, **more}]).hashes
 
     stored = b'["chat", [["assistant", "a"], ["assistant", "b"]]]'  # As runs of format 1 hash it.
     plain = sha256(bot("a", weight=1, tool_calls=[], at=3), bot("b"), tools=[], id=1)
-    assert plain == hashlib.sha256(stored).hexdigest()
+    assert plain == hashlib.sha256(stored).digest()[:8]
     others = [
         sha256(bot("a", weight=0), bot("b")),
         sha256(bot("a", reasoning_content="r"), bot("b")),

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.text.bin_files import load_bin
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.errors import DataError
 
 IDS = np.random.default_rng(0).integers(1, 50_000, 200).astype("<u2")
@@ -24,7 +24,9 @@ def test_wide_ids_need_a_dtype_and_a_named_one_is_obeyed(tmp_path, caplog, dtype
 
     def targets(**keys):
         specs = [TaskSpec("t", str(file), **keys)]
-        return prepare_tasks(specs, None, seq_len=8, val_fraction=0, seed=0).info["t"].train_tokens
+        return (
+            prepare_tasks(specs, None, seq_len=8, val_fraction=0, seed=0).parts["t"].train.targets
+        )
 
     with pytest.raises(DataError, match="Set dtype"):
         targets()

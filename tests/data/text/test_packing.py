@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.text.packing import pack
+from jaxtrain.data.preparation.packing import pack
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 import tokenizers
@@ -9,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors, trainers
 
+from jaxtrain.data.preparation.prompts import encode_prompt
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.records.record import UNSCORED, Record
 from jaxtrain.data.text.passages import encode_passages
 from jaxtrain.data.text.record_text import render_record
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
-from jaxtrain.recipes.lm.samples import encode_chat_prompt, encode_prompt
 
 END = "<|endoftext|>"
 BYTES = byte_tokenizer()
@@ -227,7 +228,7 @@ def test_reasoning_is_scored_under_each_of_its_names(name, tmp_path, caplog):
     answer = {"role": "assistant", "content": "No", name: "The sun is out."}
     rows = [{"messages": [{"role": "user", "content": "Wet?"}, answer]}]
     for each in (tokenizer, merging(LIKE_QWEN_3), BYTES):
-        ((_, ids),) = prepared(tmp_path, rows, each).train["a"].questions(1)
+        ((_, ids, *_),) = prepared(tmp_path, rows, each).parts["a"].train.questions.some(1)
         assert "<think>\nThe sun is out.\n</think>" in each.decode(ids)
     assert "leaves out" not in caplog.text
 
@@ -239,7 +240,7 @@ def test_a_note_is_given_once_with_its_count_also_from_the_cache(tmp_path, caplo
         caplog.clear()
         prepared(tmp_path, rows, tokenizer, val_fraction=0.3)
         assert caplog.text.count("the chat template") == 1
-        assert "in 9 record(s), the chat template leaves out system turns" in caplog.text
+        assert re.search(r"In 9 record.* the chat template leaves out system turns", caplog.text)
 
 
 def test_an_answer_that_the_template_cannot_write_is_refused():
@@ -251,10 +252,10 @@ def test_a_record_of_several_passages_counts_as_one(tmp_path):
     tokenizer, record = merging(LIKE_QWEN_3), Record("chat", PLAIN)
     (first, scored), (last, last_scored) = encoded(record, tokenizer)
     tasks = prepared(tmp_path, [{"messages": record.messages}] * 2, tokenizer, len(first))
-    counts = tasks.info["a"].records
+    counts = tasks.parts["a"].train.records
     assert (counts.records, counts.truncated, counts.dropped) == (2, 2, 0)
-    assert tasks.info["a"].train_tokens == 2 * sum(scored + last_scored[: len(first) + 1])
-    assert [a + b for a, b in tasks.train["a"].questions(9)] == [last[:-1]] * 2
+    assert tasks.parts["a"].train.targets == 2 * sum(scored + last_scored[: len(first) + 1])
+    assert [p.ids + p.answer for p in tasks.parts["a"].train.questions.some(9)] == [last[:-1]] * 2
 
 
 def test_generation_stops_at_each_token_that_ends_an_answer():
@@ -310,7 +311,7 @@ def test_a_chats_end_is_one_token_and_its_history_is_prompted_as_trained(kind, t
     tokens = [backend.id_to_token(id_).lstrip("▁") for id_ in itertools.compress(ids, scored)]
     assert "".join(tokens) == "Yes</s>No</s>" and tokens.count("</s>") == 2
     last_answer = len(ids) - scored[::-1].index(False)
-    assert encode_chat_prompt(tokenizer, record.messages[:-1]) == ids[:last_answer]
+    assert encode_prompt(tokenizer, record.messages[:-1]) == ids[:last_answer]
     if template is None and kind != "normalized":
         text = "User:\nIs it wet?\nAssistant:\nYes</s>User:\nSure?\nAssistant:\nNo</s>"
         assert ids == backend.encode(text).ids

@@ -7,9 +7,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.text import record_tokens
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
+from jaxtrain.data.preparation import encoding, packed
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import ConfigError, DataError
@@ -54,14 +54,14 @@ WORD = st.text("abc", min_size=1, max_size=12)
 @given(st.lists(st.tuples(WORD, WORD), min_size=1, max_size=30))
 def test_packed_rows_hold_each_record_once_and_score_its_completion(spec, pairs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(record_tokens, "WINDOW", 7)
-        patch.setattr(record_tokens, "_BATCH_CHARS", 40)
+        patch.setattr(packed, "WINDOW", 7)
+        patch.setattr(encoding, "_BATCH_BYTES", 40)
         prepared = prepare(spec(pairs), seq_len=32)
     rows = pickle.loads(pickle.dumps(prepared.train["t"]))
     assert segments(rows) == sorted((f"{p}\n{c}{END}", c + END) for p, c in pairs)
-    batch, info = rows.take(np.arange(len(rows))), prepared.info["t"]
-    assert batch["mask"].sum() == info.train_tokens == sum(len(c) + 1 for _, c in pairs)
-    assert (batch["segment_ids"] > 0).mean() == pytest.approx(info.records.fill)
+    batch, part = rows.take(np.arange(len(rows))), prepared.parts["t"].train
+    assert batch["mask"].sum() == part.targets == sum(len(c) + 1 for _, c in pairs)
+    assert (batch["segment_ids"] > 0).sum() == part.records.positions
     assert batch["segment_ids"].dtype == batch["positions"].dtype == np.int32
 
 
@@ -69,9 +69,11 @@ def test_no_token_straddles_a_prompt_that_ends_in_a_space(spec):
     text = spec([{"text": "Answer: hi hi"}] * 9, "text")
     bpe = make_tokenizer([text], kind="bpe", vocab_size=300, val_fraction=0)
     assert len(bpe.encode(" hi")) == 1
-    rows = prepare(spec([("Answer: ", "hi")]), tokenizer=bpe).train["t"]
-    assert segments(rows, bpe) == [(f"Answer: hi{END}", f"hi{END}")]
-    assert rows.questions(5) == [(bpe.encode("Answer: "), bpe.encode("hi"))]
+    part = prepare(spec([("Answer: ", "hi")]), tokenizer=bpe).parts["t"].train
+    assert segments(part.rows, bpe) == [(f"Answer: hi{END}", f"hi{END}")]
+    assert [prompt[:2] for prompt in part.questions.some(5)] == [
+        (bpe.encode("Answer: "), bpe.encode("hi"))
+    ]
 
 
 def test_a_chat_scores_the_assistant_alone_as_messages_and_as_sharegpt(spec):
@@ -90,7 +92,7 @@ def test_long_records_are_truncated_or_dropped_and_shown(spec, caplog):
     prepared = prepare(spec(pairs), seq_len=8)
     assert sorted(s for _, s in segments(prepared.train["t"])) == ["1", "1234567", f"123456{END}"]
     assert "of 4 training records, 2 are truncated, and 1 dropped" in caplog.text
-    with pytest.raises(DataError, match=r"tasks\.t: .*every prompt fills.*seq_len"):
+    with pytest.raises(DataError, match=r"tasks\.t: .*no answer fits.*seq_len"):
         prepare(spec(pairs[3:]), seq_len=8)
 
 
@@ -105,7 +107,7 @@ def test_segments_appear_only_beside_packed_records(spec, tmp_path):
     mixed, alone = (prepare(text, spec(pairs, pack=pack), seq_len=8) for pack in (True, False))
     assert [s for _, s in segments(mixed.train["text"])] == ["bcdefghi", "jkl"]
     assert (len(mixed.train["t"]), len(alone.train["t"])) == (1, 2)
-    assert mixed.info["t"].fingerprint != alone.info["t"].fingerprint
+    assert mixed.parts["t"].train.fingerprint != alone.parts["t"].train.fingerprint
     for rows in (*alone.train.values(), prepare(text, seq_len=8).train["text"]):
         assert rows[0].keys() == {"inputs", "targets", "mask"}
 

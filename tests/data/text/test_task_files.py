@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from jaxtrain.config.sources import read_settings, resolve
 from jaxtrain.data.files.splits import find_splits
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.task_files import evaluation_files, kind_of, training_files
+from jaxtrain.data.preparation.tasks import make_tokenizer, prepare_tasks, whole_tasks
 from jaxtrain.data.records.columnar import read_columnar
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.task_files import evaluation_files, kind_of, training_files
-from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks, whole_task
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
 
@@ -78,12 +78,12 @@ def test_train_trains_validation_validates_and_test_is_left_out(tmp_path, caplog
     assert (letters(tasks.train["t"]), letters(tasks.val["t"])) == ("a", "b")
     assert caplog.text.count("leaving out the test split, 1 file(s)") == 1
     assert caplog.text.count("Passing over 1 file(s)") == 1
-    assert tasks.info == prepare(files["train"], val_path=str(files["val"])).info
+    assert tasks.parts == prepare(files["train"], val_path=str(files["val"])).parts
     assert letters(prepare(files["test"]).train["t"]) == "c"
 
     def evaluated():
         spec = TaskSpec("t", str(tmp_path))
-        return letters(whole_task(spec, byte_tokenizer(), seq_len=16, vocab_size=257))
+        return letters(whole_tasks([spec], byte_tokenizer(), seq_len=16, vocab_size=257).val["t"])
 
     assert evaluated() == "b" and "evaluating on 1 file(s)" in caplog.text
     files["val"].unlink()
@@ -196,7 +196,7 @@ def test_a_hub_data_set_is_found_in_the_local_cache(tmp_path):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     program = """
-from jaxtrain.data.text.task_files import training_files
+from jaxtrain.data.preparation.task_files import training_files
 for name in ("words", "words@main/long", "words/short/check-*", "typo"):
     found = training_files("hf://datasets/me/" + name, None)
     print(*(file.name[:5] for file in found.train + found.val))

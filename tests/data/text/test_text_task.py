@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.tokenizer import corpus, vocabulary
 from jaxtrain.errors import ConfigError, DataError
 
@@ -42,8 +42,8 @@ def test_every_character_is_a_target_once_and_the_tail_is_held_out(tmp_path_fact
     cut = int(0.9 * len(text))
     assert text_of(tasks.train["novel"], tokenizer) == text[:cut]
     assert text_of(tasks.val["novel"], tokenizer) == text[cut:]
-    info = tasks.info["novel"]
-    assert (info.train_tokens, info.val_tokens) == (cut - 1, len(text) - cut - 1)
+    train, val = tasks.parts["novel"]
+    assert (train.targets, val.targets) == (cut - 1, len(text) - cut - 1)
 
 
 def test_rows_are_shifted_padded_and_pickle_without_their_tokens(tmp_path):
@@ -67,8 +67,8 @@ def test_a_novel_gives_the_same_tokens_however_it_was_saved(tmp_path, monkeypatc
     monkeypatch.setenv("JAXTRAIN_CACHE", str(tmp_path / "other cache"))
     saved = save(tmp_path / "saved.txt", NOVEL.replace("\n", "\r\n"), codec)
     tokenizer, tasks = prepare(saved, "bpe")
-    assert (tokenizer.to_json(), tasks.info) == (clean_tokenizer.to_json(), clean.info)
-    np.testing.assert_array_equal(*(t.train["novel"].tokens[0].map() for t in (tasks, clean)))
+    assert (tokenizer.to_json(), tasks.parts) == (clean_tokenizer.to_json(), clean.parts)
+    np.testing.assert_array_equal(*(t.train["novel"].tokens.whole() for t in (tasks, clean)))
 
 
 def test_a_warm_start_decodes_nothing_but_repeats_the_guess(tmp_path, monkeypatch, caplog):
@@ -85,7 +85,7 @@ def test_an_edit_of_the_same_length_is_noticed(tmp_path):
     before = prepare(save(tmp_path / "a.txt", "one two three four five"))[1]
     tokenizer, after = prepare(save(tmp_path / "a.txt", "one TWO three four five"))
     assert "TWO" in text_of(after.train["novel"], tokenizer)
-    assert after.info["novel"].fingerprint != before.info["novel"].fingerprint
+    assert after.parts["novel"].train.fingerprint != before.parts["novel"].train.fingerprint
 
 
 def test_bpe_never_learns_from_held_out_text(tmp_path):
@@ -176,7 +176,7 @@ def test_a_wrong_setting_is_named(tmp_path, setting):
 
 def test_preparing_data_imports_no_heavy_library():
     heavy = "{'jax', 'torch', 'charset_normalizer'}"
-    code = f"import sys, jaxtrain.data.text.tasks; print({heavy} & set(sys.modules))"
+    code = f"import sys, jaxtrain.data.preparation.tasks; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import make_tokenizer, prepare_tasks
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import make_tokenizer, prepare_tasks
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.errors import DataError
 
@@ -70,7 +70,7 @@ def test_a_matrix_loses_no_target_at_any_row_length(tmp_path_factory, seed, widt
     tasks = prepare(save(tmp_path_factory.getbasetemp(), matrix), seq_len=seq_len, pad_id=pad_id)
     expected = [[row[i - 1], row[i]] for row in matrix for i in range(1, width) if row[i] != pad_id]
     assert pairs(tasks.train["ids"]) == expected
-    assert tasks.info["ids"].train_tokens == len(expected)
+    assert tasks.parts["ids"].train.targets == len(expected)
 
 
 def test_whole_rows_are_held_out_by_a_seeded_draw(tmp_path, caplog):
@@ -80,7 +80,7 @@ def test_whole_rows_are_held_out_by_a_seeded_draw(tmp_path, caplog):
         tasks = prepare(path, seq_len=4, val_fraction=0.25, seed=seed)
         train, val = ({id_ for id_, _ in pairs(part["ids"])} for part in (tasks.train, tasks.val))
         assert (len(train), len(val), train & val) == (30, 10, set())
-        draws.append((val, tasks.info["ids"].fingerprint))
+        draws.append((val, tasks.parts["ids"].train.fingerprint))
     assert draws[0] == draws[1]
     assert draws[0][0] != draws[2][0] and draws[0][1] != draws[2][1]
     assert "cut into pieces" in caplog.text
@@ -113,12 +113,12 @@ def test_a_bin_of_another_type_suggests_dtype(tmp_path, data):
 
 def test_pt_files_equal_the_npy_and_need_pytorch_only_once(tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
-    expected, tensor = prepare(save(tmp_path, MATRIX)).info, torch.tensor(MATRIX)
+    expected, tensor = prepare(save(tmp_path, MATRIX)).parts, torch.tensor(MATRIX)
     for value in (tensor, list(tensor), MATRIX.tolist(), {"input_ids": tensor}):
         torch.save(value, tmp_path / "a.pt")
-        assert prepare(tmp_path / "a.pt").info == expected
+        assert prepare(tmp_path / "a.pt").parts == expected
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert prepare(tmp_path / "a.pt").info == expected
+    assert prepare(tmp_path / "a.pt").parts == expected
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from jaxtrain.data.text.spec import TaskSpec
-from jaxtrain.data.text.tasks import make_tokenizer
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.tasks import make_tokenizer
 from jaxtrain.data.tokenizer import pieces
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import DataError

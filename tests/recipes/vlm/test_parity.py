@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jaxtrain
-from jaxtrain.recipes.vlm.source import describe
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -25,7 +24,9 @@ sides = st.integers(1, 90)
 @example(32, 33, 33, True)
 def test_tiles_and_their_text_are_the_processors(tiny_vlm, height, width, longest, is_split):
     pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
-    tiling = dataclasses.replace(describe(tiny_vlm, "").tiling, longest=longest, is_split=is_split)
+    tiling = dataclasses.replace(
+        jaxtrain.open_source(tiny_vlm).architecture.tiling, longest=longest, is_split=is_split
+    )
     processor = transformers.Idefics3ImageProcessorPil(
         size={"longest_edge": longest},
         max_image_size={"longest_edge": 16},
@@ -96,7 +97,7 @@ def test_the_caps(jsonl, recipe_of, caps, tiles):
         ("config.json", "text_config", {"model_type": "mistral"}, "text_config.model_type"),
         ("config.json", "vision_config", {"hidden_act": "relu"}, "vision_config.hidden_act"),
         ("config.json", "vision_config", {"image_size": 32}, "tiles of 16 pixels"),
-        ("config.json", None, {"model_type": "llava"}, "that open are: idefics3"),
+        ("config.json", None, {"model_type": "llava"}, "opens: .*idefics3"),
         ("config.json", None, {"image_token_id": 3}, "image_token_id"),
         ("processor_config.json", "image_processor", {"do_resize": False}, "do_resize"),
         ("processor_config.json", "image_processor", {"size": 3}, "malformed"),

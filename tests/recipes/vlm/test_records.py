@@ -142,7 +142,7 @@ def test_no_length_cuts_into_a_picture(jsonl, recipe_of, caplog):
     turns = [*llava("<image>a", "bb")["conversations"], *llava("c<image>", "dd")["conversations"]]
     file = jsonl({"conversations": turns, "images": ["wide.png", "large.png"]}, llava("a", "b"))
     whole = recipe_of(file)
-    image_id = whole.init_model.args[1].token_id
+    image_id = jaxtrain.Tokenizer(whole.files["tokenizer.json"]).encode("<image>")[0]
     seen = set()
     for seq_len in range(24, len(whole.tasks["t"][0]["inputs"]) + 1, 3):
         row = recipe_of(file, data={"seq_len": seq_len}).tasks["t"][0]
@@ -150,4 +150,4 @@ def test_no_length_cuts_into_a_picture(jsonl, recipe_of, caplog):
         assert (row["inputs"] == image_id).sum() == 4 * row["tile_count"]
         seen.add(int(row["tile_count"]))
     assert seen == {0, 3, 8}
-    assert "1 are cut short" in caplog.text and "1 dropped" in caplog.text
+    assert "1 are truncated" in caplog.text and "1 dropped" in caplog.text

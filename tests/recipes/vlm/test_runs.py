@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import jaxtrain
-from jaxtrain.recipes.vlm import features
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -24,14 +23,14 @@ ASK = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": 
 @pytest.fixture
 def encoded(monkeypatch, tmp_path):
     """The number of tiles of each call of the encoder, with a cache that has none."""
-    monkeypatch.setattr("jaxtrain.data.cache_items.cache_root", lambda: tmp_path / "cache")
-    counts, encode = [], features.Features._encode
+    monkeypatch.setattr("jaxtrain.storage.cache_items.cache_root", lambda: tmp_path / "cache")
+    counts, encode = [], jaxtrain.FrozenEncoder._run
 
     def counting(self, tiles):
         counts.append(len(tiles))
         return encode(self, tiles)
 
-    monkeypatch.setattr(features.Features, "_encode", counting)
+    monkeypatch.setattr(jaxtrain.FrozenEncoder, "_run", counting)
     return counts
 
 
@@ -97,8 +96,20 @@ def test_a_lora_run(command, train, logged, encoded, pictures, tmp_path):
     np.testing.assert_allclose(
         their_logits(adapted, adapter, pictures / "tall.png")[1], logits, atol=1e-4
     )
-    said = command("generate", merged, "--image", pictures / "tall.png", "--prompt", "<AT>").out
-    assert said == "<loc_1>\n"
+    for export in (merged, adapter):
+        said = command("generate", export, "--image", pictures / "tall.png", "--prompt", "<AT>")
+        assert said.out == "<loc_1>\n"
+    still = ["optimizer.lr=0", "train={steps: 1, exact_match: 0}", "samples.every=0"]
+    command(
+        "recipe=vlm",
+        "--data",
+        pictures / "train.jsonl",
+        f"model.pretrained={adapter}",
+        f"run_dir={tmp_path / 'on'}",
+        *still,
+    )
+    again = jax.jit(lambda model: model(ids, tiles[None, None]))(jaxtrain.load(tmp_path / "on"))
+    np.testing.assert_allclose(again, logits, atol=1e-4)
 
     quiet = ["samples.every=0", "train.exact_match=0"]
     train("resumed", "train.steps=2", *quiet)
@@ -138,3 +149,27 @@ def test_the_starter_and_mistakes(command, tiny_vlm, pictures, tmp_path):
     assert "recipe=vlm" in command(*usual, "recipe=lm", status=2).err
     asked = ["generate", tiny_vlm, "--image", pictures / "wide.png", "--prompt"]
     assert "2 of <image>, for 1" in command(*asked, "<image><image>", status=2).err
+
+
+def test_an_adapter_from_peft_with_layers_of_the_encoder(
+    command, tiny_vlm, pictures, jsonl, tmp_path
+):
+    config = peft.LoraConfig(r=2, target_modules=["v_proj", "fc1"], init_lora_weights=False)
+    base = transformers.AutoModelForImageTextToText.from_pretrained(tiny_vlm)
+    (theirs := peft.get_peft_model(base, config)).save_pretrained(adapter := tmp_path / "adapter")
+    ids, logits, _ = their_logits(theirs, tiny_vlm, pictures / "tall.png")
+    data = jsonl(*[{"image": "tall.png", "text": "a"}] * 9)
+    still = ["optimizer.lr=0", "train={steps: 1, exact_match: 0}", "samples.every=0"]
+    command(
+        "recipe=vlm",
+        "--data",
+        data,
+        f"model.pretrained={adapter}",
+        f"run_dir={tmp_path / 'run'}",
+        *still,
+    )
+    tiling = jaxtrain.open_source(adapter).architecture.tiling
+    tiles = tiling.tiles(np.asarray(Image.open(pictures / "tall.png")))
+    for source in (adapter, tmp_path / "run"):
+        ours = jax.jit(lambda model: model(ids, tiles[None]))(jaxtrain.load(source))
+        np.testing.assert_allclose(ours, logits, atol=1e-4)

@@ -1,0 +1,114 @@
+"""Where records with pictures come from: files of records, captioned folders, labelled tables."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.data.files.listing import Listing, existing, list_files
+from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.files.published import non_data_files
+from jaxtrain.data.files.remote import local_paths
+from jaxtrain.data.files.splits import find_splits
+from jaxtrain.data.images import captions
+from jaxtrain.data.images.coco import coco_files, is_coco
+from jaxtrain.data.images.embedded import read_embedded
+from jaxtrain.data.images.spec import ImageSpec
+from jaxtrain.data.images.task_files import list_task
+from jaxtrain.data.preparation.reading import Found, RecordShard, read_file, record_shards
+from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.task_files import TaskFiles, task_files
+from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_batches
+from jaxtrain.data.records.notices import Notices
+from jaxtrain.data.records.pictures import captioned
+from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.data.records.shapes import RecordReader
+from jaxtrain.errors import DataError
+
+
+def find(spec: TaskSpec, to_evaluate: bool) -> TaskFiles:
+    """As `task_files`, where a folder may hold pictures beside its records, or in their place."""
+    path, val_path = spec.path, None if to_evaluate else spec.val_path
+    places = local_paths([path] if isinstance(path, str) else path)
+    if len(places) != 1 or (tables := _tables_among_pictures(folder := Path(places[0]))) is None:
+        return task_files(path, val_path, to_evaluate)
+    if not tables:
+        listed = list_task(ImageSpec(spec.name, path, val_path, spec.encoding), to_evaluate)
+        return TaskFiles([listed.pop("path")], list(listed.values()))
+    val, notices = list[str](), []
+    if splits := find_splits(folder, {name: name for name in tables}):
+        is_validated = not to_evaluate and val_path is None
+        tables, val, notice = splits.choose(
+            "evaluating on" if to_evaluate else "training on", is_validated
+        )
+        notices.append(notice)
+    used, val = ([str(folder / name) for name in names] for names in (tables, val))
+    found = task_files(used, val_path or val or None, to_evaluate)
+    return TaskFiles(found.train, found.val, notices + found.notices)
+
+
+def _tables_among_pictures(path: Path) -> list[str] | None:
+    """The files of records in a folder of pictures: none, if captions come in another way."""
+    if not path.is_dir():
+        return [] if path.suffix.lower() == ".json" and path.is_file() and is_coco(path) else None
+    listing = list_files(path)
+    stems = {name.rpartition(".")[0] for name in listing.ending_in(captions.PICTURE_SUFFIXES)}
+    if not stems or coco_files(listing):
+        return [] if stems else None
+    tables = [n for n in listing.ending_in(RECORD_SUFFIXES) if n.rpartition(".")[0] not in stems]
+    metadata = [name for name in tables if Path(name).stem.lower() == "metadata"]
+    return metadata or sorted(set(tables).difference(non_data_files(path, tables)))
+
+
+def shards(files: Sequence[Any], spec: TaskSpec, reader: RecordReader) -> list[RecordShard]:
+    """The records of what `find` gave."""
+    if isinstance(files[0], Listing):
+        return [_captioned_folder(files[0], spec)]
+    root = existing(*local_paths([spec.image_root])) if spec.image_root else None
+    return record_shards(files, spec, reader, _read_file, root)
+
+
+def _captioned_folder(listing: Listing, spec: TaskSpec) -> RecordShard:
+    for key in ("image_root", "image_field", "fields", "task_field"):
+        if getattr(spec, key) and (key != "task_field" or spec.needs_task):
+            raise DataError(f"{listing.path} has captions, and no records. Leave {key} out.")
+
+    def read(notices: Notices) -> Iterator[Found]:
+        met = captions.CaptionNotices()
+        pairs = captions.find_captions(listing, spec.encoding, met)
+        for number, (name, caption) in enumerate(pairs, 1):
+            if caption:
+                record = captioned(name, caption, spec.caption_prompt)
+                yield Found(0, f"picture {number}", "", record, record.format)
+        _remark(notices, 0, met, pairs)
+
+    source = [listing.stamp, spec.encoding, spec.caption_prompt, spec.skip_bad]
+    return RecordShard([listing.path], [listing.root], source, lambda: None, read)
+
+
+def _read_file(
+    path: Path, file: int, spec: TaskSpec, reader: RecordReader, notices: Notices
+) -> Iterator[Found]:
+    """As `read_file`. A table may also have just a class for each picture, as on the hub."""
+    names: list[str] = []
+    if format_suffix(path) in COLUMNAR_SUFFIXES:
+        names = next((batch.schema.names for batch in read_batches(path)), [])
+    if "label" not in names or reader.fits(names):
+        yield from read_file(path, file, spec, reader, notices)
+        return
+    met, pairs, done = captions.CaptionNotices(), list[tuple[str, str]](), 0
+    for place, content in read_embedded(list_files(path), [path.name], pairs, met):
+        for _, caption in pairs[done:]:
+            if caption:
+                record = captioned(content, caption, spec.caption_prompt)
+                yield Found(file, place.removeprefix(f"{path} "), "", record, record.format)
+        done = len(pairs)
+    _remark(notices, file, met, pairs)
+
+
+def _remark(
+    notices: Notices, file: int, met: captions.CaptionNotices, pairs: list[tuple[str, str]]
+) -> None:
+    for line in met.lines(pairs):
+        notices.remark(file, line)
+    if not all(caption for _, caption in pairs):
+        notices.remark(file, "pictures without a caption are left out")

@@ -1,0 +1,205 @@
+"""A task made of records, of any layout: split into parts, and laid out as rows."""
+
+import collections
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.held_out import draw_held_out
+from jaxtrain.data.preparation import format_2
+from jaxtrain.data.preparation.encoding import Encoded, encode_records
+from jaxtrain.data.preparation.examples import Examples, Questions
+from jaxtrain.data.preparation.index import FORMATS, Index, no_records, open_index
+from jaxtrain.data.preparation.layout import NO_ANSWER_FITS, TOO_LONG, LaidOut, RowLayout
+from jaxtrain.data.preparation.reading import read_again
+from jaxtrain.data.preparation.spec import Part, Parts, RecordCounts, TaskSpec
+from jaxtrain.data.records.notices import Notices, with_counts
+from jaxtrain.data.text.record_text import render
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+from jaxtrain.data.tokenizer.vocabulary import TrainingText
+from jaxtrain.errors import ConfigError, DataError, one_line
+from jaxtrain.storage.arrays import writing_arrays
+from jaxtrain.storage.cache import cached, digest
+
+logger = logging.getLogger(__name__)
+
+
+class RecordTask:
+    """The records of one spec: one task, or one for each value of its `task_field`.
+
+    Without `val_files`, a seeded draw of each task's records is held out. With `as_format_2`, the
+    fingerprints are those that a run of that format has stored.
+    """
+
+    natural_seq_len = None
+    largest_id = None
+
+    def __init__(
+        self,
+        spec: TaskSpec,
+        files: Sequence[Any],
+        val_files: Sequence[Any],
+        val_fraction: float,
+        seed: int,
+        layout: RowLayout,
+        as_format_2: bool = False,
+    ) -> None:
+        self._spec, self._layout, self._as_format_2 = spec, layout, as_format_2
+        self._val_fraction, self._seed = 0.0 if val_files else val_fraction, seed
+        self._train = open_index(layout.shards(files, spec), spec)
+        self._val = open_index(layout.shards(val_files, spec), spec) if val_files else None
+        if self._val and (extra := [n for n in self._val.tasks if n not in self._train.tasks]):
+            raise DataError(
+                f"{name_files(self._val.files)} has the task {extra[0]!r}, which "
+                f"{name_files(self._train.files)} lacks. Correct its name, or remove its records."
+            )
+
+    def texts(self, with_held_out: bool) -> list[TrainingText]:
+        """What a tokenizer learns from."""
+        if with_held_out:
+            return [_text(index, index.tasks) for index in (self._train, self._val) if index]
+        tasks = self._train.tasks
+        return [_text(self._train, {n: tasks[n][self._draw(tasks[n])[0]] for n in tasks})]
+
+    def prepare(self, tokenizer: Tokenizer | None, seq_len: int) -> dict[str, Parts]:
+        """Each task's parts, by its name."""
+        if tokenizer is None or tokenizer.eot_id is None:
+            raise ConfigError(
+                f"{name_files(self._train.files)} holds records, which need a tokenizer with an "
+                "end-of-text token, such as <|endoftext|> or </s>."
+            )
+        notices = Notices()
+        tasks = self._parts(self._train, tokenizer, seq_len, notices)
+        if self._val:
+            validation = self._parts(self._val, tokenizer, seq_len, notices)
+            for name, (val, _) in validation.items():
+                tasks[name] = tasks[name]._replace(val=val)
+        first = next(iter(tasks))
+        tasks[first] = tasks[first]._replace(train=_with_notices(tasks[first].train, notices))
+        return tasks
+
+    def check_trainable(self, train: Part) -> None:
+        """Raises a DataError if no record is left."""
+        if train.records and not train.targets:
+            left_out, advice = train.records.left_out, "Add records"
+            if left_out.keys() & {NO_ANSWER_FITS, TOO_LONG}:
+                advice = (
+                    "Raise data.seq_len" + ", or lower vlm.max_tiles" * self._layout.shows_pictures
+                )
+            raise DataError(
+                f"{name_files(self._train.files)} has a task of which every record is left out: "
+                f"{with_counts(left_out) or 'they are bad'}. {advice}."
+            )
+
+    def _draw(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return draw_held_out(len(records), self._val_fraction if len(records) else 0, self._seed)
+
+    def _parts(
+        self, index: Index, tokenizer: Tokenizer, seq_len: int, notices: Notices
+    ) -> dict[str, Parts]:
+        """Tells what reading the index's files met, and adds that to `notices`."""
+        spec, layout, tasks = self._spec, self._layout, {}
+        encoded = encode_records(index, layout, tokenizer, spec.skip_bad)
+        if not len(encoded.examples):
+            raise no_records(index.files, encoded.notices)
+        encoded.notices.announce(index.files)
+        notices.add(encoded.notices, 0)
+        stored = format_2.task_hashes(index, encoded, layout, seq_len) if self._as_format_2 else {}
+        for value, records in index.tasks.items():
+            name, records = value or spec.name, records[encoded.counts[records] > 0]
+            (kept, drawn), parts = self._draw(records), []
+            for side, chosen in (("train", kept), ("val", drawn))[: 1 + bool(len(drawn))]:
+                part = self._part(index, encoded, records[chosen], seq_len)
+                _warn_of_losses(part, name, side == "val" or index is self._val, seq_len)
+                if stored:
+                    split = None if self._val else (drawn, self._seed, side)
+                    old = format_2.fingerprint(
+                        stored[value], layout, spec.pack, split, not part.targets
+                    )
+                    part = dataclasses.replace(part, fingerprint=old)
+                parts.append(part)
+            tasks[name] = Parts(parts[0], parts[1] if len(drawn) else None)
+        return tasks
+
+    def _part(self, index: Index, encoded: Encoded, records: np.ndarray, seq_len: int) -> Part:
+        spec, layout, examples = self._spec, self._layout, encoded.of(records)
+        entry = cached(
+            "record-rows",
+            [encoded.key, _hash(records), seq_len, spec.pack],
+            writing_arrays(lambda to: {"laid_out": layout.lay_out(examples, seq_len, spec, to)}),
+        )
+        laid_out, table = LaidOut(*entry.metadata["laid_out"]), index.records.take(records)
+        rows = layout.rows(examples.tokens, entry, seq_len, spec)
+        formats = np.bincount(table["format"], minlength=len(FORMATS)).tolist()
+        counts = RecordCounts(
+            records=len(records),
+            truncated=laid_out.truncated,
+            dropped=sum(laid_out.left_out.values()),
+            left_out=laid_out.left_out,
+            positions=laid_out.positions,
+            formats={name: count for name, count in zip(FORMATS, formats, strict=True) if count},
+            lengths=_lengths(examples),
+        )
+        content = [
+            table["hash"],
+            *([encoded.picture_hashes[records]] if layout.shows_pictures else []),
+        ]
+        asked = Questions(
+            examples[layout.is_question(examples, rows, seq_len)], tuple(index.shards)
+        )
+        return Part(
+            rows, laid_out.targets, digest([*map(_hash, content), spec.pack]), counts, asked
+        )
+
+
+def _hash(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def _text(index: Index, tasks: dict[str, np.ndarray]) -> TrainingText:
+    """The text of these records of each task, in one pass over the files."""
+    task_of, sizes, hashes = np.full(len(index.records), -1, np.int16), [], []
+    for task, records in enumerate(tasks.values()):
+        task_of[records], table = task, index.records.take(records)
+        sizes.append(float(table["size"].sum()))
+        hashes.append(_hash(table["hash"]))
+
+    def chunks() -> Iterator[tuple[int, str]]:
+        for task, (_, found) in zip(task_of.tolist(), read_again(index.shards), strict=True):
+            for side in found.record.sides if task >= 0 else ():
+                yield from ((task, piece.text) for piece in render(side) if piece.text)
+
+    return TrainingText(digest(hashes), sizes, chunks)
+
+
+def _lengths(examples: Examples) -> dict[str, int]:
+    """The spread of the records' lengths. That of several examples is their longest."""
+    lengths = np.maximum.reduceat(examples.length, examples.firsts) if len(examples) else [0]
+    spread = np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf").tolist()
+    return dict(zip(("min", "median", "p95", "max"), map(int, spread), strict=True))
+
+
+def _warn_of_losses(part: Part, name: str, is_held_out: bool, seq_len: int) -> None:
+    if not ((counts := part.records) and (counts.truncated or counts.dropped)):
+        return
+    reasons = f": {with_counts(counts.left_out)}" if counts.dropped else ""
+    need = f" The longest needs data.seq_len={counts.lengths['max'] - 1}; it is {seq_len}."
+    logger.warning(
+        "tasks.%s: of %d %s records, %d are truncated, and %d dropped%s.%s",
+        *(one_line(name), counts.records, "validation" if is_held_out else "training"),
+        *(counts.truncated, counts.dropped, reasons, need * (counts.lengths["max"] - 1 > seq_len)),
+    )
+
+
+def _with_notices(part: Part, notices: Notices) -> Part:
+    assert part.records is not None
+    left_out = collections.Counter(notices.left_out) + collections.Counter(part.records.left_out)
+    counts = dataclasses.replace(
+        part.records, unused=notices.unused, left_out=dict(left_out), skipped=notices.skipped
+    )
+    return dataclasses.replace(part, records=counts)

@@ -1,0 +1,149 @@
+"""Reads a row as a chat and its pictures, whose places in the text are marked."""
+
+import base64
+import binascii
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtrain.data.records.fields import plain_name
+from jaxtrain.data.records.json_files import decoded
+from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.media import PICTURE
+from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.shapes import Reading, RecordReader
+
+MAX_PICTURES = 1000
+
+# The first group that a row has is read.
+_PICTURE_FIELDS = (("image", "images"), ("image_path",), ("file_name",))
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "value")
+
+
+def captioned(picture: str | bytes, caption: str, prompt: str) -> Record:
+    """The chat that asks for a caption."""
+    return _placed(Record("text", caption), [picture], prompt)
+
+
+@dataclasses.dataclass(frozen=True)
+class PictureReader(RecordReader):
+    """Reads records that may have `pictures`. A text beside a picture answers `caption_prompt`."""
+
+    image_field: str | None = None
+    caption_prompt: str = ""
+
+    def read(self, value: Any) -> Reading | None:
+        given: list[str | bytes] = []
+        if isinstance(value, dict):
+            value = dict(value)
+            given = self._take_pictures(value)
+        parts: list[Mapping[str, Any]] = []
+        if (found := self._read(value, "chosen", parts)) is None:
+            if given:
+                raise BadRecord("has a picture but no text. Fill or remove it.")
+            return None
+        if found.record is None:
+            return found
+        record = found.record if parts else _without_breaks(found.record)
+        return found._replace(record=_placed(record, _in_order(parts, given), self.caption_prompt))
+
+    def _take(self, row: dict[Any, Any], names: tuple[Any, ...]) -> list[Any]:
+        """Removes these fields, unless `fields` names them, and gives those that are filled."""
+        free = set(names).difference(self.named)
+        cells = [row.pop(name) for name in list(row) if plain_name(name) in free]
+        return [cell for cell in cells if cell not in (None, "", []) and cell == cell]
+
+    def _take_pictures(self, row: dict[Any, Any]) -> list[str | bytes]:
+        for names in [(plain_name(self.image_field),)] if self.image_field else _PICTURE_FIELDS:
+            if cells := self._take(row, names):
+                if len(cells) > 1:
+                    raise BadRecord("has pictures in two fields. Keep one.")
+                is_json = isinstance(cells[0], str) and cells[0].startswith(('["', "[]"))
+                cell = decoded(cells[0]) if is_json else cells[0]
+                sources = [_source(one) for one in (cell if isinstance(cell, list) else [cell])]
+                if None in sources:
+                    raise BadRecord("has a picture with neither a path nor bytes. Add one.")
+                return list(filter(None, sources))
+        return []
+
+
+def _source(value: Any) -> str | bytes | None:
+    """A picture's name or content, however it is wrapped."""
+    while isinstance(value, Mapping):
+        value = next((value[key] for key in _SOURCE_KEYS if value.get(key)), None)
+    if not isinstance(value, str | bytes | None):
+        raise BadRecord(f"has {value!r:.60} as a picture. Give a file's name, or its bytes.")
+    if not isinstance(value, str):
+        return value or None
+    if not value.startswith("data:"):
+        return value.removeprefix("file://") or None
+    try:
+        return base64.b64decode(value.partition(";base64,")[2], validate=True) or None
+    except (binascii.Error, ValueError):
+        raise BadRecord("has a picture as a data URL that is not valid base64.") from None
+
+
+def _in_order(parts: list[Mapping[str, Any]], given: list[str | bytes]) -> list[str | bytes]:
+    """The picture of each part: its own, the one that its `index` names, or the next `given`."""
+    if not parts:
+        return given
+    pictures, used = [], set[int]()
+    for part in parts:
+        if (source := _source(part)) is None:
+            index = str(part.get("index", len(used)))
+            if not (index.isdecimal() and int(index) < len(given)):
+                raise _mismatch(len(parts), len(given))
+            source = given[int(index)]
+            used.add(int(index))
+        pictures.append(source)
+    if len(used) < len(given):
+        raise _mismatch(len(used), len(given))
+    return pictures
+
+
+def without_break(text: str) -> str:
+    """LLaVA puts a line break between a turn's text and a mark that starts or ends the turn."""
+    if text.startswith(f"{PICTURE}\n"):
+        return text.replace("\n", "", 1)
+    if text.endswith(f"\n{PICTURE}"):
+        return text.removesuffix(f"\n{PICTURE}") + PICTURE
+    return text
+
+
+def _without_breaks(record: Record) -> Record:
+    if record.format == "completion":
+        return record._replace(content=(without_break(record.content[0]), record.content[1]))
+    if record.format == "chat":
+        turns = [(role, without_break(text), *more) for role, text, *more in record.content]
+        return record._replace(content=turns)
+    return record
+
+
+def _placed(record: Record, pictures: list[str | bytes], caption_prompt: str) -> Record:
+    """The record as a chat. If it marks no place, the pictures open the first question."""
+    if len(pictures) > MAX_PICTURES:
+        raise BadRecord(f"has {len(pictures):,} pictures; the limit is {MAX_PICTURES:,}.")
+    if record.format == "text":
+        if not pictures and PICTURE not in record.content:
+            return record
+        record = Record("completion", (caption_prompt, record.content))
+    if record.format == "completion":
+        record = Record("chat", list(zip(("user", "assistant"), record.content, strict=True)))
+    turns = list(record.content)
+    if any(PICTURE in text for role, text, *_ in turns if role == "assistant"):
+        raise BadRecord(f"has a picture, or {PICTURE}, in an answer. Move it to a question.")
+    marks = sum(text.count(PICTURE) for _, text, *_ in turns)
+    questions = [number for number, turn in enumerate(turns) if turn[0] == "user"]
+    if pictures and questions and not marks:
+        role, text, *more = turns[questions[0]]
+        turns[questions[0]] = (role, PICTURE * len(pictures) + text, *more)
+    elif marks != len(pictures):
+        raise _mismatch(marks, len(pictures))
+    return record._replace(content=turns, pictures=pictures)
+
+
+def _mismatch(places: int, pictures: int) -> BadRecord:
+    return BadRecord(
+        f"has {pictures} picture(s), but {places} placeholder(s) for them. Give each picture one "
+        f"{PICTURE} or one part of type image; `image_field` names the field that holds them."
+    )

@@ -1,1 +1,0 @@
-"""Models in the layout of the Hugging Face hub: finding, reading and writing them."""

@@ -1,0 +1,107 @@
+"""What a family of pretrained models must say about itself, and helpers for saying it. No JAX."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxtrain.data.preparation.pictured import Tiling
+from jaxtrain.errors import ConfigError
+from jaxtrain.models.transformer_config import TransformerConfig, VisionShape
+
+Files = Mapping[str, Mapping[str, Any]]
+"""The JSON files that describe a model and its processor, by name."""
+
+
+class Tensor(NamedTuple):
+    """A stored tensor: our parameters `parts` joined along the last axis, then maybe transposed."""
+
+    parts: list[str]
+    transposed: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Vision:
+    """What a family whose models see pictures has beside its language model.
+
+    Attributes:
+        read_shape, read_tiling: those of its encoder and of its processor. Each raises a
+            ConfigError for a setting that is not implemented.
+        capped: the files of a processor that keeps to a longest side and to a number of tiles.
+    """
+
+    read_shape: Callable[[Files], VisionShape]
+    read_tiling: Callable[[Files], Tiling]
+    capped: Callable[[Files, int | None, int | None], Files]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """How the models of one `model_type` are built and stored. A shape is a language model's.
+
+    Attributes:
+        model_type: its name in `config.json`.
+        can_store: whether the family has a model that computes what a shape does.
+        read_config: the shape that a `config.json` describes. It raises a ConfigError for a
+            setting that is not implemented.
+        write_config: a shape's `config.json`, apart from `model_type`. With `vision`, it is the
+            keys that replace those of the model's own file.
+        tensors: the stored tensors by name, for our parameters' paths.
+        optional_prefix: the start of tensors' names that some checkpoints leave out.
+        ignored_suffixes: the ends of the names of stored tensors that are no parameters.
+        stored_shape: the shape whose parameters are written; those that a model lacks are zero.
+        block_parts: the `BlockParts` of each layer, where they are not the shape's own.
+        vision: for a family that sees pictures.
+    """
+
+    model_type: str
+    can_store: Callable[[TransformerConfig], bool]
+    read_config: Callable[[Mapping[str, Any]], TransformerConfig]
+    write_config: Callable[[TransformerConfig], dict[str, Any]]
+    tensors: Callable[[Iterable[str]], dict[str, Tensor]]
+    optional_prefix: str = ""
+    ignored_suffixes: tuple[str, ...] = ()
+    stored_shape: Callable[[TransformerConfig], TransformerConfig] = lambda shape: shape
+    block_parts: Callable[[TransformerConfig], Sequence[Any] | None] = lambda shape: None
+    vision: Vision | None = None
+
+
+# Settings of any `config.json` that change a model's output, and the value that is implemented.
+IMPLEMENTED = {
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "hidden_act": "silu",
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "use_mrope": False,
+    "is_causal": True,
+    "quantization_config": None,
+    "auto_map": None,
+}
+
+
+def require(is_implemented: bool, key: str, value: Any) -> None:
+    """Refuses a setting of `config.json` by name, unless it is implemented."""
+    if not is_implemented:
+        raise ConfigError(
+            f"config.json sets {key} to {value!r:.80}, which jaxtrain does not implement."
+        )
+
+
+def check_common_settings(source: Mapping[str, Any]) -> None:
+    """Refuses the settings of a `config.json` that are implemented for no family."""
+    for key, implemented in IMPLEMENTED.items():
+        require(source.get(key) in (None, implemented), key, source.get(key))
+
+
+def torch_name(path: str, modules: Mapping[str, str]) -> str:
+    """PyTorch's name for a parameter, given its names for our `modules`.
+
+    >>> torch_name("blocks/0/q/kernel", {"blocks": "layers", "q": "attn.q_proj"})
+    'layers.0.attn.q_proj.weight'
+    """
+    module, _, leaf = path.rpartition("/")
+    module = module or path  # An embedding is a bare parameter here, and a module there.
+    names = [modules.get(name, name) for name in module.split("/")]
+    return ".".join([*names, "bias" if leaf == "bias" else "weight"])

@@ -1,0 +1,1 @@
+"""The public parts that recipes for text are made of: settings, data, the model, the sampler."""

@@ -1,0 +1,1 @@
+"""The commands that measure and report: `benchmark`, `check`, `compare` and `inspect --card`."""

@@ -1,0 +1,168 @@
+"""The curves of a run folder, or of a CSV or JSONL log that another trainer wrote."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.config.keys import walk
+from jaxtrain.config.sources import read_stored
+from jaxtrain.data.files.paths import format_suffix
+from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
+from jaxtrain.errors import ConfigError, DataError, one_line
+from jaxtrain.storage.paths import as_path, is_remote
+from jaxtrain.training.metrics_file import Curves, read_curves
+from jaxtrain.training.run_folder import is_run
+
+logger = logging.getLogger(__name__)
+
+# In the order of preference.
+_STEPS = ("global_step", "trainer_global_step", "step", "steps", "iter", "iteration", "epoch")
+_STAGES = {"train": "train", "training": "train"} | dict.fromkeys(
+    ("val", "valid", "validation", "eval"), "val"
+)
+_FIGURES = {"acc": "accuracy", "ppl": "perplexity"}
+_ALONE = {
+    "loss": "train/loss",
+    "lr": "train/lr",
+    "learning_rate": "train/lr",
+    "grad_norm": "train/grad_norm",
+    "step_ms": "perf/step_ms",
+    "tokens_per_second": "perf/tokens_per_second",
+}
+_ALWAYS_NUMBERS = ("/loss", "/accuracy", "/perplexity")
+_KEY_OF_A_TASK = re.compile(r"(train|val)/[a-z_]+/.+")
+# What `print` and `csv` make of a loss that was not turned into a float.
+_TENSOR = re.compile(r"tensor\(([^,()]+)(,.*)?\)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """One side of a comparison.
+
+    Attributes:
+        axis: what its curves go by, `step` or `epoch`.
+        config: a run's keys by their dotted names, if it has a config.
+    """
+
+    name: str
+    curves: Curves
+    axis: str = "step"
+    config: dict[str, Any] | None = None
+
+
+def open_log(name: str) -> Log:
+    """It only reads, so the run may be going on."""
+    path = as_path(name).expanduser()
+    if is_run(path):
+        has_config = (path / "config.yaml").exists()
+        keys = {key: value for key, _, value in walk(read_stored(path))} if has_config else None
+        return Log(name, read_curves(path), config=keys)
+    if is_remote(path) or not path.is_file() or format_suffix(path) not in RECORD_SUFFIXES:
+        raise ConfigError(
+            f"{one_line(name)} is no run folder, and no log on a disk. Give a run's folder, or a "
+            ".csv or .jsonl file that has a step and figures in each row."
+        )
+    return _foreign_log(name, path)
+
+
+class _AnyWithStep:
+    """Tells the reader of tables which line is the header."""
+
+    by_number = False
+
+    def fits(self, names: Iterable[Any]) -> bool:
+        return len(found := list(map(_plain, names))) > 1 and not set(found).isdisjoint(_STEPS)
+
+    def used(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name.strip()]
+
+    def describe(self) -> str:
+        return "step"
+
+
+def _plain(name: object) -> str:
+    return "_".join(re.findall(r"[^\W_]+", str(name).lower()))
+
+
+def _key(name: str) -> str:
+    """jaxtrain's key for `val_loss`, `Loss/train` and the like. Other names stay as they are."""
+    if _KEY_OF_A_TASK.fullmatch(name):
+        return name
+    words = _plain(name).removeprefix("perf_").split("_")
+    for stage, rest in ((words[0], words[1:]), (words[-1], words[:-1])):
+        if rest and stage in _STAGES:
+            figure = "_".join(rest)
+            return f"{_STAGES[stage]}/{_FIGURES.get(figure, figure)}"
+    return _ALONE.get("_".join(words), name.strip())
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place, and its cells that have a name and a value."""
+    advice = "Name the columns, such as step,train_loss,val_loss."
+    broken = None
+    for place, row in read_rows(path, "auto", _AnyWithStep(), advice):
+        if broken:
+            raise DataError(broken)
+        if isinstance(row, dict):
+            cells = {name: x for name, x in row.items() if isinstance(name, str) and x is not None}
+            yield f"{path} {place}", {name: x for name, x in cells.items() if str(x).strip()}
+        else:
+            broken = f"{path} {place} {row if isinstance(row, BadRecord) else 'is no object.'}"
+    if broken:
+        logger.warning("The last row is left out, as it may be unfinished: %s", broken)
+
+
+def _number(cell: Any) -> float | None:
+    text = str(cell).strip()
+    try:
+        return float(tensor[1] if (tensor := _TENSOR.fullmatch(text)) else text)
+    except ValueError:
+        return None
+
+
+def _foreign_log(name: str, path: Path) -> Log:
+    rows = [(place, cells) for place, cells in _rows(path) if cells]
+    columns = list(dict.fromkeys(column for _, cells in rows for column in cells))
+    counters = [column for step in _STEPS for column in columns if _plain(column) == step]
+    if not counters:
+        raise DataError(f"{path} has no rows with a step. Name that column one of {_STEPS}.")
+    keys = {column: _key(column) for column in columns if column not in counters}
+    first_with: dict[str, str] = {}
+    for column, key in keys.items():
+        if (first := first_with.setdefault(key, column)) != column:
+            raise DataError(f"{path} has both {first!r} and {column!r} for {key}. Rename one.")
+
+    axis = "epoch" if _plain(counters[0]) == "epoch" else "step"
+    curves: Curves = {}
+    unused, repeats = set(), 0
+    for place, cells in rows:
+        step = _number(cells.get(counters[0]))
+        if step is None or not 0 <= step < 2**53 or (axis == "step" and not step.is_integer()):
+            found = cells.get(counters[0], "")
+            raise DataError(f"{place} has the {axis} {found!r:.60}. Write a plain whole number.")
+        for column in cells.keys() & keys.keys():
+            if (value := _number(cells[column])) is not None:
+                curve = curves.setdefault(keys[column], {})
+                repeats += step in curve
+                curve[int(step) if step.is_integer() else step] = value
+            elif keys[column].endswith(_ALWAYS_NUMBERS):
+                raise DataError(
+                    f"{place} has {cells[column]!r:.60} for {column!r}. Write a plain number, "
+                    "with a decimal point, or leave the cell empty."
+                )
+            else:
+                unused.add(column)
+    if unused:
+        names = one_line(", ".join(sorted(unused)))
+        logger.warning("%s: these columns hold no plain numbers, and are unused: %s", path, names)
+    if repeats:
+        logger.warning("%s repeats a %s %d time(s); its last value is used.", path, axis, repeats)
+    left_out = {keys[column] for column in unused}
+    kept = {key: dict(sorted(curves[key].items())) for key in sorted(curves.keys() - left_out)}
+    if not kept:
+        raise DataError(f"{path} has no figures beside its {axis}s.")
+    return Log(name, kept, axis)
