@@ -187,7 +187,7 @@ def test_an_error_hides_no_other_check_and_the_report_holds_nothing_private(comm
         ["skipped", "third"],
         ["ok", "last"],
     ]
-    assert "OSError at checks/suite.py" in text and "first, second" in error
+    assert "OSError at tools/checks/suite.py" in text and "first, second" in error
     assert f"jax {jax.__version__}," in text and f"{jax.device_count()} x cpu" in text
     assert "--dump_to=PATH --fast=true" in text
 

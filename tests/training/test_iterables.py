@@ -223,8 +223,8 @@ def test_several_processes_refuse_an_iterable(monkeypatch):
 def test_pytorch_is_not_imported_for_those_who_do_without():
     program = """
 import sys, numpy
-from jaxtrain.training.iterables.loader import as_loaders
-loader, validation = as_loaders([(numpy.ones(2),)], [(numpy.ones(2),)])
+from jaxtrain.training.iterables.loader import as_loader, as_validation
+loader, validation = as_loader([(numpy.ones(2),)]), as_validation([(numpy.ones(2),)])[""]
 loader.position(0), list(validation.sweep())
 assert "torch" not in sys.modules
 """

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 
 from jaxtrain import Callback, Trainer
-from jaxtrain.core import target
 from jaxtrain.core.compile import TrainStep
 from jaxtrain.core.placement import place_batch
 from jaxtrain.tools.benchmark import turns
@@ -66,6 +65,8 @@ class Turns(Callback):
             next(self._server)
 
     def _product(self) -> Callable[[], Any]:
+        from jaxtrain.core import target  # Another checkout may lack it, and is never asked.
+
         dtype = "bfloat16" if target.current().has_bfloat16 else "float32"
         size = json.loads((self._folder / "job.json").read_text())["product_size"]
         x = jax.random.normal(jax.random.key(0), (size, size), dtype)
