@@ -64,7 +64,7 @@ def main(steps: int = 1000) -> np.ndarray:
         ConvDenoiser(nnx.Rngs(0)), tx, ema_decay=0.99, ema_warmup=True
     )
     loader = jaxtrain.TaskLoader({"bars": rows}, batch_size=32)
-    state = jaxtrain.Trainer(state, loss_fn, loader, perplexity=False).fit(steps=steps)
+    state = jaxtrain.Trainer(state, loss_fn, loader).fit(steps=steps)
     labels = jnp.array([LYING] * 4 + [STANDING] * 4)
     return np.asarray(draw(state.ema_model, labels, jax.random.key(0)))[..., 0]
 

@@ -45,7 +45,7 @@ def quadrants(count, seed):
 def train(model, loss_fn, steps, freeze=()):
     state = jaxtrain.TrainState.create(model, optax.adam(2e-2), freeze=freeze)
     loader = jaxtrain.TaskLoader(quadrants(4096, seed=0), batch_size=64)
-    return jaxtrain.Trainer(state, loss_fn, loader, perplexity=False).fit(steps=steps).model
+    return jaxtrain.Trainer(state, loss_fn, loader).fit(steps=steps).model
 
 
 def main(steps=128):

@@ -50,7 +50,7 @@ def main(run_dir="runs/gan", steps=1500, callbacks=None):
         "d": jaxtrain.TrainState.create(mlp(2, 1, seed=1), quick, seed=1),
     }
     trainer = jaxtrain.Trainer(
-        states, None, loader, callbacks=callbacks, run_dir=run_dir, step_fn=step, perplexity=False
+        states, None, loader, callbacks=callbacks, run_dir=run_dir, step_fn=step
     )
     return trainer.fit(steps=steps)
 

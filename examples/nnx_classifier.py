@@ -46,7 +46,6 @@ def main(run_dir="runs/classifier"):
         jaxtrain.TaskLoader(rings(200, seed=1), batch_size=64),
         [jaxtrain.ProgressBar(), jaxtrain.ModelCheckpoint(monitor="val/accuracy", mode="max")],
         run_dir,
-        perplexity=False,
     )
     return trainer.fit(epochs=2).model  # In eval mode.
 

@@ -1,7 +1,7 @@
 """The `jaxtrain` command, also run as `python -m jaxtrain.main`."""
 
+import contextlib
 import importlib
-import os
 import signal
 import sys
 import traceback
@@ -56,22 +56,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> None:
     from jaxtrain.cli import gpus, parser  # Only now does a Ctrl-C during an import end quietly.
+    from jaxtrain.config import targets, trust
 
     parsed = parser.parse(arguments)
     console.show_notices()
     gpus.choose_cpu_without_a_card()
     if not getattr(parsed, "card", None):
         gpus.skip_unused_plugin()
-    # As `python -m` does, so that `module:name` finds the user's files under either spelling.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    targets.search_working_folder()
     name = _MODULES.get(parsed.command, parsed.command)
     command = importlib.import_module(f"jaxtrain.cli.{name}")
     answers_in_files = getattr(parsed, "out", None) and parsed.command != "inspect"
-    if parsed.command in _ANSWER_ON_STDOUT and not answers_in_files:
-        with console.answering():
-            command.run(parsed)
-    else:
+    answers = parsed.command in _ANSWER_ON_STDOUT and not answers_in_files
+    with (
+        trust.trusting(getattr(parsed, "trust_code", False)),
+        console.answering() if answers else contextlib.nullcontext(),
+    ):
         command.run(parsed)
 
 

@@ -11,6 +11,21 @@ import numpy as np
 
 from jaxtrain.errors import DataError, one_line
 
+_NUMPY_NAMES = [
+    *("numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{c}.multiarray.{f}" for c in ("core", "_core") for f in ("scalar", "_reconstruct")),
+]
+
+
+class _Unread:
+    """Stands in for a NumPy value beside the weights, such as a loss. NumPy's code is not run."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
 
 def is_torch(value: Any) -> bool:
     """Whether `value` is a PyTorch tensor."""
@@ -45,7 +60,8 @@ def read_torch_file(file: Path, instead: str, *, mmap: bool = False) -> Any:
             f"(CVE-2025-32434). Install 2.6 or newer, or {instead}."
         )
     try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+        with torch.serialization.safe_globals([(_Unread, name) for name in _NUMPY_NAMES]):
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # Damage raises nearly any type, and some advise an unsafe load.
         needed = re.search(r"GLOBAL (\S+)", str(error))
         if needed and isinstance(error, pickle.UnpicklingError):

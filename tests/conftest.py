@@ -89,6 +89,7 @@ def old_objects_unscanned():
 def private_cache(tmp_path_factory):
     """Keeps tokens and compiled programs out of the developer's own cache."""
     os.environ["JAXTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # The trusted code.
 
 
 @pytest.fixture(scope="session")
@@ -187,6 +188,12 @@ def optimized_compilation():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def rules_of_format_2(monkeypatch):
+    """A new run reads and splits its data as a stored run of that format goes on doing."""
+    monkeypatch.setattr("jaxtrain.recipes.same_data._RULES", 2)
 
 
 @pytest.fixture

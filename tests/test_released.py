@@ -22,6 +22,7 @@ def assert_losses(logged, pinned):
         assert logged(RUN, key) == pytest.approx(expected, rel=1e-4), key
 
 
+@pytest.mark.usefixtures("rules_of_format_2")
 @pytest.mark.parametrize("name", PINNED["curves"])
 def test_a_new_run_follows_the_pinned_curve(name, command, logged, enter_a_copy):
     enter_a_copy("curves")

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     config, recipe = make_recipe(config)
     answer = require(config, recipe, "sample_fn.chat", "chat")
-    model = open_model(config, recipe, arguments.checkpoint)
+    model = open_model(config, recipe, settings.checkpoint_of(arguments))
     history = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     for number, line in enumerate(_turns()):
         history.append({"role": "user", "content": line})

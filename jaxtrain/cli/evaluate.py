@@ -4,8 +4,8 @@ import argparse
 import json
 import math
 
-from jaxtrain.cli import runtime
-from jaxtrain.config.sources import resolve
+from jaxtrain.cli import runtime, settings
+from jaxtrain.config.sources import read_settings, resolve
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes.registry import source_config
 from jaxtrain.storage.paths import as_path
@@ -17,6 +17,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--data is empty. Give a file, a folder or a glob.")
     if arguments.task is not None and arguments.data is None:
         raise ConfigError("--task says how to read --data. Pass both, or neither.")
+    keys = read_settings(None, None, arguments.overrides)
+    if keys and (arguments.data is None or set(keys) != {"data"}):
+        raise ConfigError("eval takes only keys of data, which say how to read --data.")
     config = source_config(arguments.source)
     if arguments.exact_match is not None:
         config = resolve({"train": {"exact_match": arguments.exact_match}}, under=config)
@@ -28,7 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxtrain.recipes.scoring import evaluate
 
     out = None if arguments.predictions is None else as_path(arguments.predictions).expanduser()
-    results = evaluate(config, arguments.checkpoint, arguments.data, arguments.task, out)
+    results = evaluate(
+        config, settings.checkpoint_of(arguments), arguments.data, arguments.task, out, keys
+    )
     if jax.process_index() != 0:
         return
     if arguments.json:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxtrain.cli import runtime
+from jaxtrain.cli import runtime, settings
 from jaxtrain.errors import printable
 from jaxtrain.recipes.registry import source_config
 from jaxtrain.storage.paths import as_path
@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     opener = export(
         config,
-        arguments.checkpoint,
+        settings.checkpoint_of(arguments),
         out,
         ema=arguments.ema,
         dtype=arguments.dtype,

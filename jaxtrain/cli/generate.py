@@ -50,7 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
     )
     samples = [
         _shown(sample, number)
-        for number, sample in enumerate(samples_of(config, recipe, arguments.checkpoint, request))
+        for number, sample in enumerate(
+            samples_of(config, recipe, settings.checkpoint_of(arguments), request)
+        )
     ]
     if out:
         write_samples(_unused_stem(out), samples)

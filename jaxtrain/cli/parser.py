@@ -90,18 +90,29 @@ def _add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML config; every key has a default")
     parser.add_argument("--data", metavar="PATH", help="a file, folder or glob: the only task")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="sets a config key")
+    _add_trust(parser)
 
 
 def _add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="SOURCE", help="a run folder, a model's folder or a hub name"
     )
-    parser.add_argument("--checkpoint", default="latest", help="latest (default), best or a step")
+    parser.add_argument(
+        "--checkpoint", help="best, latest or a step; default: best if validated, else latest"
+    )
+    _add_trust(parser)
+
+
+def _add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="run the code that somebody else's run names"
+    )
 
 
 def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="PATH", help="evaluate on all of this instead")
+    add("overrides", nargs="*", metavar="key.path=value", help="sets a key of how --data is read")
     add("--task", metavar="NAME", help="read --data with the fields of this task of the run")
     add("--predictions", metavar="FILE", help="write the model's answers there, as JSONL")
     add(
@@ -147,7 +158,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add(
         "--ema",
         action=argparse.BooleanOptionalAction,
-        help="export the averaged weights; the default for a diffusion model",
+        help="export the averaged weights; the default if the run has any",
     )
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
 

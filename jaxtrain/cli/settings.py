@@ -8,10 +8,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.config import changes, sources
+from jaxtrain.config import changes, sources, trust
 from jaxtrain.config.schema import Config, Samples
 from jaxtrain.config.targets import check_module
 from jaxtrain.errors import ConfigError
+from jaxtrain.pretrained.source import open_source
 from jaxtrain.recipes import run_files
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.registry import configure, source_config
@@ -27,6 +28,11 @@ def training_config(arguments: argparse.Namespace) -> Config:
     for number, entry in enumerate(config.callbacks):
         check_module(entry["target"], f"callbacks.{number}")
     return config
+
+
+def checkpoint_of(arguments: argparse.Namespace) -> str:
+    """The one that `--checkpoint` or `SOURCE` names, or else the default."""
+    return arguments.checkpoint or open_source(arguments.source).checkpoint
 
 
 def sampling_flags(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -52,11 +58,15 @@ def _from_sources(arguments: argparse.Namespace) -> Config:
         # A run's own config means that run, even if its folder has been moved or copied.
         settings |= {"run_dir": str(own_run)}
     place = sources.resolve({key: settings[key] for key in settings.keys() & {"run_dir"}})
+    typed = sources.read_settings(None, None, arguments.overrides) if own_run else settings
     if not is_resume(place.run_dir):
-        return sources.resolve(settings)
+        trust.require(config := sources.resolve(settings), callbacks=True, given=typed)
+        return config
     folder = as_path(place.run_dir)
     stored = run_files.recorded_config(folder)
     config = changes.with_same_source(stored, sources.resolve(settings, under=stored))
+    as_stored = config.model_copy(update={"recipe_args": stored.recipe_args})
+    trust.require(as_stored, callbacks=True, given=typed)
     for change in changes.compare(stored, config):
         logger.info("Changed: %s", change)
     _warn_of_unused_edits(folder, stored, config)

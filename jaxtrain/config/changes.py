@@ -1,6 +1,7 @@
 """Compares a resumed run's config with the stored one."""
 
 import filecmp
+import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,10 @@ from jaxtrain.config.keys import has_mark, walk
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError, one_line
+from jaxtrain.storage.paths import as_path
+
+SOURCE_SAMPLE = "pretrained.sha256"
+"""In a run: the `folder_sample` of its `model.pretrained`."""
 
 
 def compare(stored: Config, config: Config) -> list[str]:
@@ -64,9 +69,30 @@ def with_same_source(stored: Config, config: Config) -> Config:
     if os.path.isdir(old) and os.path.isdir(new):
         names = [entry.name for entry in os.scandir(old) if entry.is_file()]
         is_same = bool(names) and filecmp.cmpfiles(old, new, names)[0] == names
-    else:
+    elif os.path.isdir(new) and (file := as_path(stored.run_dir) / SOURCE_SAMPLE).exists():
+        is_same = file.read_bytes().strip() == folder_sample(new).encode()
+    elif os.path.isabs(new):
         is_same = Path(old).name == Path(new).name
+    else:
+        names = [name for name in Path(new).parts if name != ".."]
+        is_same = list(Path(old).parts[-len(names) :]) == names
     return config.changed(model={"pretrained": old}) if is_same else config
+
+
+def folder_sample(name: str | None) -> str:
+    """A hash of stretches from all over the files of a local folder; "" for anything else."""
+    if not (name and os.path.isabs(name) and os.path.isdir(name)):
+        return ""
+    sample = hashlib.sha256()
+    for path in sorted(Path(name).glob("[!.]*")):
+        if not (path.is_file() and os.access(path, os.R_OK)):
+            continue
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for start in range(0, size, max(size // 256, 4096)):
+                file.seek(start)
+                sample.update(file.read(4096))
+    return sample.hexdigest()
 
 
 def refusal(run_dir: str, reasons: Iterable[str]) -> ConfigError:

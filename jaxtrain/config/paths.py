@@ -55,7 +55,9 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
                 updates[name] = absolute(key, value)
             elif Mark.PATH_OR_HUB_NAME in marks and value:
                 path = absolute(key, value)
-                updates[name] = path if is_remote(path) or os.path.exists(path) else value
+                is_in_run = os.path.basename(parent := os.path.dirname(path)) == "checkpoints"
+                is_there = is_remote(path) or os.path.exists(parent if is_in_run else path)
+                updates[name] = path if is_there else value
         return section.model_copy(update=updates)
 
     return settle(config, "")

@@ -78,7 +78,7 @@ class Task(Section):
     encoding: Annotated[Text, Topic.TOKENIZER] = "auto"
     pad_id: Annotated[Whole | None, Topic.LANGUAGE] = 0
     dtype: Annotated[Text, Topic.LANGUAGE] = "auto"
-    fields: Annotated[Fields | None, AfterValidator(_none_if_unset), Topic.LANGUAGE] = None
+    fields: Annotated[Fields | None, AfterValidator(_none_if_unset), Topic.TOKENIZER] = None
     task_field: Annotated[Column | None, Topic.LANGUAGE] = None
     task_weights: Annotated[dict[Text, Weight], Topic.LANGUAGE] = {}
     skip_bad: Annotated[bool, Topic.LANGUAGE] = False
@@ -98,6 +98,7 @@ class Data(Section):
     temperature: Annotated[Float | None, Mark.FIXED] = None
     batch_size: Annotated[Count, Mark.FIXED] = 8
     seq_len: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.TOKENIZER] = None
+    truncate: Annotated[bool, Topic.TOKENIZER] = True
     stride: Annotated[Count | None, Mark.FIXED, Topic.LANGUAGE] = None
     pack: Annotated[bool, Mark.FIXED, Topic.LANGUAGE] = True
     shuffle: Annotated[bool, Mark.FIXED] = True
@@ -206,11 +207,17 @@ class Train(Section):
     trackers: list[Literal["wandb", "mlflow"]] = []
     progress_bar: bool = True
 
-    @model_validator(mode="before")
-    @classmethod
-    def _default_length(cls, given: Any) -> Any:
-        is_open = isinstance(given, dict) and given.get("steps") is given.get("epochs") is None
-        return {**given, "steps": 1000} if is_open else given
+    @model_validator(mode="after")
+    def _default_length(self) -> Self:
+        if self.steps is self.epochs is None:  # It stays among the keys that are not `given`.
+            self.__dict__["steps"] = 1000
+            self.model_fields_set.discard("steps")
+        return self
+
+    @property
+    def has_length(self) -> bool:
+        """Whether `steps` or `epochs` has been set."""
+        return bool(self.epochs or self.given().get("steps"))
 
     @property
     def matmul_precision(self) -> str | None:
@@ -226,14 +233,14 @@ class Checkpoint(Section):
     keep_best: Whole = 1
     keep_every: Interval = 0
     monitor: Text | None = None
-    mode: Mode = "min"
+    mode: Mode | None = None
 
 
 class EarlyStopping(Section):
     patience: Whole = 10
     min_delta: NonNegative = 0.0
     monitor: Text | None = None
-    mode: Mode = "min"
+    mode: Mode | None = None
 
 
 class Samples(Section):

@@ -129,6 +129,8 @@ def _merge(
     merged = dict(base)
     if lengths_clear and at == ("train",) and (later.get("steps") or later.get("epochs")):
         merged = {key: value for key, value in merged.items() if key not in ("steps", "epochs")}
+    if keep_derived and later.get("monitor", merged.get("monitor")) != merged.get("monitor"):
+        merged.pop("mode", None)  # It was the direction of the stored run's monitor.
     for key, value in later.items():
         path = (*at, str(key))
         in_task = path[3:] if path[:2] == ("data", "tasks") else ()

@@ -3,24 +3,52 @@
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from jaxtrain.errors import ConfigError, did_you_mean
+
+_folders: list[str] = []
+
+
+def search_working_folder() -> None:
+    """Lets `module:name` find the user's files, and nothing else find them.
+
+    With the folder on `sys.path` from the start, a downloaded model's `torch.py` would be run when
+    a library tries whether PyTorch is there.
+    """
+    _folders[:] = [os.getcwd()]
+
+
+def names_a_module(target: str) -> bool:
+    """Whether `target` is written as `module:name`."""
+    return ":" in target
+
+
+def find_module(target: str) -> ModuleSpec | None:
+    """Where the top package of `target` would come from. Imports nothing."""
+    top = (target.rpartition(":")[0] or "jaxtrain").partition(".")[0]
+    if top in sys.modules:
+        return getattr(sys.modules[top], "__spec__", None) or ModuleSpec(top, None)
+    spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    return spec or PathFinder.find_spec(top, _folders)
 
 
 def check_module(target: str, key: str) -> None:
     """Raises a ConfigError if the top package of `target` does not exist. Imports nothing."""
     module_name = _split(target, key)[0]
-    top = module_name.partition(".")[0]
-    if top not in sys.modules and importlib.util.find_spec(top) is None:
+    if find_module(target) is None:
         raise _no_module(target, key, module_name)
 
 
 def import_target(target: str, key: str) -> Any:
     """What `module:name` names. A bare name is looked up in `jaxtrain`. `key` is for errors."""
     module_name, name = _split(target, key)
+    if module_name != "jaxtrain" and not module_name.startswith("jaxtrain."):
+        sys.path += [folder for folder in _folders if folder not in sys.path]
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.optimizers import is_rate, logged_rates
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.states import States, map_states, named_states, within
-from jaxtrain.core.step import Metrics
+from jaxtrain.core.step import Metrics, within_one_step
 from jaxtrain.core.target import shapes_of
 from jaxtrain.errors import ConfigError
 
@@ -28,7 +28,8 @@ def custom_step(states: States, batch: Batch, *, step_fn: StepFn) -> tuple[State
     """
     rows = count_rows(batch)
     # New containers, since `states["g"] = ...` must not reach the states to fall back on.
-    result = step_fn(jax.tree.map(lambda leaf: leaf, states), batch)
+    with within_one_step(True):
+        result = step_fn(jax.tree.map(lambda leaf: leaf, states), batch)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise ConfigError(
             f"step_fn returned a {type(result).__name__} that is not the states and a dict of "

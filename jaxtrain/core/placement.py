@@ -10,7 +10,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.core.loss import Batch, count_rows, task_ids
+from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.sharding import ROW_AXES, row_shards
+from jaxtrain.errors import DataError
 
 
 def without_text(batch: Batch) -> Batch:
@@ -36,6 +38,20 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str | bytes)
 
 
+def check_integers(batch: Batch) -> None:
+    """Raises a DataError for 64-bit values that a device's 32 bits would turn into others."""
+    for leaf in jax.tree.leaves(batch):
+        if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.char not in "lLqQ":
+            continue
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        if leaf.size and not limits.min <= int(leaf.min()) <= int(leaf.max()) <= limits.max:
+            name = next(name for name, x in named_leaves(batch).items() if x is leaf)
+            raise DataError(
+                f"The batch's {name!r} has values from {leaf.min()} to {leaf.max()}, past the 32 "
+                "bits that JAX keeps. Leave it out, make it floats, or set JAX_ENABLE_X64=1."
+            )
+
+
 def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     """This process's rows as part of a global batch, split over the mesh.
 
@@ -49,6 +65,7 @@ def place_batch(batch: Batch, mesh: Mesh | None, *, maskable: bool) -> Batch:
     """
     if not all(map(_is_local, jax.tree.leaves(batch))):
         return batch
+    check_integers(batch)
     processes = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
     shards = 1 if mesh is None else row_shards(mesh)
     if maskable and task_ids(batch) is not None:
@@ -99,6 +116,7 @@ def place_plain_batch(batch: Batch, mesh: Mesh, *, maskable: bool) -> Batch:
     """A quicker `place_batch`, for a batch that `is_plain` and goes straight into `jit`."""
     if not maskable and "task_id" in batch and batch["task_id"].min() < 0:
         return place_batch(batch, mesh, maskable=False)
+    check_integers(batch)
     if mesh.size == 1:
         return batch  # `jit` moves arrays to one device quickest itself.
     return {name: _from_whole(x, _layout(mesh, True)) for name, x in batch.items()}

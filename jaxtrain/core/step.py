@@ -133,6 +133,10 @@ def compute_gradients(
     return Gradients(grads, model_state, {**metrics, "grad_norm": optax.tree.norm(grads)})
 
 
+within_one_step = jax.make_user_context(False)
+"""On while a `step_fn` is traced, where a later update must not hide that an earlier one failed."""
+
+
 def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState, Metrics]:
     """The second half of `train_step`.
 
@@ -149,7 +153,9 @@ def _apply(
     # The norm is taken again because the caller may have replaced the gradients.
     finite = jnp.isfinite(metrics["loss"] + metrics["weight"] + optax.tree.norm(grads))
     empty = metrics["weight"] == 0
-    streak = jnp.where(empty, state.skip_streak, jnp.where(finite, 0, state.skip_streak + 1))
+    after_success = state.skip_streak if within_one_step.value else 0
+    streak = jnp.where(finite, after_success, state.skip_streak + 1)
+    streak = jnp.where(empty, state.skip_streak, streak)
 
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
     moving = state.replace(frozen=None)  # Frozen weights stay out, so that nothing copies them.

@@ -1,9 +1,12 @@
 """The errors that tasks of every kind share."""
 
-from collections.abc import Iterator, Sized
+import logging
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 
-from jaxtrain.errors import ConfigError, DataError, one_line, printable
+from jaxtrain.errors import ConfigError, DataError, one_line, printable, some_of
+
+logger = logging.getLogger(__name__)
 
 
 def check_tasks(specs: Sized, val_fraction: float) -> None:
@@ -21,3 +24,14 @@ def naming(task: str) -> Iterator[None]:
         yield
     except (ConfigError, DataError) as error:
         raise type(error)(printable(f"tasks.{one_line(task)}: {error}")) from error
+
+
+def tell_of_no_validation(names: Sequence[str]) -> None:
+    """Says which tasks have nothing held out."""
+    if names:
+        logger.warning(
+            "%s %s too small to validate on, and train%s without validation. Add data or a "
+            "val_path, or raise data.val_fraction.",
+            some_of([f"tasks.{one_line(name)}" for name in names], 5),
+            *(("is", "s") if len(names) == 1 else ("are", "")),
+        )

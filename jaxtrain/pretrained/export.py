@@ -18,7 +18,7 @@ from jaxtrain.pretrained import hub, own, qwen2
 from jaxtrain.pretrained.adapter import Adapter, Factors, write_adapter
 from jaxtrain.pretrained.adapter_base import verified_base
 from jaxtrain.pretrained.families import Architecture
-from jaxtrain.pretrained.source import open_source
+from jaxtrain.pretrained.source import open_source, usual_seq_len
 from jaxtrain.pretrained.tokenizer_files import exported_files
 from jaxtrain.pretrained.weights import or_zeros, write_model
 from jaxtrain.storage.paths import is_remote
@@ -28,11 +28,15 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Exporter:
-    """A recipe's `export_fn` and `export_adapter_fn`. Each says what opens the folder."""
+    """A recipe's `export_fn` and `export_adapter_fn`. Each says what opens the folder.
+
+    `template` is the chat template that the model was trained under, if not the tokenizer's.
+    """
 
     config: Config
     architecture: Architecture
     tokenizer: Tokenizer | None
+    template: str | None = None
 
     def whole(self, model: Any, folder: Path, dtype: str) -> str:
         """Writes the model, with adapters merged."""
@@ -97,7 +101,7 @@ class Exporter:
 
     def _own_keys(self) -> dict[str, Any]:
         config = self.config
-        return {"jaxtrain_seq_len": config.data.seq_len, "jaxtrain_format": config.samples.format}
+        return {"jaxtrain_seq_len": usual_seq_len(config), "jaxtrain_format": config.samples.format}
 
     def _origin(self) -> dict[str, Any]:
         """What is known of the model that this one began as."""
@@ -129,7 +133,7 @@ class Exporter:
         if self.tokenizer is None:
             logger.warning("There is no tokenizer to export: add the one that made the tokens.")
         else:
-            texts |= exported_files(self.tokenizer, architecture.shape.max_len)
+            texts |= exported_files(self.tokenizer, architecture.shape.max_len, self.template)
             if architecture.vision:  # A processor looks for it here.
                 texts["chat_template.jinja"] = self.tokenizer.settings["chat_template"]
         for name, text in texts.items():

@@ -8,7 +8,7 @@ from jaxtrain.data.preparation.pictured import Tiling
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.transformer_config import TransformerConfig, VisionShape
 from jaxtrain.pretrained import gpt2, idefics3, llama, own, qwen2, qwen3
-from jaxtrain.pretrained.family import IMPLEMENTED, Family, Files
+from jaxtrain.pretrained.family import IMPLEMENTED, Family, Files, PictureLimits
 
 FAMILIES = (gpt2.FAMILY, llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, idefics3.FAMILY, own.FAMILY)
 """A model that began as none of them is written in the first that can store it. The last can."""
@@ -41,9 +41,7 @@ class Architecture:
     tiling: Tiling | None = None
 
     @classmethod
-    def read(
-        cls, files: Files, name: str, max_size: int | None = None, max_tiles: int | None = None
-    ) -> "Architecture":
+    def read(cls, files: Files, name: str, limits: PictureLimits | None = None) -> "Architecture":
         """What a model's files describe, with any caps on its pictures. `name` is for errors.
 
         Raises:
@@ -54,7 +52,7 @@ class Architecture:
             shape = family.read_config(files["config.json"])
             if (vision := family.vision) is None:
                 return cls(shape, family)
-            files = vision.capped(files, max_size, max_tiles)
+            files = vision.capped(files, limits or PictureLimits())
             return cls(shape, family, files, vision.read_shape(files), vision.read_tiling(files))
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None

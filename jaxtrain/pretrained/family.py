@@ -20,18 +20,27 @@ class Tensor(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class PictureLimits:
+    """A picture's longest side and its most tiles. With `may_grow`, a stored size is no cap."""
+
+    size: int | None = None
+    tiles: int | None = None
+    may_grow: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Vision:
     """What a family whose models see pictures has beside its language model.
 
     Attributes:
         read_shape, read_tiling: those of its encoder and of its processor. Each raises a
             ConfigError for a setting that is not implemented.
-        capped: the files of a processor that keeps to a longest side and to a number of tiles.
+        capped: the files of a processor that keeps to these limits.
     """
 
     read_shape: Callable[[Files], VisionShape]
     read_tiling: Callable[[Files], Tiling]
-    capped: Callable[[Files, int | None, int | None], Files]
+    capped: Callable[[Files, PictureLimits], Files]
 
 
 @dataclasses.dataclass(frozen=True)

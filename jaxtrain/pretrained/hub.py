@@ -28,6 +28,11 @@ CONFIGS = ("config.json", ADAPTER_CONFIG)
 """A folder opens only if it has one of these."""
 HEAD = "lm_head.weight"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_SIGNS = [
+    f"{'*/' * depth}{name}"
+    for depth in range(3)
+    for name in (*CONFIGS, "model_index.json", "run.json")
+]
 _MAX_JSON_BYTES = 64 << 20
 
 
@@ -51,10 +56,14 @@ def locate(name: str, files: tuple[str, ...], revision: str | None = None) -> Pa
         return _fetch(name, files)
     if _is_local(name):
         return Path(name).expanduser()
-    # `runs/typo` has the form of a hub name, but is none if `runs/` holds runs.
-    folders = (file.parent for file in Path(Path(name).parts[0]).glob("*/run.json"))
-    if runs := [str(folder) for folder in folders if is_run(folder)]:
-        raise ConfigError(f"{Path(name)} does not exist.{did_you_mean(str(Path(name)), runs)}")
+    # `models/typo` has the form of a hub name, but is none if `models/` holds models or runs.
+    owner = Path(Path(name).parts[0])
+    signs = (file for pattern in _SIGNS for file in owner.glob(pattern))
+    if near := [str(f.parent) for f in signs if f.name != "run.json" or is_run(f.parent)]:
+        raise ConfigError(
+            f"{Path(name)} does not exist.{did_you_mean(str(Path(name)), near)} As {owner}/ holds "
+            "models, the hub is not asked for it."
+        )
     return _download(name, files, revision)
 
 

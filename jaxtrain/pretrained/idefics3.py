@@ -11,7 +11,15 @@ from PIL import Image
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.transformer_config import TransformerConfig, VisionShape, block_config
 from jaxtrain.pretrained import llama
-from jaxtrain.pretrained.family import Family, Files, Tensor, Vision, check_common_settings, require
+from jaxtrain.pretrained.family import (
+    Family,
+    Files,
+    PictureLimits,
+    Tensor,
+    Vision,
+    check_common_settings,
+    require,
+)
 
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -170,12 +178,13 @@ def _read_tiling(files: Files) -> _Tiling:
     return _Tiling(longest, side, tokens, pictures["do_image_splitting"], pictures["resample"])
 
 
-def _capped(files: Files, max_size: int | None, max_tiles: int | None) -> Files:
-    pictures = _picture_settings(files)
-    limits = [pictures["size"]["longest_edge"], max_size]
-    if max_tiles:  # A square picture takes the most: a square of tiles, and the whole.
-        limits.append(max(math.isqrt(max_tiles - 1), 1) * _read_tiling(files).tile)
-    pictures["size"] = {"longest_edge": min(filter(None, limits))}
+def _capped(files: Files, limits: PictureLimits) -> Files:
+    pictures, sides = _picture_settings(files), [limits.size] if limits.size else []
+    if limits.tiles:  # A square picture takes the most: a square of tiles, and the whole.
+        sides.append(max(math.isqrt(limits.tiles - 1), 1) * _read_tiling(files).tile)
+    if not (sides and limits.may_grow):
+        sides.append(pictures["size"]["longest_edge"])
+    pictures["size"] = {"longest_edge": min(sides)}
     processor = {key: x for key, x in files[_PROCESSOR].items() if key != "image_processor"}
     return {**files, _PREPROCESSOR: pictures, _PROCESSOR: processor}
 

@@ -46,6 +46,7 @@ class ModelSource:
     name: str
     folder: Path
     revision: str | None = None
+    checkpoint: str = "auto"
 
     @functools.cached_property
     def is_run(self) -> bool:
@@ -58,6 +59,11 @@ class ModelSource:
         return (self.folder / hub.ADAPTER_CONFIG).is_file()
 
     @property
+    def is_ours(self) -> bool:
+        """Whether it is a run, or an export of one."""
+        return self.is_run or "jaxtrain_seq_len" in self._exported_keys
+
+    @property
     def has_vision(self) -> bool:
         """Whether its model sees pictures."""
         return "vision_config" in self.files.get("config.json", {})
@@ -65,7 +71,8 @@ class ModelSource:
     def config(self, recipe: str) -> Config:
         """The config under which `recipe` opens a model's folder. An adapter counts as merged."""
         samples = {"format": self._exported_keys.get("jaxtrain_format")}
-        return resolve({"recipe": recipe, **self.config_keys(), "samples": samples})
+        config = resolve({"recipe": recipe, **self.config_keys(), "samples": samples})
+        return config.changed(data={"truncate": False})
 
     def config_keys(self) -> dict[str, Any]:
         """The shape and the length of a row that a model's folder brings."""
@@ -185,10 +192,18 @@ class ModelSource:
         return hub.Source(name, str(revision) if revision else None)
 
 
+def usual_seq_len(config: Config) -> int | None:
+    """The row length that a run hands on. One that merely fitted its records says nothing."""
+    data, context = config.data, config.model.max_len
+    return data.seq_len if data.truncate or data.pack or not context else min(context, _LONGEST_ROW)
+
+
 def open_source(
     name: PathLike, *, weights: bool = False, revision: str | None = None
 ) -> ModelSource:
     """The run, model or adapter of a folder, a hub name or `gs://BUCKET/FOLDER`.
+
+    `RUN/checkpoints/STEP`, or `latest` or `best` in place of the step, names one of a run's.
 
     Args:
         weights: whether a hub model's weights are fetched now, beside its configs and tokenizer.
@@ -200,6 +215,8 @@ def open_source(
     name, folder = os.fspath(name), as_path(name).expanduser()
     if is_run(folder):
         return ModelSource(name, folder)
+    if folder.parent.name == "checkpoints" and is_run(folder.parent.parent):
+        return ModelSource(name, folder.parent.parent, checkpoint=folder.name)
     # A bucket's files are fetched into one folder, so all come at once.
     files = hub.ALL_FILES if weights or is_remote(folder) else hub.SMALL_FILES
     found = hub.locate(name, files, revision)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 OWN_KEYS = "jaxtrain_keys"
 """In an export's `tokenizer_config.json`, the list of the keys that were the run's settings."""
 
+_STAND_IN = "jaxtrain_template"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _OTHER_TOKENS = ("sep_token", "cls_token", "mask_token")
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
@@ -45,8 +46,11 @@ def tokenizer_in(folder: str | Path) -> Tokenizer | None:
         ) from None
 
 
-def exported_files(tokenizer: Tokenizer, max_len: int) -> dict[str, str]:
-    """The texts from which `AutoTokenizer` gives the same ids, by file name."""
+def exported_files(tokenizer: Tokenizer, max_len: int, template: str | None) -> dict[str, str]:
+    """The texts from which `AutoTokenizer` gives the same ids, by file name.
+
+    `template` is for other programs, in place of the tokenizer's own. jaxtrain needs none for it.
+    """
     end = tokenizer.eot_text or None
     settings = {
         # The generic class takes tokenizer.json as it is; a model's own class may rebuild it.
@@ -59,6 +63,9 @@ def exported_files(tokenizer: Tokenizer, max_len: int) -> dict[str, str]:
         **tokenizer.settings,
         OWN_KEYS: list(tokenizer.settings),
     }
+    if template:
+        settings |= {"chat_template": template, _STAND_IN: template}
+        settings[OWN_KEYS] = [key for key in tokenizer.settings if key != "chat_template"]
     return {**tokenizer.files(), "tokenizer_config.json": json.dumps(settings, indent=2)}
 
 
@@ -85,7 +92,7 @@ def _published(folder: Path, model: Mapping[str, Any], generation: Mapping[str, 
     settings: dict[str, Any] = {
         name: _text(stored[name]) for name in _SPECIAL_TOKENS if stored.get(name)
     }
-    if template := _chat_template(folder, stored):
+    if (template := _chat_template(folder, stored)) and template != stored.get(_STAND_IN):
         settings["chat_template"] = template
     settings |= {key: stored[key] for key in stored.get(OWN_KEYS, ()) if key not in settings}
     tokenizer = Tokenizer(backend.to_str(), settings)

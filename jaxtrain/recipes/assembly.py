@@ -18,7 +18,9 @@ from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.sharding import bare_state, check_batch_size, create_sharded
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
+from jaxtrain.data.loader.seeding import seed_globals
 from jaxtrain.errors import ConfigError
+from jaxtrain.recipes import same_data
 from jaxtrain.recipes.origins import is_resume
 from jaxtrain.recipes.recipe import LOADER_KEYS, Recipe, has_validation, is_loader
 from jaxtrain.recipes.run_record import RunRecord
@@ -38,7 +40,7 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
     if is_loader(recipe.tasks) and config.mesh == Config().mesh:
         mesh = data_parallel_mesh(loader.batch_size, accumulation)
     check_batch_size(loader.batch_size, accumulation, mesh)
-    config = with_schedule_lengths(config, len(loader))
+    config = _with_sparse_intervals(with_schedule_lengths(config, len(loader)), len(loader))
     _tell_of_floor(config, len(loader))
     callbacks, is_validated = _callbacks(config, recipe), has_validation(recipe)
     step = step_arguments(config, recipe, accumulation)
@@ -90,6 +92,7 @@ def _bound_step(config: Config, recipe: Recipe, accumulation: int) -> Any:
 def train_loader(config: Config, recipe: Recipe) -> Loader:
     """The recipe's own loader, or its tasks, mixed as the config says."""
     if is_loader(recipe.tasks):
+        seed_globals(config.seed, 1)  # The recipe may only now have imported PyTorch.
         return as_loader(recipe.tasks)
     data = config.data
     names = recipe.tasks if isinstance(recipe.tasks, Mapping) else ()
@@ -134,6 +137,15 @@ def with_schedule_lengths(config: Config, steps_per_epoch: int) -> Config:
     return config.changed(optimizer={"decay_steps": decay_steps, "warmup_steps": warmup})
 
 
+def _with_sparse_intervals(config: Config, steps_per_epoch: int) -> Config:
+    """A run of very many epochs evaluates and saves about 20 times, and not after each."""
+    epochs = total_steps(config, steps_per_epoch) // steps_per_epoch
+    if epochs <= 50:
+        return config
+    every = f"{epochs // 20} epochs"
+    return config.with_defaults(train={"eval_every": every}, checkpoint={"every": every})
+
+
 def _tell_of_floor(config: Config, steps_per_epoch: int) -> None:
     floor_from = config.optimizer.decay_steps or 0
     if (
@@ -165,7 +177,10 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
         trainable=recipe.trainable,
         freeze=config.model.freeze,
     )
-    return state.replace(frozen=optax.tree.cast(state.frozen, config.model.frozen_dtype))
+    frozen = optax.tree.cast(state.frozen, config.model.frozen_dtype)
+    if config.model.frozen_dtype and "reference" in frozen and same_data.rules_of(config) >= 3:
+        frozen["reference"] = state.frozen["reference"]  # It must equal the trained weights.
+    return state.replace(frozen=frozen)
 
 
 def first_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:

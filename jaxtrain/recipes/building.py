@@ -14,6 +14,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core.model_def import Trainable
 from jaxtrain.core.target import shapes_of
+from jaxtrain.data.loader.seeding import seed_globals
 from jaxtrain.errors import CheckpointError, ConfigError, one_line
 from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
 from jaxtrain.recipes.own_settings import own_settings
@@ -29,7 +30,10 @@ logger = logging.getLogger(__name__)
 def make_recipe(config: Config) -> tuple[Config, Recipe]:
     """The config as the recipe has worked it out, and the recipe, with any adapters."""
     target = target_of(config)
-    if (settings := own_settings(import_target(target, "recipe"), config)) is None:
+    settings = own_settings(import_target(target, "recipe"), config)
+    if config.purpose != "load":
+        seed_globals(config.seed)
+    if settings is None:
         recipe = call_target(target, "recipe", config, arguments=config.recipe_args)
     else:  # The run stores the defaults too, so that it keeps them if the code's change.
         config = config.model_copy(update={"recipe_args": settings.model_dump(mode="json")})

@@ -1,6 +1,7 @@
 """Writes a stored model into a new folder, for `jaxtrain export`."""
 
 import functools
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def export(
                 _upload(folder, out)
             else:
                 _give_usual_modes(folder)
-                folder.replace(out)
+                _move(folder, out)
     except OSError as error:
         file = f" {Path(error.filename).name}:" if error.filename else ""
         advice = f" It is written to {staging} first; TMPDIR moves that." if is_remote(out) else ""
@@ -57,6 +58,15 @@ def export(
             f"--out {out} cannot be written:{file} {error.strerror or error}.{advice}"
         ) from None
     return opener
+
+
+def _move(folder: Path, out: Path) -> None:
+    """A folder that exists stays the one that it is: it may be the working folder, or a mount."""
+    if not out.exists():
+        folder.replace(out)
+        return
+    for path in sorted(folder.iterdir(), key=lambda path: path.name in CONFIGS):
+        shutil.move(path, out / path.name)
 
 
 def _is_taken(out: Path) -> bool:

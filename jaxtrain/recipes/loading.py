@@ -1,6 +1,7 @@
 """Gives a model back: from a run, from a model's folder, or from the Hugging Face hub."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
+from jaxtrain.config import trust
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import read_stored
 from jaxtrain.core.model_def import path_name
@@ -17,6 +19,7 @@ from jaxtrain.core.sharding import bare_state, one_device
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.weights import fill_state, merged_weights
+from jaxtrain.pretrained.source import ModelSource, open_source
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.recipe import Recipe, require
 from jaxtrain.recipes.registry import source_config
@@ -31,6 +34,8 @@ from jaxtrain.training.checkpoints.checkpoint import (
 from jaxtrain.training.run_folder import is_run
 from jaxtrain.training.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 InitModel = Callable[[jax.Array], Any]
 Check = Callable[[Path], None] | None
 
@@ -41,6 +46,7 @@ def load(
     *,
     model: Any = None,
     ema: bool = True,
+    trust_code: bool = False,
 ) -> Any:
     """A run's model, in eval mode, on the first local device.
 
@@ -52,12 +58,17 @@ def load(
             stored. Without it, a run of the user's own recipe imports and calls that recipe.
             For a run of several states, some or all of their models, as in `{"g": generator}`.
         ema: takes the averaged weights if the run has any, as its evaluation did.
+        trust_code: runs the recipe that the run names, even if you have not trained with it here.
     """
     if model is None:
-        config = source_config(os.fspath(run_dir)).with_purpose("load")
-        return open_model(*make_recipe(config), checkpoint, ema=ema)
-    source = as_path(run_dir).expanduser()
-    return store.read(source, checkpoint, lambda folder: _models_in(folder, model, ema))
+        with trust.trusting(trust_code):
+            source = open_source(run_dir)
+            checkpoint = checkpoint if source.checkpoint == store.AUTO else source.checkpoint
+            config = source_config(source.name).with_purpose("load")
+            return open_model(*make_recipe(config), checkpoint, ema=ema)
+    return store.read(
+        as_path(run_dir).expanduser(), checkpoint, lambda folder: _models_in(folder, model, ema)
+    )
 
 
 def _models_in(folder: Path, models: Any, ema: bool) -> Any:
@@ -110,29 +121,31 @@ def open_state(
     source = as_path(config.run_dir)
     if is_run(source):
         return _stored(source, checkpoint, recipe.init_model, mesh, config.seed, check)
-    if checkpoint != "latest":
+    if checkpoint not in ("latest", store.AUTO):
         raise ConfigError(f"{source} is no run, so it has no checkpoint {checkpoint!r} to choose.")
     pretrained_fn = require(config, recipe, "pretrained_fn", "open a model's folder")
     return pretrained_fn(_blank(recipe.init_model, mesh), str(source))
 
 
-def run_state(run_dir: Path, mesh: Mesh) -> TrainState:
-    """The latest weights of a run, in the model that its own recipe builds."""
-    config, recipe = make_recipe(read_stored(run_dir).with_purpose("load"))
-    return _stored(run_dir, "latest", recipe.init_model, mesh, config.seed)
+def run_state(run: ModelSource, mesh: Mesh) -> TrainState:
+    """The weights of a run, in the model that its own recipe builds."""
+    trust.require(stored := read_stored(run.folder))
+    config, recipe = make_recipe(stored.with_purpose("load"))
+    return _stored(run.folder, run.checkpoint, recipe.init_model, mesh, config.seed)
 
 
 def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
     """Starts a new run from `model.pretrained`. A `pretrained_fn` has read it into the state."""
-    source = str(config.model.pretrained)
     if recipe.pretrained_fn is None:
-        if not is_run(as_path(source)):
+        if not (source := open_source(str(config.model.pretrained))).is_run:
             raise ConfigError(
-                f"model.pretrained is {source}, but the recipe {config.recipe} needs a run folder."
+                f"model.pretrained is {source.name}, but the recipe {config.recipe} needs a run "
+                "folder."
             )
-        if not (config.model.lora or read_stored(as_path(source)).model.lora):
-            return trainer.load_model(source)
-        theirs = run_state(as_path(source), trainer.mesh)
+        if not (config.model.lora or read_stored(source.folder).model.lora):
+            trainer.load_model(source.folder, source.checkpoint)
+            return _tell_of(source.folder, store.find(source.folder, source.checkpoint))
+        theirs = run_state(source, trainer.mesh)
         state = fill_state(trainer.state, merged_weights(theirs.model))
         trainer.state = state.replace(model_state=theirs.model_state)
     trainer.callbacks.fire("on_load_model")
@@ -152,9 +165,15 @@ def _stored(
     def restore(folder: Path) -> TrainState:
         if check:
             check(folder)
-        return _restored(folder, blank)
+        state = _restored(folder, blank)
+        _tell_of(source, folder)
+        return state
 
     return store.read(source, checkpoint, restore)
+
+
+def _tell_of(run_dir: Path, folder: Path) -> None:
+    logger.info("Checkpoint of %s: %s", run_dir, store.describe(run_dir, folder))
 
 
 def _restored(folder: Path, blank: Callable[..., TrainState], name: str = "") -> TrainState:

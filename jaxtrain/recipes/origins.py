@@ -13,7 +13,7 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.pretrained import own
-from jaxtrain.pretrained.source import ModelSource, open_source
+from jaxtrain.pretrained.source import ModelSource, open_source, usual_seq_len
 from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.storage.paths import as_path, is_remote
 from jaxtrain.training.checkpoints.layout import saved_steps
@@ -54,21 +54,36 @@ def run_keys(folder: Path) -> dict[str, dict]:
     except ConfigError as error:
         raise ConfigError(f"model.pretrained: {error}") from None
     model = {k: v for k, v in stored.model if not has_mark(("model", k), Mark.NOT_INHERITED)}
-    return {"model": model, "data": {"seq_len": stored.data.seq_len}}
+    return {"model": model, "data": {"seq_len": usual_seq_len(stored)}}
+
+
+def with_open_rows(config: Config) -> Config:
+    """A new run cuts nothing, unless its config has a `data.seq_len` of its own."""
+    if "seq_len" in config.data.given() or has_own_weights(config):
+        return config
+    return config.with_defaults(data={"truncate": False})
 
 
 def inherit_from_run(config: Config) -> Config:
-    """`config` with the keys of its `model.pretrained` as defaults, if that is a run."""
-    source = pretrained_source(config)
-    return config.with_defaults(**run_keys(source.folder)) if source and source.is_run else config
+    """`config` with a tuning rate, and with the keys of its `model.pretrained` if that is a run."""
+    config, source = with_open_rows(config), pretrained_source(config)
+    if source is None:
+        return config
+    return _with_gentle_rate(config).with_defaults(
+        **run_keys(source.folder) if source.is_run else {}
+    )
+
+
+def _with_gentle_rate(config: Config) -> Config:
+    """The rate that suits a new model would wreck a trained one."""
+    rate = 5e-4 if config.model.lora else 5e-5
+    return config.with_defaults(optimizer={"lr": rate, "weight_decay": 0})
 
 
 def with_pretrained_keys(config: Config, model_keys: dict[str, Any]) -> Config:
     """`config` with the keys that `model.pretrained` brings, unless it asks for others."""
     name, theirs = config.model.pretrained, resolve(model_keys).model
-    # The rate that suits a new model would wreck a trained one.
-    gentle = {"lr": 5e-4 if config.model.lora else 5e-5, "weight_decay": 0}
-    config = config.with_defaults(**model_keys, optimizer=gentle)
+    config = _with_gentle_rate(config).with_defaults(**model_keys)
 
     free = set(own.RUN_SETTINGS)
     is_longer = (config.model.max_len or 0) > (theirs.max_len or 0)

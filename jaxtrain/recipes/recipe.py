@@ -92,7 +92,7 @@ class Recipe:
     pretrained_fn: Callable[[TrainState, str], TrainState] | None = None
     export_fn: Callable[[Any, Path, str], str] | None = None
     export_adapter_fn: Callable[[Any, Path, str], str] | None = None
-    exports_average: bool = False
+    exports_average: bool = True
     inspect_fn: InspectFn | None = None
     batch_fn: BatchFn | None = None
     predictions_fn: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None

@@ -9,8 +9,9 @@ which `jaxtrain init` writes.
 import importlib
 from types import ModuleType
 
+from jaxtrain.config import trust
 from jaxtrain.config.schema import Config
-from jaxtrain.config.targets import check_module
+from jaxtrain.config.targets import check_module, names_a_module
 from jaxtrain.errors import ConfigError
 from jaxtrain.pretrained.source import open_source
 from jaxtrain.recipes.origins import inherit_from_run
@@ -33,7 +34,7 @@ def configure(config: Config) -> Config:
         if config.recipe_args:
             raise ConfigError(f"recipe_args is for a recipe of your own; {name} takes none.")
         return _settings(name).configure(config)
-    if ":" not in name:
+    if not names_a_module(name):
         raise ConfigError(
             f"recipe is {name!r}. Use {', '.join(BUILT_IN)}, or module:function for your own."
         )
@@ -45,11 +46,12 @@ def source_config(source: str) -> Config:
     """The config of a run folder, a model's folder or a hub name. Its `run_dir` is the folder."""
     found = open_source(source)
     if found.is_run:
-        return stored_config(found.folder)
+        trust.require(config := stored_config(found.folder))
+        return config
     for settings in map(_settings, reversed(BUILT_IN)):
-        if hasattr(settings, "folder_config") and (config := settings.folder_config(found)):
+        if hasattr(settings, "folder_config") and (own := settings.folder_config(found)):
             folder = found.with_weights().folder.absolute()
-            return config.model_copy(update={"run_dir": str(folder)})
+            return own.model_copy(update={"run_dir": str(folder)})
     raise ConfigError(f"No recipe opens {source}.")
 
 

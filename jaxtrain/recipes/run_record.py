@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxtrain.config import changes, yaml_text
+from jaxtrain.config import changes, trust, yaml_text
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import as_plain, parse_stored
 from jaxtrain.errors import ConfigError
@@ -39,6 +39,7 @@ class RunRecord(Callback):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._first_step = trainer.step
+        trust.remember(self._config)
         if trainer.is_main_process:
             record = run_files.read_record(self._folder, quiet=True)
             if saved_steps(self._folder):
@@ -105,7 +106,8 @@ class RunRecord(Callback):
         """A start that died before its first checkpoint leaves none of its files."""
         for name in abandoned.files.keys() - {CONFIG, *self._recipe.files} if abandoned else ():
             (self._folder / name).unlink(missing_ok=True)
-        self._write(StoredFiles({}), {})
+        sample = changes.folder_sample(self._config.model.pretrained)
+        self._write(StoredFiles({changes.SOURCE_SAMPLE: sample} if sample else {}), {})
 
     def _write(self, before: StoredFiles, earlier: dict[int, str]) -> None:
         files = {**before.files, **self._recipe.files, CONFIG: self._text}

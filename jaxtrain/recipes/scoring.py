@@ -4,15 +4,18 @@ import functools
 import json
 import logging
 import math
+import os
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config, Task
-from jaxtrain.config.sources import task_name
+from jaxtrain.config.sources import resolve, task_name
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import make_mesh
+from jaxtrain.data.records.media import PICTURE_SUFFIXES
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly, fitting, same_data
 from jaxtrain.recipes.building import make_recipe
@@ -33,15 +36,17 @@ def evaluate(
     data: str | None,
     task: str | None,
     predictions: Path | None = None,
+    keys: dict[str, Any] | None = None,
 ) -> dict[str, float]:
     """The `val/` figures on the run's held-out part, or on all of `data`, read as `task` is.
 
-    The model's answers go to the new file `predictions`.
+    The model's answers go to the new file `predictions`. `keys` change how `data` is read.
     """
     if predictions and (predictions.exists() or not predictions.parent.is_dir()):
         raise ConfigError(f"--predictions {predictions} must be a new file in an existing folder.")
     if data is not None:
-        config = _with_only(config, data, task).with_purpose("eval")
+        config = _with_only(config, data, task)
+        config = (resolve(keys, under=config) if keys else config).with_purpose("eval")
     elif not is_run(as_path(config.run_dir)):
         raise ConfigError(
             f"{config.run_dir} is no run, so it has no validation data. Pass --data PATH."
@@ -117,8 +122,26 @@ def _with_only(config: Config, path: str, name: str | None) -> Config:
             with_fields[0],
         )
     like = tasks[0] if len(tasks) == 1 else Task(path=task_name(path))
-    task = like.model_copy(update={"path": path, "val_path": path, "encoding": "auto"})
+    keys = {"path": path, "val_path": path, "encoding": "auto", "image_root": _root(like, path)}
+    task = like.model_copy(update=keys)
     return config.changed(data={"tasks": {task_name(path): task}})
+
+
+def _root(task: Task, path: str) -> str | None:
+    """The `image_root` for another file. Pictures of its own may have the names of the task's."""
+    if task.image_root is None or _has_file(task, path) or not os.path.exists(path):
+        return task.image_root
+    old = Path(task.path if isinstance(task.path, str) else task.path[0]).resolve()
+    new = Path(path).resolve()
+    old, new = (file if file.is_dir() else file.parent for file in (old, new))
+    root = Path(task.image_root).resolve()
+    if new == old:
+        return task.image_root
+    if root != old and root.is_relative_to(old) and (alike := new / root.relative_to(old)).is_dir():
+        return str(alike)
+    files = new.glob("*") if root.is_relative_to(new) else new.rglob("*")
+    has_own = any(file.suffix.lower() in PICTURE_SUFFIXES for file in files)
+    return None if has_own else task.image_root
 
 
 def _has_file(task: Task, path: str) -> bool:

@@ -20,7 +20,7 @@ from jaxtrain.storage.locks import locked
 logger = logging.getLogger(__name__)
 
 # Part of every key. Raise it when the same input would now be prepared differently.
-_FORMAT = 5
+_FORMAT = 6
 _LARGE_BYTES = 64 << 20
 _large_sums: dict[tuple[int, ...], int] = {}
 
@@ -67,7 +67,7 @@ def cached(
         return entry
     folder, limit = _folder(kind, key), cache_space.size_limit()
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        cache_space.make_folder(folder.parent)
         cache_space.use(cache_root(), folder)
         with locked(folder.with_suffix(".lock"), wait=wait):
             if entry := _open_whole(folder):

@@ -26,7 +26,7 @@ def recall(kind: str, key: object) -> bytes | None:
 def keep(kind: str, key: object, content: bytes) -> None:
     """Keeps `content` for as long as the cache's limit allows. Raises an OSError if it cannot."""
     file, limit = _file(kind, key), cache_space.size_limit()
-    file.parent.mkdir(parents=True, exist_ok=True)
+    cache_space.make_folder(file.parent)
     cache_space.use(cache_root(), file.parent)
     partial = file.with_stem(uuid.uuid4().hex)  # If a kill leaves it, it is evicted as any other.
     try:

@@ -50,11 +50,23 @@ def size_limit() -> int:
     raise ConfigError(f"JAXTRAIN_CACHE_LIMIT is {text!r:.60}. Give a size, such as 200GB or 2TB.")
 
 
+def make_folder(folder: Path) -> None:
+    """Makes a folder of the cache, which only those can enter who may write to the cache itself."""
+    folder.parent.parent.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(0o700, exist_ok=True)
+    shared = folder.parent.stat().st_mode
+    mode = 0o700 | (0o070 if shared & 0o2020 else 0) | (0o007 if shared & 0o002 else 0)
+    folder.mkdir(mode, exist_ok=True)
+    if (found := folder.stat().st_mode) & 0o777 & ~mode:
+        with contextlib.suppress(OSError):  # It is another user's, or the disk has no modes.
+            folder.chmod(found & (0o7000 | mode))
+
+
 def use(root: Path, folder: Path) -> None:
     """Keeps the entry `folder`, built or not, from eviction for as long as this process lives."""
     user = _users.get((os.getpid(), root))
     if not (user and folder in user.entries and user.file.exists()):
-        (root / "users").mkdir(parents=True, exist_ok=True)
+        make_folder(root / "users")
         with locked(root / "users.lock", wait=True):
             user = _this_process(root)
             with user.file.open("a", encoding="utf-8") as file:
@@ -65,7 +77,10 @@ def use(root: Path, folder: Path) -> None:
 
 
 def make_room(root: Path, added: int, limit: int) -> None:
-    """After `added` bytes were built, evicts the least recently used entries down to `limit`."""
+    """After `added` bytes were built, evicts the least recently used entries down to `limit`.
+
+    Compiled programs go first: data takes far longer to prepare, and its files may be gone.
+    """
     user = _users[os.getpid(), root]
     if user.added is not None and user.added + added < limit // 100:
         user.added += added  # Weighing after each of a thousand small entries would be quadratic.
@@ -77,7 +92,7 @@ def make_room(root: Path, added: int, limit: int) -> None:
         return
     with locked(root / "users.lock", wait=True):
         in_use = _in_use(root)
-        for _, size, path in sorted(entries):
+        for _, size, path in sorted(entries, key=lambda e: (e[2].parent.name != "compiled", e)):
             if total > limit and path.stem not in in_use:
                 _remove(path)
                 _remove_lock(path.with_suffix(".lock"))

@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import re
 from collections.abc import Callable
 
 from jaxtrain.core.compile import CustomStep, TrainStep
@@ -12,12 +11,11 @@ from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.training.callbacks.functions import FunctionCallback
 from jaxtrain.training.callbacks.handler import CallbackHandler
 from jaxtrain.training.callbacks.monitor import Monitor
+from jaxtrain.training.directions import known_mode
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.iterables.loader import Loader
 
 logger = logging.getLogger(__name__)
-
-_SCORES = {"accuracy", "acc", "match", "f1", "auc", "precision", "recall", "bleu", "rouge"}
 
 
 def default_key(evaluator: Evaluator | None) -> str:
@@ -45,17 +43,19 @@ def check_monitors(
     )
     for monitor in wanted:
         key = str(monitor.monitor)
-        if monitor.mode == "min" and _is_score(key):
+        if monitor.mode == "min" and known_mode(key) == "max":
             logger.warning(
                 "%s takes the lowest %s as the best. If higher is better, set its mode to max.",
                 type(monitor).__name__,
                 key,
             )
         if key in keys or key.startswith(families):
+            _require_mode(monitor)
             continue
         problem = f"{type(monitor).__name__} monitors {key!r}, which this run does not log."
         is_near = difflib.get_close_matches(key, keys, cutoff=0.8) or f"train/{key}" in keys
         if has_user_callbacks and not is_near and key != "val/loss":
+            _require_mode(monitor)
             logger.warning("%s If a callback of yours does, list it in its `logs`.", problem)
             continue
         if key.startswith("val/") and not evaluator:
@@ -64,10 +64,12 @@ def check_monitors(
         raise ConfigError(f"{problem}{did_you_mean(key, keys)} The choices: {choices}.")
 
 
-def _is_score(key: str) -> bool:
-    """Whether the figure's name, leaving out any task's, ends like one that should rise."""
-    name = key.split("/")[:2][-1]
-    return re.split(r"[\W_]", name.lower())[-1] in _SCORES
+def _require_mode(monitor: Monitor) -> None:
+    if monitor.mode is None:
+        raise ConfigError(
+            f"{type(monitor).__name__} cannot tell whether a lower or a higher "
+            f"{monitor.monitor!r} is better. Set its mode to min or max."
+        )
 
 
 def logged_keys(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.core import kernel_choices
+from jaxtrain.data.loader.content import is_other
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.model_checkpoint import ModelCheckpoint
 from jaxtrain.training.checkpoints import checkpoint, plain_data
@@ -24,6 +25,7 @@ def describe_run(run: Run, loader: Loader) -> dict[str, Any]:
         "step": run.progress.step,
         "progress": dataclasses.asdict(run.progress),
         "loader": loader.describe() | ({"position": position} if position else {}),
+        "content": loader.content,
         "results": plain_data.encode([run.epoch_metrics, run.val_results]),
         "callbacks": callback_states,
         "kernels": dict(kernel_choices.kept),
@@ -55,6 +57,8 @@ def restore_run(run: Run, loader: Loader, folder: Path) -> None:
         differences = ["Only one of the two loaders is a TaskLoader."]
     else:
         differences = loader.differences(info["loader"], info["step"])
+    if not differences and any(map(is_other, loader.content, info.get("content", ()))):
+        differences = ["The rows hold other values."]
     if differences:
         raise ConfigError(
             "\n  ".join([f"{folder} was trained on other batches:", *differences])

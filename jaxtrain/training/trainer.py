@@ -62,7 +62,7 @@ class Trainer:
         metrics: host-side objects with `reset`, `update` and `compute`, by name.
         sanity_batches: validation batches that run before a new run's first step.
         max_skipped: this many non-finite steps in a row end the run with a NonFiniteError.
-        perplexity: whether `exp(loss)` is worth reporting.
+        perplexity: reports `exp(loss)` too, which suits a language model.
         step_fn: a pure `step_fn(states, batch) -> (states, metrics)` in place of `train_step`.
             `state` is then any pytree of states, and what takes a model gets that tree of models.
         batch_fn: `batch_fn(state, batch)` prepares each batch on the host, in evaluation too.
@@ -113,7 +113,7 @@ class Trainer:
         metrics: Mapping[str, Metric] | None = None,
         sanity_batches: int = 2,
         max_skipped: int = 5,
-        perplexity: bool = True,
+        perplexity: bool = False,
         step_fn: StepFn | None = None,
         batch_fn: BatchFn | None = None,
         config: Any = None,
@@ -148,6 +148,7 @@ class Trainer:
         self.saver = Saver(self.run_dir)
         steps = [int(member.step) for member in named_states(state).values()]
         self._run = run = Run(state, Progress(step=min(steps)), self.callbacks)
+        self._given_step = min(steps)
         self._meter: Meter | None = None  # There is one only during `fit`.
         self._is_current = False  # Whether memory, and not the run folder, says where the run is.
         self._is_shared = any(steps)  # Whether the caller may hold the state, from a `fit`.
@@ -207,9 +208,16 @@ class Trainer:
         self.stop_reason = self.exception = self.grads = None
         with memory_advice(), contextlib.ExitStack() as held:
             if (folder := self.run_dir) is not None:
+                self.loader.content  # noqa: B018 - before a step or a hook can change the rows.
                 processes.on_main(lambda: bool(held.enter_context(run_folder.claim(folder))))
                 if not self._is_current or self.saver.has_later_than(self.step):
                     self._resume()
+            if self._is_as_given and 0 < self._given_step == self.step >= self.total_steps:
+                raise ConfigError(
+                    f"The state has taken {self.step} steps, and fit counts them among its "
+                    f"{self.total_steps}, so nothing would be trained. Ask for more, or begin at "
+                    "step 0 with TrainState.create(state.model, optimizer)."
+                )
             if self._is_shared:
                 self._run.copy_state()
                 self._is_shared = False
@@ -298,7 +306,7 @@ class Trainer:
 
     def save_model(self, path: PathLike) -> None:
         """Writes the weights alone to the folder `path`."""
-        folder = self.saver.destination(as_path(path))
+        folder = self.saver.destination(as_path(path), weights_only=True)
         self.callbacks.fire("on_save_model")
         self.saver.save_to(folder, self.state, {"step": self.step}, weights_only=True)
 

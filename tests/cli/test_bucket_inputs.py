@@ -148,7 +148,7 @@ def test_a_full_disk_gives_one_message_that_names_the_file(
             return write(*arguments)
 
     monkeypatch.setattr(f"{export.__name__}.{name}", limited)
-    [line] = command("export", run, "--out", tmp_path / "out", status=2).err.splitlines()
+    _taken, line = command("export", run, "--out", tmp_path / "out", status=2).err.splitlines()
     assert f"out cannot be written: {file}: " in line and "File too large" in line
     assert not os.listdir(tmp_path)
 

@@ -72,7 +72,7 @@ def test_a_base_model_tuned_on_chats_stops_here_and_in_transformers(command, log
 
     command(
         *("--data", chats, f"run_dir={run}", f"model.pretrained={base}", "samples.every=0"),
-        "data={seq_len: 32, batch_size: 8, val_fraction: 0.2}",
+        *("data={seq_len: 32, batch_size: 8}", f"data.tasks.{chats.stem}.val_path={chats}"),
         *("train={steps: 40, exact_match: 2, tensorboard: false}", "optimizer.lr=0.02"),
     )
     assert logged(run, "val/exact_match")[40] == 1

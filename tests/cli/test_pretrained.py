@@ -81,7 +81,10 @@ def test_a_lora_run_on_chats_goes_from_transformers_and_back(
     settings = [
         *("--data", chats, f"run_dir={run}", f"model.pretrained={source}", *QUIET),
         *("model={lora: {rank: 2}, frozen_dtype: bfloat16, scan_layers: true}", "mesh.fsdp=4"),
-        *("data={seq_len: 64, val_fraction: 0}", "optimizer={lr: 0.01, schedule: constant}"),
+        *(
+            "data={seq_len: 64, val_fraction: 0, pack: true}",
+            "optimizer={lr: 0.01, schedule: constant}",
+        ),
     ]
     assert "frozen" in command(*settings, "train.steps=3").err
     shutil.rmtree(source)  # The run needs it no more.
@@ -119,7 +122,7 @@ def test_a_default_model_trained_from_scratch_opens_in_transformers(command, the
     ours = jaxtrain.Tokenizer.from_file(tmp_path / "run").encode(text[:25])
     found = {}
     for ema in (False, True):
-        command("export", tmp_path / "run", "--out", tmp_path / str(ema), *["--ema"] * ema)
+        command("export", tmp_path / "run", "--out", tmp_path / str(ema), *["--no-ema"] * (not ema))
         model, tokenizer = theirs.load(tmp_path / str(ema))
         assert tokenizer(text[:25])["input_ids"] == ours and tokenizer.decode(ours) == text[:25]
         found[ema] = model(theirs.torch.tensor([ours])).logits.detach().numpy()

@@ -193,3 +193,21 @@ def test_a_damaged_compiled_program_is_replaced(root):
     assert re.findall("cache_(hits|misses)", ran.stdout) == ["misses", "hits"] * 2, ran.stderr
     assert ran.stdout.count("result 2") == 4
     assert ran.stderr.count("is damaged") == 1 and "Warning" not in ran.stderr
+
+
+def test_data_outlives_newer_compiled_programs(root, monkeypatch):
+    start_user("a").communicate()
+    program = cached("compiled", "old", write_noise).folder
+    program.rename(unused := program.with_name("1" * 32))
+    monkeypatch.setenv("JAXTRAIN_CACHE_LIMIT", "50KB")
+    monkeypatch.setattr("jaxtrain.storage.cache_space._users", {})
+    cached("compiled", "new", write_noise)
+    assert kept() == "a" and not unused.exists()
+
+
+@pytest.mark.parametrize(("given", "others"), [(None, 0), (0o755, 0), (0o2775, 0o050)])
+def test_entries_are_private_unless_the_folder_is_shared(root, given, others):
+    if given:
+        (root / "test").mkdir(0o755, parents=True)
+        root.chmod(given)
+    assert cached("test", 0, write_noise).folder.parent.stat().st_mode & 0o055 == others

@@ -9,9 +9,10 @@ import pytest
 from PIL import Image
 
 from jaxtrain.data.files.listing import list_files
+from jaxtrain.data.images.captions import CaptionReading
 from jaxtrain.data.images.latent_store import open_latents
 from jaxtrain.data.images.picture_store import open_pictures
-from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.spec import Rows, TaskSpec
 from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.records.jsonl_source import JSONLSource
 from jaxtrain.data.text.text_task import TextTask
@@ -23,7 +24,7 @@ from tests.data.opened_records import OpenedRecords
 
 
 def text(file):
-    TextTask(TaskSpec("a", str(file)), [file], [], 0).prepare(byte_tokenizer(), 4)
+    TextTask(TaskSpec("a", str(file)), [file], [], 0).prepare(byte_tokenizer(), Rows(4, True))
 
 
 def vocabulary(file):
@@ -39,7 +40,7 @@ def record_tokens(file):
 
 
 def pictures(file):
-    open_pictures(list_files(file.parent), "auto", 4)
+    open_pictures(list_files(file.parent), CaptionReading(), 4)
 
 
 def latents(file):
@@ -107,4 +108,4 @@ def test_an_edit_is_an_error_and_leaves_no_entry(folder, monkeypatch, name, prep
 def test_a_log_that_grows_beside_pictures_is_no_edit(folder, monkeypatch):
     (log := folder / "log.txt").write_text("Preparing")
     before(monkeypatch, "images.picture_store._write_pixels", lambda: log.write_text("Prepared"))
-    assert open_pictures(list_files(folder), "auto", 4).pairs.shape == (1, 2)
+    assert open_pictures(list_files(folder), CaptionReading(), 4).pairs.shape == (1, 2)

@@ -86,7 +86,7 @@ def test_neither_a_failure_nor_an_added_file_repeats_finished_work(tmp_path, mon
     broken.clear()
     prepare(tmp_path / "corpus")
     write(tmp_path / "corpus", "b", [{"text": "b" * 9}])
-    assert prepare(tmp_path / "corpus").parts["t"].train.records.records == 10
+    assert sum(part.records.records for part in prepare(tmp_path / "corpus").parts["t"]) == 13
     assert sorted(indexed) == sorted(encoded) == list("abce")
 
 

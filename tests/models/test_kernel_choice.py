@@ -178,7 +178,10 @@ def test_only_the_shape_that_trains_is_tried(device, command, tmp_path, monkeypa
     settings = [
         *("--data", text, f"run_dir={tmp_path / 'run'}", "tokenizer.kind=byte", "mesh.data=2"),
         *("data.seq_len=16", "data.batch_size=24", "data.val_fraction=0.2", "samples.every=0"),
-        *("model={d_model: 16, num_heads: 2, num_layers: 1}", "checkpoint.monitor=val/accuracy"),
+        *(
+            "model={d_model: 16, num_heads: 2, num_layers: 1}",
+            "checkpoint.monitor=val/token_accuracy",
+        ),
         "train={accumulation: 4, steps: 1, tensorboard: false}",
     ]
     device(quick=2)

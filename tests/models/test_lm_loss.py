@@ -71,7 +71,7 @@ def test_rows_sum_their_scored_targets_and_padding_rows_count_for_nothing(tiny, 
     np.testing.assert_allclose(loss.fused_total, (nats * scored).sum(), rtol=1e-5)
     np.testing.assert_array_equal(loss.weight, scored.sum(1))
     hits = (logits.argmax(-1) == targets) & scored
-    np.testing.assert_array_equal(loss.metrics["accuracy"], hits.sum(1))
+    np.testing.assert_array_equal(loss.metrics["token_accuracy"], hits.sum(1))
 
 
 @pytest.mark.parametrize("scored", [[], [0], [10], [1, 4, 5, 9], [0, 2, 3, 7, 10]])

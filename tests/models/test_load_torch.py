@@ -130,6 +130,14 @@ def test_a_shared_layer_takes_either_name_but_not_two_values():
         load_torch(Holder(a=layer, b=layer), weights | dense("a"))
 
 
+def test_numpy_values_beside_the_weights_are_passed_over(torch, tmp_path):
+    weights = torch.nn.Linear(2, 2).state_dict()
+    beside = {"loss": np.float64(0.5), "curve": np.ones(3), "notes": np.array([{}], object)}
+    torch.save({"state_dict": weights, **beside}, tmp_path / "net.pt")
+    loaded, expected = (load_torch(shapes(linear), x) for x in (tmp_path / "net.pt", weights))
+    np.testing.assert_array_equal(loaded(np.eye(2)), expected(np.eye(2)))
+
+
 def test_files_that_need_an_unpickle_or_a_choice_are_refused(torch, tmp_path):
     net, file = torch.nn.Linear(2, 2), tmp_path / "net.pt"
     weights = net.state_dict()

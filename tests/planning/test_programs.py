@@ -32,8 +32,9 @@ def job(request, inputs, tmp_path):
     """`job(recipe)` gives its arguments. Its batches have many more tokens than it has weights."""
 
     def pictures():
-        Image.new("RGB", (16, 16)).save(tmp_path / "a.png")
-        rows = ({"image": "a.png", "prefix": str(n), "suffix": "Yes."} for n in range(300))
+        for shade in range(30):
+            Image.new("L", (16, 16), shade).save(tmp_path / f"{shade}.png")
+        rows = ({"image": f"{n % 30}.png", "prefix": str(n), "suffix": "Yes."} for n in range(300))
         (tmp_path / "seen.jsonl").write_text("\n".join(map(json.dumps, rows)))
         source = request.getfixturevalue("tiny_vlm")
         return ["--data", tmp_path / "seen.jsonl", f"model.pretrained={source}"]
@@ -41,7 +42,12 @@ def job(request, inputs, tmp_path):
     def arguments(recipe, layers=1):
         own = [model(layers), "tokenizer.kind=byte"]
         data = {
-            "lm": lambda: ["--data", inputs / "records.jsonl", "data.seq_len=128", *own],
+            "lm": lambda: [
+                "--data",
+                inputs / "records.jsonl",
+                "data={seq_len: 128, pack: true}",
+                *own,
+            ],
             "dpo": lambda: ["--data", inputs / "pairs.jsonl", *own],
             "diffusion": lambda: ["--data", "builtin:shapes", "data.image_size=16", *own],
             "vlm": pictures,

@@ -77,13 +77,16 @@ def test_a_replaced_sampler_or_model_is_not_passed_over(command, mine):
     assert not Path("out").exists()
 
 
+@pytest.mark.usefixtures("rules_of_format_2")
 def test_a_wrapped_diffusion_recipe_is_the_built_in_one_and_takes_lora(command, logged, mine):
     mine.make = lambda config: jaxtrain.diffusion_recipe(config)
     arguments = [*PINNED["diffusion"]["arguments"], "recipe=mine:make", "train.steps=4"]
     command(*arguments)
     pinned = PINNED["diffusion"]["losses"]["val/loss"]["4"]
     assert logged(RUN, "val/loss")[4] == pytest.approx(pinned, rel=1e-4)
-    command(*arguments, "run_dir=next", "model={pretrained: run, lora: {rank: 1}}")
+    command(
+        *arguments, "run_dir=next", "model={pretrained: run/checkpoints/latest, lora: {rank: 1}}"
+    )
     base, tuned = jaxtrain.load(RUN, ema=False), jaxtrain.load("next")
     old, new = (model.blocks[0].block.q for model in (base, tuned))
     np.testing.assert_array_equal(new.kernel[...], old.kernel[...])

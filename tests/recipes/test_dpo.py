@@ -163,7 +163,7 @@ def test_chats_are_scored_from_where_they_part(shared, more, other_more, with_me
     [
         ({"prompt": "q", "completion": "a"}, "is no pair"),
         ({"prompt": "q", "chosen": "a"}, "is no pair"),
-        ({"messages": chat("q", "a")}, "no 'chosen' answer"),
+        ({"messages": chat("q", "a")}, "no 'rejected' answer"),
         ({"chosen": chat("q", "a"), "rejected": chat("r", "a")}, "part at turn 1"),
         ({"prompt": "q", "chosen": "a", "rejected": chat("q", "b")[1:]}, "in one form"),
     ],

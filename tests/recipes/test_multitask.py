@@ -70,8 +70,8 @@ def test_each_task_learns_in_the_mixture_that_was_asked_for(run, logged):
         losses = logged(run, f"val/loss/{task}")
         assert losses[120] < losses[20] / 2
     assert logged(run, "val/tokens/a/b")[120] == len("x\ty") + len("yy") + 2
-    assert logged(run, "val/accuracy/a/b")[120] == logged(run, "val/exact_match")[120] == 1
-    assert not logged(run, "train/accuracy")
+    assert logged(run, "val/token_accuracy/a/b")[120] == logged(run, "val/exact_match")[120] == 1
+    assert not logged(run, "train/token_accuracy")
 
 
 def test_a_resume_before_the_weights_change_is_bit_identical(

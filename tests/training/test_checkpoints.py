@@ -22,7 +22,7 @@ def best(run_dir):
 
 
 def scored(run_dir, *scores, **checkpoint):
-    options = {"monitor": "score", "keep_best": 1, "keep_last": 1, **checkpoint}
+    options = {"monitor": "error", "keep_best": 1, "keep_last": 1, **checkpoint}
     return trainer(run_dir, toy.Scripted(*scores), **options)
 
 
@@ -62,7 +62,7 @@ def test_a_mistyped_monitor_or_mode_is_refused_before_training(tmp_path):
 
 def test_a_best_logged_ahead_of_a_step_names_a_checkpoint_that_exists(tmp_path):
     early = At("on_fetch_data_end", 1, lambda trainer: trainer.log({"mine": 1}))
-    trainer(tmp_path, early, monitor="mine", keep_best=1, keep_last=1).fit(3)
+    trainer(tmp_path, early, monitor="mine", mode="min", keep_best=1, keep_last=1).fit(3)
     assert (saved_steps(tmp_path), best(tmp_path)) == ([2, 3], 2)
 
 

@@ -48,7 +48,7 @@ def test_events_of_a_plain_run_and_of_its_resume(tmp_path):
 
 def test_events_of_an_early_stop(tmp_path):
     events = RecordEvents()
-    callbacks = [events, toy.Scripted(1, 2), jaxtrain.EarlyStopping("score", patience=1)]
+    callbacks = [events, toy.Scripted(1, 2), jaxtrain.EarlyStopping("error", patience=1)]
     assert int(toy.trainer(callbacks, tmp_path).fit(steps=50).step) == 2
     assert events.events == [*START, *STEP * 2, *EVALUATE, *SAVE, "on_train_end"]
 

@@ -160,7 +160,7 @@ def test_what_hooks_log_stands_once_through_resumes(tmp_path):
 def test_early_stopping_counts_through_a_resume_and_a_stopped_run_stays_stopped(tmp_path):
     def callbacks(patience=4):
         scores = toy.Scripted(5, 4, 3, *[3.5] * 8)
-        return scores, jaxtrain.EarlyStopping("score", patience=patience)
+        return scores, jaxtrain.EarlyStopping("error", patience=patience)
 
     kill(tmp_path, 6, *callbacks())
     for patience, ended in [(4, 7), (4, 7), (5, 8)]:
@@ -172,7 +172,7 @@ def test_early_stopping_counts_through_a_resume_and_a_stopped_run_stays_stopped(
 
 def test_two_callbacks_of_one_class_get_their_own_state_back(tmp_path):
     def pair():
-        return [jaxtrain.EarlyStopping("score", mode) for mode in ("min", "max")]
+        return [jaxtrain.EarlyStopping("error", mode) for mode in ("min", "max")]
 
     trainer(tmp_path, toy.Scripted(1, 9), *pair()).fit(2)
     lowest, highest = pair()

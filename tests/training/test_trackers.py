@@ -172,6 +172,14 @@ def test_a_tracker_that_is_down_is_named_and_the_run_is_whole(command, monkeypat
 
 
 @installed
+def test_a_run_whose_artifacts_cannot_be_written_still_ends(tmp_path):
+    (tmp_path / "mlruns").write_text("A file, where the artifacts' folder would be.")
+    train(tmp_path / "run", ["mlflow"], steps=3)
+    assert mlflow_table("select status from runs") == [("FINISHED",)]
+    assert mlflow_table("select max(step) from metrics") == [(3,)]
+
+
+@installed
 def test_a_relay_that_is_stuck_holds_up_no_step(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(logger, "_PATIENCE_S", 0.01)
     (run := tmp_path / "run").mkdir()

@@ -62,10 +62,10 @@ class History(jaxtrain.Logger):
 class Scripted(jaxtrain.Callback):
     """Logs `score` after each step, from a list."""
 
-    logs = ("score",)
+    logs = ("error",)
 
     def __init__(self, *scores):
         self.scores = scores
 
     def on_train_batch_end(self, trainer, metrics):
-        trainer.log({"score": self.scores[trainer.step - 1]})
+        trainer.log({"error": self.scores[trainer.step - 1]})

@@ -3,11 +3,14 @@
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from jaxtrain.data.files.published import CARD, card_patterns
 from jaxtrain.errors import DataError
 
-_NAME = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+_NAME = re.compile(
+    r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/[^/]+|refs/pr/\d+|[^/]+))?(?:/(.*))?"
+)
 
 
 def local_path(path: str | os.PathLike[str]) -> str:
@@ -16,7 +19,7 @@ def local_path(path: str | os.PathLike[str]) -> str:
         return path
     if not (match := _NAME.fullmatch(path)) or ".." in path.split("/"):
         raise DataError(f"{path:.200} is no data set's name. Write hf://datasets/OWNER/NAME.")
-    name, revision, inside = match[1], match[2], (match[3] or "").strip("/")
+    name, revision, inside = match[1], match[2] and unquote(match[2]), (match[3] or "").strip("/")
     if inside:
         return str(_download(name, revision, [inside.replace("**/", "*"), f"{inside}/*"]) / inside)
     # The card comes first, so that only one config is fetched.

@@ -1,11 +1,13 @@
 """Pairing a folder's pictures with captions: from metadata, text files, COCO's form or folders."""
 
 import collections
+import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.listing import Listing, composed
@@ -14,28 +16,20 @@ from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.files.splits import split_of, split_part
 from jaxtrain.data.files.text import decode_text
 from jaxtrain.data.images.coco import coco_files, is_coco, read_coco
+from jaxtrain.data.images.companions import masks_among, naming_pictures, refuse_unread_captions
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
-from jaxtrain.data.records.fields import fields_of, it_has, text_of
-from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.fields import fields_of, it_has, plain_name, text_of
+from jaxtrain.data.records.lines import BadRecord, Row
+from jaxtrain.data.records.media import PICTURE_SUFFIXES
 from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
 from jaxtrain.data.records.shapes import RecordReader
-from jaxtrain.errors import DataError, some_of
+from jaxtrain.data.records.tables import read_table
+from jaxtrain.errors import ConfigError, DataError, some_of
 
 MAX_CAPTION_CHARS = 50_000
-PICTURE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"),
-    *(".heic", ".heif", ".avif", ".jxl"),  # Not decoded, but a refusal beats leaving them out.
-)
-
 _METADATA = tuple(f"metadata{suffix}" for suffix in RECORD_SUFFIXES)
 _FILE_FIELDS = ("file_name", "file name", "filename", "image")
-TEXT_FIELDS = ("text", "caption", "prompt", "captions")
-_READER = RecordReader(
-    [{"file": [file], "caption": [text]} for file in _FILE_FIELDS for text in TEXT_FIELDS],
-    task_field=None,
-    ignore_image=True,
-    by_number=False,
-)
+_TEXT_FIELDS = ("text", "caption", "prompt", "captions")
 _TEXT_FILES = (".txt", ".caption", ".captions", ".tags")  # The first that a picture has is read.
 _REPEATS = re.compile(r"[1-9]\d{0,2}_(?=\D)")
 _NUMBERED = re.compile(r"0\d*_")
@@ -49,10 +43,45 @@ _UNREAD = (
     "captions from a table, name it metadata.csv or metadata.jsonl."
 )
 _PASSED_OVER = "{} file(s) are neither pictures nor their captions, and are not read, such as {!r}"
+_MASKS = "{} picture(s) are masks of others, and are left out, such as {!r}"
 _REPEATED = (
     "{} folder(s) start with a repeat count, such as {!r}. It is no part of a caption, and each "
     "picture is used once an epoch. To repeat some, make them a task with a weight."
 )
+
+
+class CaptionReading(NamedTuple):
+    """How captions are read.
+
+    Attributes:
+        field: The column of a table that has them, if the user names one.
+        as_format_2: As that format's runs did, which fell back on labels and folders' names.
+    """
+
+    encoding: str = "auto"
+    field: str | None = None
+    as_format_2: bool = False
+
+    @classmethod
+    def of(cls, encoding: str, fields: Mapping[str, Any] | None, as_format_2: bool) -> Self:
+        """For a task's keys."""
+        given = {part: name for part, name in (fields or {}).items() if name is not None}
+        if as_format_2:
+            given = {}
+        if given and (set(given) != {"text"} or not isinstance(given["text"], str)):
+            raise ConfigError("Of captioned pictures, fields names one column: {text: NAME}.")
+        return cls(encoding, given.get("text"), as_format_2)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names that a column of captions may have."""
+        return (str(plain_name(self.field)),) if self.field else _TEXT_FIELDS
+
+    @property
+    def columns(self) -> RecordReader:
+        """What finds a table's header."""
+        shapes = [{"file": [file], "caption": [t]} for file in _FILE_FIELDS for t in self.fields]
+        return RecordReader(shapes, task_field=None, ignore_image=True, by_number=False)
 
 
 class CaptionNotices:
@@ -76,10 +105,15 @@ class CaptionNotices:
 
 
 def find_captions(
-    listing: Listing, encoding: str, notices: CaptionNotices
+    listing: Listing, how: CaptionReading, notices: CaptionNotices
 ) -> list[tuple[str, str]]:
     """Pairs of a picture's name and a caption. Metadata may give a picture several."""
     tables, pictures = _metadata_files(listing), listing.ending_in(PICTURE_SUFFIXES)
+    encoding, masks = how.encoding, list[str]()
+    if not (tables or how.as_format_2):
+        masks = masks_among(pictures, _text_files(listing, pictures))
+        pictures = list(itertools.filterfalse(set(masks).__contains__, pictures))
+        notices.files[_MASKS] = masks
     if not (tables or pictures):
         raise DataError(
             f"{listing.path} holds neither pictures nor latents. Give a folder of captioned "
@@ -95,7 +129,10 @@ def find_captions(
         return codec
 
     def from_tables(names: list[str]) -> dict[str, list[tuple[str, str]]]:
-        found = {name: _pairs_in(listing, name, known, codec_of(name), notices) for name in names}
+        found = {
+            name: _pairs_in(listing, name, known, how._replace(encoding=codec_of(name)), notices)
+            for name in names
+        }
         return {name: pairs for name, pairs in found.items() if pairs}
 
     known = {composed(name): name for name in (*listing.names, *listing.other_splits)}
@@ -107,7 +144,9 @@ def find_captions(
             (picture, _from_text_file(listing.root, picture, text, codec_of))
             for picture, text in zip(pictures, beside, strict=True)
         ]
-    elif by_table := from_tables(tables or coco_files(listing)):
+    elif by_table := from_tables(tables or coco_files(listing)) or from_tables(
+        [] if tables or how.as_format_2 else _other_tables(listing, how)
+    ):
         pairs = [pair for found in by_table.values() for pair in found]
         read = {*by_table, *(name for name, _ in pairs)}
         notices.files[_LEFT_OUT] = [name for name in pictures if name not in read]
@@ -117,10 +156,12 @@ def find_captions(
         )
     else:
         read, unread_notice = set(), _UNREAD
+        if not how.as_format_2:
+            refuse_unread_captions(listing, pictures)
         pairs = _from_folder_names(listing, pictures)
     listing.check_unchanged(read)
     if listing.path == listing.root:
-        read.update(pictures)
+        read.update(pictures, masks)
         unread = [name for name in listing.names if name not in read]
         non_data = non_data_files(listing.root, unread)
         notices.files[unread_notice] += [name for name in unread if name not in non_data]
@@ -139,7 +180,7 @@ def split_tables(listing: Listing) -> list[str]:
     if coco := [name for name in coco_files(listing) if split_of(name)]:
         lie_apart = any(split_of(name.rpartition("/")[0]) for name in pictures)
         return [] if lie_apart else coco
-    return [name for name in tables if _has_captions(listing.root / name)]
+    return [name for name in tables if _has_captions(listing.root / name, CaptionReading())]
 
 
 def captions_in(value: object, field: str) -> list[str]:
@@ -154,10 +195,25 @@ def _names_split(name: str) -> bool:
     return split_of(name.rpartition("/")[2]) is not None
 
 
-def _has_captions(path: Path) -> bool:
+def _other_tables(listing: Listing, how: CaptionReading) -> list[str]:
+    """The one table of captions that has any other name, such as Flickr8k's captions.txt."""
+    tables = [name for name in naming_pictures(listing) if _has_captions(listing.root / name, how)]
+    if len(tables) > 1:
+        raise DataError(f"{listing.root} has both {tables[0]} and {tables[1]}. Set path to one.")
+    return tables
+
+
+def _rows_of(path: Path, how: CaptionReading) -> Iterator[Row]:
+    advice = "Start it with the line file_name,text, or name its column in `fields: {text: NAME}`."
+    if format_suffix(path) in RECORD_SUFFIXES:
+        return read_rows(path, how.encoding, how.columns, advice)
+    return read_table(path, how.encoding, how.columns, lambda _: None, advice)
+
+
+def _has_captions(path: Path, how: CaptionReading) -> bool:
     """Whether a table's first row has a file name and a caption. Only their names matter here."""
     try:
-        _cells(next(read_rows(path, "auto", _READER)).value)
+        _cells(next(_rows_of(path, how)).value, how)
     except (BadRecord, DataError, StopIteration):
         return False
     return True
@@ -177,30 +233,43 @@ def _metadata_files(listing: Listing) -> list[str]:
 
 
 def _pairs_in(
-    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: CaptionNotices
+    listing: Listing,
+    table: str,
+    known: dict[str, str],
+    how: CaptionReading,
+    notices: CaptionNotices,
 ) -> list[tuple[str, str]]:
     path = listing.root / table
     if format_suffix(path) != ".json" or not is_coco(path):
-        return list(_from_table(listing, table, known, encoding, notices))
-    pairs, unused = read_coco(listing, table, listing.ending_in(PICTURE_SUFFIXES), encoding)
+        return list(_from_table(listing, table, known, how, notices))
+    pairs, unused = read_coco(listing, table, listing.ending_in(PICTURE_SUFFIXES), how.encoding)
     notices.unused += unused
     return [(picture, checked(caption, str(path))) for picture, caption in pairs]
 
 
 def _from_table(
-    listing: Listing, table: str, known: dict[str, str], encoding: str, notices: CaptionNotices
+    listing: Listing,
+    table: str,
+    known: dict[str, str],
+    how: CaptionReading,
+    notices: CaptionNotices,
 ) -> Iterator[tuple[str, str]]:
     path, folder = listing.root / table, posixpath.dirname(table)
-    advice = "Start it with the line file_name,text."
-    for place, value in read_rows(path, encoding, _READER, advice):
+    by_base = collections.defaultdict(list)
+    for name in known.values():
+        by_base[composed(posixpath.basename(name))].append(name)
+    for place, value in _rows_of(path, how):
         try:
-            file, captions, unused = _cells(value)
+            file, captions, unused = _cells(value, how)
             if not file and not any(captions):
                 continue
             name = posixpath.normpath(posixpath.join(folder, file.replace("\\", "/")))
             if os.path.isabs(name):
                 name = Path(os.path.relpath(name, listing.root)).as_posix()
-            if (found := known.get(composed(name))) is None:
+            found = known.get(composed(name))
+            if found is None and len(elsewhere := by_base.get(composed(file), [])) == 1:
+                [found] = elsewhere
+            if found is None:
                 raise BadRecord(
                     f"names {file!r:.200}, which is not a file in {path.parent}. Give its path "
                     "from there, in the same upper and lower case."
@@ -212,12 +281,13 @@ def _from_table(
             raise DataError(f"{path} {place} {problem}") from None
 
 
-def _cells(value: object) -> tuple[str, list[str], list[str]]:
+def _cells(value: object, how: CaptionReading) -> tuple[str, list[str], list[str]]:
     """A row's file name, its captions, and the names of its other fields."""
-    row, used = fields_of(value, _FILE_FIELDS + TEXT_FIELDS), []
-    for names in (_FILE_FIELDS, TEXT_FIELDS):
+    row, used = fields_of(value, _FILE_FIELDS + how.fields), []
+    for names in (_FILE_FIELDS, how.fields):
         if (name := next((name for name in names if name in row), None)) is None:
-            raise BadRecord(f"has no {names[0]!r} {it_has(row)}. Add it.")
+            other = "" if names is _FILE_FIELDS else ", or set `fields: {text: NAME}`"
+            raise BadRecord(f"has no {names[0]!r} {it_has(row)}. Add it{other}.")
         used.append(name)
     file, text = used
     unused = [str(name) for name, cell in row.items() if name not in used and cell != ""]

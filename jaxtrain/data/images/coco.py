@@ -1,6 +1,7 @@
 """Captions in COCO's form: one JSON file with a list of `images` and one of `annotations`."""
 
 import collections
+import itertools
 import json
 import posixpath
 import re
@@ -95,3 +96,9 @@ def _annotations(path: Path, encoding: str) -> Iterator[tuple[str, str, list[str
             f"{path} is not in COCO's form ({problem!s:.200}). Give each of `images` an id and a "
             "file_name, and each of `annotations` one of those ids as image_id, and a caption."
         ) from None
+
+
+def has_captions(path: Path) -> bool:
+    """Whether a file of COCO's form has any, and not boxes or key points alone."""
+    chunks = itertools.chain([""], read_text(path, "auto"))
+    return any('"caption"' in before[-9:] + chunk for before, chunk in itertools.pairwise(chunks))

@@ -9,15 +9,17 @@ from typing import Any
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.images.captions import (
-    PICTURE_SUFFIXES,
-    TEXT_FIELDS,
     CaptionNotices,
+    CaptionReading,
     captions_in,
     checked,
 )
 from jaxtrain.data.images.pictures import Picture
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_batches
+from jaxtrain.data.records.fields import as_setting, plain_name
 from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.media import PICTURE_SUFFIXES
+from jaxtrain.data.records.unread import holds_text
 from jaxtrain.errors import DataError
 
 
@@ -37,7 +39,11 @@ def tables_of_pictures(listing: Listing) -> list[str]:
 
 
 def read_embedded(
-    listing: Listing, tables: list[str], pairs: list[tuple[str, str]], notices: CaptionNotices
+    listing: Listing,
+    tables: list[str],
+    how: CaptionReading,
+    pairs: list[tuple[str, str]],
+    notices: CaptionNotices,
 ) -> Iterator[Picture]:
     """Yields each row's picture, and adds the row's place with each of its captions to `pairs`."""
     if listing.path == listing.root:
@@ -46,7 +52,13 @@ def read_embedded(
     for table in tables:
         path, number = listing.root / table, 0
         for batch in read_batches(path):
-            picture, text, classes = _columns(batch.schema, path)
+            picture, text, classes = _columns(batch.schema, path, how)
+            stands_in = text.lower() == "label" and not (how.field or how.as_format_2)
+            if stands_in and (other := text_beside_label(batch)):
+                raise DataError(
+                    f"{path} has {other!r}, which would not be read. Say which column has the "
+                    f"captions: `fields: {{text: {as_setting(other)}}}` or `{{text: label}}`."
+                )
             for name in batch.schema.names:
                 if name not in (picture, text):
                     notices.unused[name] += len(batch) - batch[name].null_count
@@ -70,6 +82,16 @@ def read_embedded(
                 yield Picture(place, content)
 
 
+def text_beside_label(batch: Any) -> str | None:
+    """The name of a column of a batch of rows that says more than their `label`, if any does."""
+    pictures = _picture_columns(batch.schema)
+    for name in batch.schema.names:
+        cells = [] if name.lower() == "label" or name in pictures else batch[name].to_pylist()
+        if any(holds_text(plain_name(name), cell) for cell in cells):
+            return str(name)
+    return None
+
+
 def _picture_columns(schema: Any) -> list[str]:
     import pyarrow
 
@@ -81,17 +103,18 @@ def _picture_columns(schema: Any) -> list[str]:
     return [column.name for column in schema if holds_bytes(column.type)]
 
 
-def _columns(schema: Any, path: Path) -> tuple[str, str, list[str]]:
+def _columns(schema: Any, path: Path, how: CaptionReading) -> tuple[str, str, list[str]]:
     """The picture's column, the caption's, and the names of classes if that one numbers them."""
     pictures = _picture_columns(schema)
     names = {name.lower(): name for name in schema.names}
-    text = next((names[name] for name in (*TEXT_FIELDS, "label") if name in names), None)
+    wanted = how.fields if how.field else (*how.fields, "label")
+    text = next((names[name] for name in wanted if name in names), None)
     if "image" in pictures:
         pictures = ["image"]
     if len(pictures) != 1 or text is None:
         raise DataError(
             f"{path} needs a picture named image, and a text, caption or label (it has: "
-            f"{', '.join(schema.names):.200}). Rename its columns."
+            f"{', '.join(schema.names):.200}). Rename its columns, or set `fields: {{text: NAME}}`."
         )
     try:
         classes = json.loads(schema.metadata[b"huggingface"])["info"]["features"][text]["names"]

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
+from jaxtrain.data.files.versions import check_version, version_of
+from jaxtrain.data.held_out import MARK, mark_of
 from jaxtrain.data.images.latent_files import Found, LatentArrays, finite_blocks, read_examples
 from jaxtrain.errors import DataError
 from jaxtrain.storage.arrays import Array, ArrayFile, ArrayWriter, Ragged, writing_arrays
@@ -25,6 +28,8 @@ class LatentStore:
         latents: `[count, _, _, _]`, in the layout and type that they were saved in.
         embeddings: Each text's `[tokens, D]`.
         mask: Each text's `bool[tokens]`.
+        marks: The `MARK` of each example's latents.
+        sources: The version of each file that is read where it lies, by its path.
         longest: The most tokens in a text.
         rms: The root mean square of the latents.
     """
@@ -32,9 +37,16 @@ class LatentStore:
     latents: Array
     embeddings: Ragged
     mask: Ragged
+    marks: Array
+    sources: tuple[tuple[str, str | None], ...]
     longest: int
     rms: float
     fingerprint: str
+
+    def check_unchanged(self) -> None:
+        """Raises a DataError if a file that is read where it lies has been written to."""
+        for path, version in self.sources:
+            check_version(path, version)
 
 
 def open_latents(listing: Listing) -> LatentStore:
@@ -48,7 +60,10 @@ def open_latents(listing: Listing) -> LatentStore:
     mask = Ragged.of([entry], "mask")
     embeddings = Ragged(Array.of([entry], "text_embeddings"), mask.starts)
     figures = (entry.metadata[name] for name in ("longest", "rms", "fingerprint"))
-    return LatentStore(Array.of([entry], "latents"), embeddings, mask, *figures)
+    latents, marks = Array.of([entry], "latents"), Array.of([entry], "marks")
+    paths = {str(file.path) for file in (*latents.files, *embeddings.values.files)}
+    sources = tuple((p, version_of(p)) for p in sorted(paths) if Path(p).parent != entry.folder)
+    return LatentStore(latents, embeddings, mask, marks, sources, *figures)
 
 
 class _Column:
@@ -94,6 +109,9 @@ def _build(writer: ArrayWriter, parts: Iterable[LatentArrays]) -> dict[str, Any]
     for part in itertools.chain(head, rest):
         latents.add(part.latents)
         texts.add(part.embeddings)
+        rows = part.latents.array.reshape(-1, *part.latents.array.shape[-3:])
+        marks = (mark_of(np.ascontiguousarray(row, "<f4").data) for row in rows)
+        writer.extend("marks", np.fromiter(marks, MARK))
         count, length = part.mask.shape
         writer.extend_ragged("mask", part.mask.ravel(), [length] * count)
         longest = max(longest, length)

@@ -6,26 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.held_out import draw_held_out
+from jaxtrain.data.held_out import Split
 from jaxtrain.data.images.latent_store import LatentStore
 from jaxtrain.data.images.picture_store import PictureStore
 from jaxtrain.data.mapped_rows import MappedRows
+from jaxtrain.storage.arrays import Array
 
 # The weights of Pillow's conversion to grey (ITU-R 601), in 65,536ths.
 _LUMA = np.array([19595, 38470, 7471], np.uint32)
 
 
-class Split(NamedTuple):
-    """One side of a seeded draw. The default is everything."""
+class Side(NamedTuple):
+    """One side of a split. The default is everything."""
 
-    fraction: float = 0.0
-    seed: int = 0
+    split: Split = Split()
     held_out: bool = False
 
-    def of(self, count: int) -> np.ndarray:
-        """The ascending numbers of this side's items, out of `count`."""
-        kept, drawn = draw_held_out(count, self.fraction, self.seed)
-        return drawn if self.held_out else kept
+    def of(self, marks: Array) -> np.ndarray:
+        """The ascending numbers of this side's items."""
+        return self.split.sides(marks.whole())[self.held_out]
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class PixelRows(MappedRows):
     """Rows of `image`, `uint8[size, size, channels]`, and `caption`, a string."""
 
     store: PictureStore
-    split: Split
+    side: Side
     channels: int
 
     def __len__(self) -> int:
@@ -42,7 +41,7 @@ class PixelRows(MappedRows):
     @cached_property
     def chosen(self) -> np.ndarray:
         """The store's rows that these are. All of a picture's captions fall on one side."""
-        pictures = self.split.of(len(self.store.pixels))
+        pictures = self.side.of(self.store.marks)
         return np.flatnonzero(np.isin(self.store.pairs.whole()[:, 0], pictures))
 
     def distinct_captions(self, limit: int) -> list[str]:
@@ -70,7 +69,7 @@ class LatentRows(MappedRows):
     `text_mask`, `bool[length]`. A shorter text is padded with zeros."""
 
     store: LatentStore
-    split: Split
+    side: Side
     channels_first: bool
     scale: float
     length: int
@@ -81,13 +80,15 @@ class LatentRows(MappedRows):
     @cached_property
     def chosen(self) -> np.ndarray:
         """The store's rows that these are."""
-        return self.split.of(len(self.store.latents))
+        return self.side.of(self.store.marks)
 
     def _read(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         rows = self.chosen[indices]
+        self.store.check_unchanged()  # A map of a file that has shrunk cannot be read.
         latents = self.store.latents.take(rows)
         latents = latents.transpose(0, 2, 3, 1) if self.channels_first else latents
         embeddings, _ = self.store.embeddings.padded(rows, self.length)
+        self.store.check_unchanged()
         return {
             "latents": np.ascontiguousarray(latents, np.float32) * np.float32(self.scale),
             "text_embeddings": embeddings.astype(np.float32, copy=False),

@@ -1,8 +1,8 @@
 """What describes a diffusion model's tasks, before and after they are prepared."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class ImageSpec:
         layout: Of latents: "channels_first", "channels_last", or "auto" to go by their shape.
         latent_scale: Multiplies the latents.
         unconditional: A file with the embedding of the empty prompt.
+        fields: `text` names the column of a table that has the captions.
     """
 
     name: str
@@ -31,6 +32,7 @@ class ImageSpec:
     layout: str = "auto"
     latent_scale: float = 1.0
     unconditional: str | None = None
+    fields: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from jaxtrain.data.files.listing import Listing, existing, folder_beside, list_f
 from jaxtrain.data.files.published import card_splits, non_data_files
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import Splits, Use, find_splits, held_out_warning, split_of
-from jaxtrain.data.images.captions import PICTURE_SUFFIXES, split_tables
+from jaxtrain.data.images.captions import split_tables
 from jaxtrain.data.images.embedded import tables_of_pictures
 from jaxtrain.data.images.latent_files import names_a_role, whole_arrays
 from jaxtrain.data.images.spec import ImageSpec
+from jaxtrain.data.records.media import PICTURE_SUFFIXES
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.storage.cache import digest

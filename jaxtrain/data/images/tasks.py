@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxtrain.data.files.listing import Listing
+from jaxtrain.data.held_out import Split
+from jaxtrain.data.images.captions import CaptionReading
 from jaxtrain.data.images.latent_files import read_embeddings
 from jaxtrain.data.images.latent_store import open_latents
 from jaxtrain.data.images.picture_store import open_pictures
-from jaxtrain.data.images.rows import LatentRows, PixelRows, Split, spread
+from jaxtrain.data.images.rows import LatentRows, PixelRows, Side, spread
 from jaxtrain.data.images.spec import ImageRows, ImageSpec, ImageTasks
 from jaxtrain.data.images.task_files import kind_of, list_task
-from jaxtrain.data.task_errors import check_tasks, naming
+from jaxtrain.data.task_errors import check_tasks, naming, tell_of_no_validation
 from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.storage.cache import digest
 
@@ -38,6 +40,7 @@ def prepare_image_tasks(
     seed: int,
     to_evaluate: bool = False,
     encoded: bool = False,
+    as_format_2: bool = False,
 ) -> ImageTasks:
     """Turns each task into memory-mapped rows, doing only the work that the cache lacks.
 
@@ -46,9 +49,10 @@ def prepare_image_tasks(
         image_size: The side that pictures are resized and cropped to. Latents keep their own.
         channels: 1 or 3; None means 1 if every picture is grey. Latents must have this many.
         val_fraction: The share held out of each task that has no validation files.
-        seed: Draws the held-out examples.
+        seed: Draws the held-out examples, `as_format_2`.
         to_evaluate: Of a folder with splits, `train` gets the validation or else the test split.
         encoded: The rows are for an encoder, so they must be pictures.
+        as_format_2: Reads and splits as the runs of formats 1 and 2 did.
 
     Raises:
         DataError: A file is missing or damaged, or the tasks' data do not fit together.
@@ -65,7 +69,7 @@ def prepare_image_tasks(
         listings |= {(spec.name, key): listing for key, listing in found.items()}
     kind = _agreed({key: kind_of(listing) for key, listing in listings.items()}, "data")
     if kind == "pixels":
-        whole, tasks = _pixels(named, listings, image_size, channels)
+        whole, tasks = _pixels(named, listings, image_size, channels, as_format_2)
     elif encoded:
         raise ConfigError(
             "The data holds latents and embeddings already, so there is nothing to encode. Leave "
@@ -74,21 +78,21 @@ def prepare_image_tasks(
         )
     else:
         whole, tasks = _latents(named, listings, channels)
+    split = Split(val_fraction, seed if as_format_2 else None)
     for name in named:
         train, val = whole[name, "path"], whole.get((name, "val_path"))
         if val is None:
-            val = replace(train, split=Split(val_fraction, seed, held_out=True))
-            train = replace(train, split=Split(val_fraction, seed, held_out=False))
+            val = replace(train, side=Side(split, held_out=True))
+            train = replace(train, side=Side(split, held_out=False))
         tasks.train[name] = train
         tasks.fingerprints[f"data.tasks.{name}.path"] = _fingerprint(train, tasks)
         if len(val):
             tasks.val[name] = val
             tasks.fingerprints[f"data.tasks.{name}.val_path"] = _fingerprint(val, tasks)
-        elif val_fraction:
-            logger.warning("tasks.%s is too small to validate on. Add data.", one_line(name))
         tasks.summary.append(
             f"{one_line(name)}: {len(train):,} training and {len(val):,} validation examples"
         )
+    tell_of_no_validation([name for name in named if val_fraction and name not in tasks.val])
     pictures = [rows for rows in tasks.train.values() if isinstance(rows, PixelRows)]
     captions = sorted({text for rows in pictures for text in rows.distinct_captions(MAX_CAPTIONS)})
     return replace(tasks, captions=[captions[i] for i in spread(len(captions), MAX_CAPTIONS)])
@@ -121,6 +125,7 @@ def _pixels(
     listings: Mapping[_Key, Listing],
     size: int,
     channels: int | None,
+    as_format_2: bool,
 ) -> tuple[Mapping[_Key, ImageRows], ImageTasks]:
     """All rows of each path, and tasks that have none yet."""
     if not 1 <= size <= MAX_IMAGE_SIZE:
@@ -133,9 +138,12 @@ def _pixels(
                 raise ConfigError(
                     f"tasks.{one_line(name)}.{key} is for latents, not pictures. Remove it."
                 )
-    stores = _each(listings, lambda name, files: open_pictures(files, specs[name].encoding, size))
+    how = {
+        n: CaptionReading.of(spec.encoding, spec.fields, as_format_2) for n, spec in specs.items()
+    }
+    stores = _each(listings, lambda name, files: open_pictures(files, how[name], size))
     channels = channels or max(store.pixels.shape[-1] for store in stores.values())
-    rows = {key: PixelRows(store, Split(), channels) for key, store in stores.items()}
+    rows = {key: PixelRows(store, Side(), channels) for key, store in stores.items()}
     summary = f"{'Grey' if channels == 1 else 'Colour'} pictures of {size} x {size}"
     return rows, ImageTasks("pixels", {}, {}, (size, size, channels), {}, [summary])
 
@@ -166,7 +174,7 @@ def _latents(
     if any(spec.layout == "auto" for spec in specs.values()):
         logger.info("Reading latents of shape %s as %s. Set `layout:` if not so.", saved, layout)
     length = max(store.longest for store in stores.values())
-    rows = {key: LatentRows(s, Split(), is_first, scale, length) for key, s in stores.items()}
+    rows = {key: LatentRows(s, Side(), is_first, scale, length) for key, s in stores.items()}
     summary = (
         f"Latents of {shape[0]} x {shape[1]} with {shape[2]} channels, saved {layout}; root mean "
         f"square {next(iter(stores.values())).rms * scale:.3g} after latent_scale {scale:g}; "

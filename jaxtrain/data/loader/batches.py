@@ -12,6 +12,7 @@ from jaxtrain.data.loader.collate import Collator
 from jaxtrain.data.loader.columns import as_fields
 from jaxtrain.data.loader.permutation import Shuffles
 from jaxtrain.data.loader.samplers import Draw, TaskSampler
+from jaxtrain.data.loader.seeding import seeded
 from jaxtrain.data.loader.sources import Source, blame, is_batched
 from jaxtrain.errors import DataError, JaxtrainError
 
@@ -37,7 +38,7 @@ class BatchReader:
     pad_value: float | Mapping[str, float]
 
     def __call__(self, step: int) -> Batch:
-        return self.read(self.sampler.draw(step))
+        return self.read(self.sampler.draw(step), step)
 
     def shard(self, values: np.ndarray, padding: int) -> np.ndarray:
         """This process's part of `values` [real rows], once padded to the global batch size."""
@@ -45,10 +46,17 @@ class BatchReader:
             values = np.concatenate([values, np.full(missing, padding, np.int64)])
         return values[self.sampler.shard]
 
-    def read(self, draw: Draw) -> Batch:
-        """This process's part of a global batch. Padding copies that batch's first row."""
+    def read(self, draw: Draw, number: int) -> Batch:
+        """This process's part of a global batch. Padding copies that batch's first row.
+
+        What a source or `collate_fn` draws at random follows the seed and the batch's `number`.
+        """
         tasks, rows = (self.shard(values, values[0]) for values in draw)
-        batch = self._read_stacked(tasks, rows) or self._read_rows(tasks.tolist(), rows.tolist())
+        entropy = self.sampler.seed, number, self.sampler.shard.start or 0
+        with seeded(*entropy) if self._may_draw else contextlib.nullcontext():
+            batch = self._read_stacked(tasks, rows) or self._read_rows(
+                tasks.tolist(), rows.tolist()
+            )
         if "task_id" in batch:
             raise DataError("The rows have a field 'task_id', which the loader sets. Rename it.")
         return {**batch, "task_id": self.shard(draw[0], -1).astype(np.int32)}
@@ -85,6 +93,12 @@ class BatchReader:
             {name: array[start : start + size] for name, array in stacked.items()}
             for start in range(0, len(rows), size)
         ]
+
+    @functools.cached_property
+    def _may_draw(self) -> bool:
+        return bool(self.collate_fn) or not all(
+            isinstance(s, list | tuple) or is_batched(s) for _, s in self.tasks
+        )
 
     @property
     def _may_stack(self) -> bool:

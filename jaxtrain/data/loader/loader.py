@@ -1,5 +1,6 @@
 """`TaskLoader`: batches of one or more tasks, as a pure function of the seed and the step."""
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtrain.data.loader.batches import Batch, BatchReader
 from jaxtrain.data.loader.collate import check_padding
 from jaxtrain.data.loader.columns import as_given, with_columns
+from jaxtrain.data.loader.content import content_sums
 from jaxtrain.data.loader.differences import order_differences
 from jaxtrain.data.loader.quotas import Weights, read_schedules
 from jaxtrain.data.loader.samplers import (
@@ -144,7 +146,7 @@ class TaskLoader:
         total = self.sampler.total_rows
         for first in range(0, total, self.batch_size):
             keys = np.arange(first, min(first + self.batch_size, total))
-            yield as_given(self._reader.read(self.sampler.locate(keys)))
+            yield as_given(self._reader.read(self.sampler.locate(keys), -1 - first))
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch that iteration gives."""
@@ -181,6 +183,11 @@ class TaskLoader:
     def describe(self) -> dict[str, Any]:
         """The settings that determine the order, ready for JSON."""
         return self.sampler.describe()
+
+    @functools.cached_property
+    def content(self) -> list[Any]:
+        """The `content_sums` of each task, as they were when they were first asked for."""
+        return [content_sums(source) for _, source in self._reader.tasks]
 
     def differences(self, stored: Mapping[str, Any], step: int) -> list[str]:
         """Why a run with the `describe()` of `stored` cannot go on at `step`; empty if it can.

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.data.files.versions import version_of
+from jaxtrain.data.held_out import MARK, mark_of
 from jaxtrain.data.images.pictures import find_image
 from jaxtrain.data.images.shown import ShownPicture, show, to_bytes
 from jaxtrain.data.preparation.examples import Examples, Tokens
@@ -53,12 +54,14 @@ class Encoded:
         key: Changes whenever they do.
         counts: `[records]`: how many each has. One that was skipped has none.
         picture_hashes: `[records]`, or empty if the layout shows no pictures.
+        picture_marks: For each record, the `MARK` of each of its pictures.
     """
 
     key: str
     examples: Examples
     counts: np.ndarray
     picture_hashes: np.ndarray
+    picture_marks: Ragged | None
     notices: Notices
 
     def of(self, records: np.ndarray) -> Examples:
@@ -110,7 +113,8 @@ def encode_records(index: Index, layout: RowLayout, tokenizer: Tokenizer, skip: 
         *(columns[name] for name in ("length", "targets", "prompt")),
     )
     key = digest([job.key for job in jobs])
-    return Encoded(key, examples, counts.whole(), hashes.whole(), index.notices(entries))
+    marks = Ragged.of(entries, "picture_marks") if layout.shows_pictures else None
+    return Encoded(key, examples, counts.whole(), hashes.whole(), marks, index.notices(entries))
 
 
 def _picture_versions(shard: RecordShard, indexed: CacheEntry) -> str:
@@ -133,6 +137,7 @@ class _Batch(NamedTuple):
     counts: np.ndarray
     picture_hashes: np.ndarray
     shown: list[bytes]
+    picture_marks: list[list[int]]
 
     @property
     def stored_bytes(self) -> float:
@@ -157,6 +162,8 @@ class _Encoder:
                     writer.extend(name, getattr(batch, name))
                 shown = np.frombuffer(b"".join(batch.shown), np.uint8)
                 writer.extend_ragged("shown", shown, list(map(len, batch.shown)))
+                marks = np.fromiter(itertools.chain(*batch.picture_marks), MARK)
+                writer.extend_ragged("picture_marks", marks, list(map(len, batch.picture_marks)))
                 unpacked = np.concatenate([unpacked, batch.is_scored])
                 whole, unpacked = np.split(unpacked, [len(unpacked) // 8 * 8])
                 writer.extend("bits", np.packbits(whole, bitorder="little"))
@@ -201,11 +208,15 @@ class _Encoder:
                 raise DataError(f"{shard.where(records[0])}: {error} {SKIP_ADVICE}") from None
             notices.skip(records[0].file, f"{records[0].place}: {error}")
             nothing, hashes = self._encode(shard, [], notices), [b""] * self._layout.shows_pictures
-            yield nothing._replace(counts=np.zeros(1, "<u2"), picture_hashes=np.array(hashes, "V8"))
+            yield nothing._replace(
+                counts=np.zeros(1, "<u2"),
+                picture_hashes=np.array(hashes, "V8"),
+                picture_marks=[[]] * len(hashes),
+            )
 
     def _encode(self, shard: RecordShard, records: list[Found], notices: Notices) -> _Batch:
         layout, tokenizer = self._layout, self._tokenizer
-        passages, counts, hashes, shown = [], [], [], []
+        passages, counts, hashes, shown, marks = [], [], [], [], []
         notes = collections.Counter[str]()
         for found in records:
             root, record = shard.roots[found.file], found.record
@@ -219,6 +230,7 @@ class _Encoder:
                 question = record.last_exchange[0][:_SHOWN_QUESTION]
                 shown += [to_bytes(pictures, question)] * counts[-1]
                 hashes.append(hashlib.sha256(repr([p.sha256 for p in pictures]).encode()).digest())
+                marks.append([mark_of(picture.sha256.encode()) for picture in pictures])
         pieces = encode_passages(tokenizer, passages)
         notices.add(Notices(template=notes), 0)
         sizes = np.array([len(ids) for ids in pieces], np.int64)
@@ -230,6 +242,7 @@ class _Encoder:
             np.array(counts, "<u2"),
             np.array([one[:8] for one in hashes], "V8"),
             shown,
+            marks,
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any, get_args
 import numpy as np
 
 from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.held_out import MARK, mark_of
 from jaxtrain.data.preparation.reading import RecordShard, as_bytes, with_encode
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.records.notices import Notices, with_counts
@@ -25,8 +26,10 @@ from jaxtrain.storage.shards import Shard, cached_shards, until_abandoned
 FORMATS: tuple[Format, ...] = get_args(Format)
 
 # `size` is the bytes of a record's text and of any pictures inside it.
-_RECORD = np.dtype([("task", "<u2"), ("format", "u1"), ("size", "<u4"), ("hash", "V8")])
-_PACKED = struct.Struct("<HBI8s")
+_RECORD = np.dtype(
+    [("task", "<u2"), ("format", "u1"), ("size", "<u4"), ("hash", "V8"), ("mark", MARK)]
+)
+_PACKED = struct.Struct("<HBI8sI")
 _MAX_TASKS = 1000
 
 
@@ -36,7 +39,7 @@ class Index:
 
     Attributes:
         entries: Each shard's entry in the cache.
-        records: `[records]`, with the fields "task", "format", "size" and "hash".
+        records: `[records]`, with the fields "task", "format", "size", "hash" and "mark".
         tasks: The numbers of each task's records, by the value of `task_field`, or under "".
     """
 
@@ -125,7 +128,10 @@ def _build(shard: RecordShard, spec: TaskSpec, writer: ArrayWriter) -> dict[str,
             else:
                 size = min(size + len(picture), 2**32 - 1)
         content = hashlib.sha256(as_bytes(record)).digest()
-        table += _PACKED.pack(tasks[found.task], FORMATS.index(found.format), size, content)
+        # The words alone, so that a chat, its prompt and answer, and their pair go together.
+        mark = mark_of("\0".join(map(str.strip, found.as_read.texts)).encode())
+        kind = FORMATS.index(found.as_read.format)
+        table += _PACKED.pack(tasks[found.task], kind, size, content, mark)
     writer.extend("records", np.frombuffer(table, _RECORD))
     writer.extend("pictures", np.frombuffer(json.dumps(list(names)).encode(), np.uint8))
     return {"tasks": list(tasks), "notices": dataclasses.asdict(notices)}

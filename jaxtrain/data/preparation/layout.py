@@ -1,6 +1,7 @@
 """What differs between kinds of rows: how a record is read, written out, and laid into a row."""
 
 import abc
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jaxtrain.data.preparation.task_files import TaskFiles, task_files
 from jaxtrain.data.records.record import Record
 from jaxtrain.data.records.shapes import RecordReader
 from jaxtrain.data.text.passages import Passage
-from jaxtrain.data.text.record_text import render_record
+from jaxtrain.data.text.record_text import as_chat, render_record
 from jaxtrain.data.text.template_chats import Rendered
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
@@ -55,15 +56,21 @@ class LaidOut(NamedTuple):
         return cls(int(targets.sum()), int(inputs.sum()), truncated, left_out)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RowLayout(abc.ABC):
     """One kind of rows. Its `repr` names all that its examples depend on.
 
     Attributes:
         takes_running_text: Whether text files and ready-made tokens can stand beside its records.
         shows_pictures: Whether its examples keep their pictures.
+        templated: Whether a prompt and its completion go through the tokenizer's chat template.
+        as_format_2: Reads, splits and hashes as the runs of formats 1 and 2 did.
     """
 
     takes_running_text = shows_pictures = False
+
+    templated: bool = False
+    as_format_2: bool = False
 
     def find_files(self, spec: TaskSpec, to_evaluate: bool) -> TaskFiles:
         """A task's files. To evaluate, all are in `train`."""
@@ -76,13 +83,14 @@ class RowLayout(abc.ABC):
     def reader(self, spec: TaskSpec) -> RecordReader:
         """What makes a record of a file's row."""
         keys = spec.fields, spec.task_field, spec.ignore_image
-        return RecordReader.create(*keys, needs_task=spec.needs_task)
+        return RecordReader.create(*keys, needs_task=spec.needs_task, as_format_2=self.as_format_2)
 
     def render(
         self, record: Record, pictures: Sequence[ShownPicture], tokenizer: Tokenizer
     ) -> Rendered:
         """The text of each of a record's examples."""
-        return render_record(record, tokenizer)
+        record = as_chat(record, tokenizer) if self.templated else record
+        return render_record(record, tokenizer, whole_answers=not self.as_format_2)
 
     def mark_pictures(self, prompt: str, count: int) -> str:
         """A prompt with a mark for each of so many pictures."""

@@ -13,7 +13,6 @@ from jaxtrain.data.preparation.layout import TOO_LONG, LaidOut, RowLayout, score
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.records.pairs import PairReader
 from jaxtrain.data.records.record import Record
-from jaxtrain.data.text.record_text import render_record
 from jaxtrain.data.text.template_chats import Rendered
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import DataError
@@ -93,7 +92,7 @@ class Paired(RowLayout):
     ) -> Rendered:
         if record.rejected is None:
             raise DataError("the recipe's encode has left it without its rejected side.")
-        chosen, rejected = (render_record(side, tokenizer) for side in record.sides)
+        chosen, rejected = (RowLayout.render(self, side, (), tokenizer) for side in record.sides)
         return Rendered(
             chosen.passages + rejected.passages, sorted({*chosen.notes, *rejected.notes})
         )

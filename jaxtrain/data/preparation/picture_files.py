@@ -10,14 +10,15 @@ from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.images import captions
-from jaxtrain.data.images.coco import coco_files, is_coco
-from jaxtrain.data.images.embedded import read_embedded
+from jaxtrain.data.images.coco import coco_files, has_captions, is_coco
+from jaxtrain.data.images.embedded import read_embedded, text_beside_label
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.images.task_files import list_task
 from jaxtrain.data.preparation.reading import Found, RecordShard, read_file, record_shards
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.preparation.task_files import TaskFiles, task_files
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_batches
+from jaxtrain.data.records.media import PICTURE_SUFFIXES
 from jaxtrain.data.records.notices import Notices
 from jaxtrain.data.records.pictures import captioned
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
@@ -25,11 +26,11 @@ from jaxtrain.data.records.shapes import RecordReader
 from jaxtrain.errors import DataError
 
 
-def find(spec: TaskSpec, to_evaluate: bool) -> TaskFiles:
+def find(spec: TaskSpec, to_evaluate: bool, as_format_2: bool) -> TaskFiles:
     """As `task_files`, where a folder may hold pictures beside its records, or in their place."""
     path, val_path = spec.path, None if to_evaluate else spec.val_path
     places = local_paths([path] if isinstance(path, str) else path)
-    if len(places) != 1 or (tables := _tables_among_pictures(folder := Path(places[0]))) is None:
+    if len(places) != 1 or (tables := _tables_in(folder := Path(places[0]), as_format_2)) is None:
         return task_files(path, val_path, to_evaluate)
     if not tables:
         listed = list_task(ImageSpec(spec.name, path, val_path, spec.encoding), to_evaluate)
@@ -46,15 +47,18 @@ def find(spec: TaskSpec, to_evaluate: bool) -> TaskFiles:
     return TaskFiles(found.train, found.val, notices + found.notices)
 
 
-def _tables_among_pictures(path: Path) -> list[str] | None:
+def _tables_in(path: Path, as_format_2: bool) -> list[str] | None:
     """The files of records in a folder of pictures: none, if captions come in another way."""
     if not path.is_dir():
         return [] if path.suffix.lower() == ".json" and path.is_file() and is_coco(path) else None
     listing = list_files(path)
-    stems = {name.rpartition(".")[0] for name in listing.ending_in(captions.PICTURE_SUFFIXES)}
-    if not stems or coco_files(listing):
-        return [] if stems else None
+    stems = {name.rpartition(".")[0] for name in listing.ending_in(PICTURE_SUFFIXES)}
+    if not stems:
+        return None
+    if any(as_format_2 or has_captions(path / name) for name in coco_files(listing)):
+        return []
     tables = [n for n in listing.ending_in(RECORD_SUFFIXES) if n.rpartition(".")[0] not in stems]
+    tables = [n for n in tables if not (n.lower().endswith(".json") and is_coco(path / n))]
     metadata = [name for name in tables if Path(name).stem.lower() == "metadata"]
     return metadata or sorted(set(tables).difference(non_data_files(path, tables)))
 
@@ -62,26 +66,27 @@ def _tables_among_pictures(path: Path) -> list[str] | None:
 def shards(files: Sequence[Any], spec: TaskSpec, reader: RecordReader) -> list[RecordShard]:
     """The records of what `find` gave."""
     if isinstance(files[0], Listing):
-        return [_captioned_folder(files[0], spec)]
+        return [_captioned_folder(files[0], spec, reader.as_format_2)]
     root = existing(*local_paths([spec.image_root])) if spec.image_root else None
     return record_shards(files, spec, reader, _read_file, root)
 
 
-def _captioned_folder(listing: Listing, spec: TaskSpec) -> RecordShard:
-    for key in ("image_root", "image_field", "fields", "task_field"):
+def _captioned_folder(listing: Listing, spec: TaskSpec, as_format_2: bool) -> RecordShard:
+    how = captions.CaptionReading.of(spec.encoding, spec.fields, as_format_2)
+    for key in ("image_root", "image_field", "task_field"):
         if getattr(spec, key) and (key != "task_field" or spec.needs_task):
             raise DataError(f"{listing.path} has captions, and no records. Leave {key} out.")
 
     def read(notices: Notices) -> Iterator[Found]:
         met = captions.CaptionNotices()
-        pairs = captions.find_captions(listing, spec.encoding, met)
+        pairs = captions.find_captions(listing, how, met)
         for number, (name, caption) in enumerate(pairs, 1):
             if caption:
                 record = captioned(name, caption, spec.caption_prompt)
-                yield Found(0, f"picture {number}", "", record, record.format)
+                yield Found(0, f"picture {number}", "", record, record)
         _remark(notices, 0, met, pairs)
 
-    source = [listing.stamp, spec.encoding, spec.caption_prompt, spec.skip_bad]
+    source = [listing.stamp, how, spec.caption_prompt, spec.skip_bad]
     return RecordShard([listing.path], [listing.root], source, lambda: None, read)
 
 
@@ -89,18 +94,19 @@ def _read_file(
     path: Path, file: int, spec: TaskSpec, reader: RecordReader, notices: Notices
 ) -> Iterator[Found]:
     """As `read_file`. A table may also have just a class for each picture, as on the hub."""
-    names: list[str] = []
-    if format_suffix(path) in COLUMNAR_SUFFIXES:
-        names = next((batch.schema.names for batch in read_batches(path)), [])
-    if "label" not in names or reader.fits(names):
+    first = next(read_batches(path), None) if format_suffix(path) in COLUMNAR_SUFFIXES else None
+    names = [] if first is None else first.schema.names
+    is_labelled = "label" in names and not reader.fits(names)
+    how = captions.CaptionReading(as_format_2=reader.as_format_2)
+    if not is_labelled or (not reader.as_format_2 and text_beside_label(first)):
         yield from read_file(path, file, spec, reader, notices)
         return
     met, pairs, done = captions.CaptionNotices(), list[tuple[str, str]](), 0
-    for place, content in read_embedded(list_files(path), [path.name], pairs, met):
+    for place, content in read_embedded(list_files(path), [path.name], how, pairs, met):
         for _, caption in pairs[done:]:
             if caption:
                 record = captioned(content, caption, spec.caption_prompt)
-                yield Found(file, place.removeprefix(f"{path} "), "", record, record.format)
+                yield Found(file, place.removeprefix(f"{path} "), "", record, record)
         done = len(pairs)
     _remark(notices, file, met, pairs)
 

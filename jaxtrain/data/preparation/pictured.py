@@ -20,7 +20,6 @@ from jaxtrain.data.records.media import PICTURE
 from jaxtrain.data.records.pictures import PictureReader, without_break
 from jaxtrain.data.records.record import Record
 from jaxtrain.data.text.passages import Passage
-from jaxtrain.data.text.record_text import render_record
 from jaxtrain.data.text.template_chats import Rendered
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, DataError
@@ -114,7 +113,7 @@ class Pictured(RowLayout):
     token_id: int
 
     def find_files(self, spec: TaskSpec, to_evaluate: bool) -> TaskFiles:
-        return picture_files.find(spec, to_evaluate)
+        return picture_files.find(spec, to_evaluate, self.as_format_2)
 
     def shards(self, files: Sequence[Any], spec: TaskSpec) -> list[RecordShard]:
         return picture_files.shards(files, spec, self.reader(spec))
@@ -123,7 +122,9 @@ class Pictured(RowLayout):
         """Without a `task_field`, a field named `task` is that."""
         field = "task" if spec.task_field is None else spec.task_field
         needs_task = spec.needs_task and spec.task_field is not None
-        reader = PictureReader.create(spec.fields, field, needs_task=needs_task)
+        reader = PictureReader.create(
+            spec.fields, field, needs_task=needs_task, as_format_2=self.as_format_2
+        )
         return dataclasses.replace(
             reader,
             shapes=reader.shapes if spec.fields else [*reader.shapes, {"text": ["caption"]}],
@@ -134,7 +135,7 @@ class Pictured(RowLayout):
     def render(
         self, record: Record, pictures: Sequence[ShownPicture], tokenizer: Tokenizer
     ) -> Rendered:
-        passages, notes = render_record(record, tokenizer)
+        passages, notes = super().render(record, pictures, tokenizer)
         for passage in passages:
             marks = sum(piece.text.count(self.tiling.token) for piece in passage.pieces)
             if marks > len(pictures) or (marks < len(pictures) and passage is passages[-1]):

@@ -15,12 +15,12 @@ from jaxtrain.data.files.versions import watch
 from jaxtrain.data.loader.sources import blame
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
-from jaxtrain.data.records.lines import BadRecord
-from jaxtrain.data.records.media import HasMedia
+from jaxtrain.data.records.lines import BadRecord, Misread, NoShape, Row
 from jaxtrain.data.records.notices import Notices
 from jaxtrain.data.records.readers import read_rows
-from jaxtrain.data.records.record import Format, Record
-from jaxtrain.data.records.shapes import RecordReader
+from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.shapes import Reading, RecordReader
+from jaxtrain.data.records.spellings import inner_rows
 from jaxtrain.errors import DataError
 from jaxtrain.storage.shards import in_groups
 
@@ -32,14 +32,14 @@ _JSON = json.JSONEncoder(ensure_ascii=False)
 class Found(NamedTuple):
     """A good record, at a `place` such as "line 3" of its shard's file number `file`.
 
-    `format` is the record's own, before any `encode` of the recipe's.
+    `as_read` is the record before any `encode` of the recipe's.
     """
 
     file: int
     place: str
     task: str
     record: Record
-    format: Format
+    as_read: Record
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +70,20 @@ def as_bytes(record: Record) -> bytes:
     return "".join(sides).encode(errors="surrogatepass")
 
 
+def _readings(
+    reader: RecordReader, place: str, value: object
+) -> Iterator[tuple[str, Reading | BadRecord | None]]:
+    """What a row gives. One that fits no shape may hold records, as in SQuAD's own files."""
+    try:
+        yield place, reader.read(value)
+    except BadRecord as problem:
+        rows = inner_rows(value) if isinstance(problem, NoShape) and not reader.as_format_2 else []
+        numbered = (Row(f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
+        inner = [reading for row in numbered for reading in _readings(reader, *row)]
+        is_nested = not all(isinstance(found, NoShape) for _, found in inner)
+        yield from inner if is_nested else [(place, problem)]
+
+
 def read_file(
     path: Path, file: int, spec: TaskSpec, reader: RecordReader, notices: Notices
 ) -> Iterator[Found]:
@@ -80,15 +94,14 @@ def read_file(
         if guessed:
             notices.guessed.setdefault(codec, file)
     tell = functools.partial(notices.remark, file)
-    for place, value in read_rows(path, codec, reader, tell=tell):
-        try:
-            found = reader.read(value)
-        except HasMedia as problem:
-            raise DataError(f"{path} {place} {problem}") from None
-        except BadRecord as problem:
+    rows = read_rows(path, codec, reader, tell=tell)
+    for place, found in (reading for row in rows for reading in _readings(reader, *row)):
+        if isinstance(found, Misread):
+            raise DataError(f"{path} {place} {found}")
+        if isinstance(found, BadRecord):
             if not spec.skip_bad:
-                raise DataError(f"{path} {place} {problem} {SKIP_ADVICE}") from None
-            notices.skip(file, f"{place} {problem}")
+                raise DataError(f"{path} {place} {found} {SKIP_ADVICE}")
+            notices.skip(file, f"{place} {found}")
             continue
         if found is None:
             continue
@@ -99,7 +112,7 @@ def read_file(
             continue
         if found.unused:
             notices.count_unused(found.unused)
-        yield Found(file, place, found.task, found.record, found.record.format)
+        yield Found(file, place, found.task, found.record, found.record)
 
 
 def record_shards(

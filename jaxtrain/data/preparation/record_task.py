@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.held_out import draw_held_out
+from jaxtrain.data.held_out import Split
 from jaxtrain.data.preparation import format_2
 from jaxtrain.data.preparation.encoding import Encoded, encode_records
 from jaxtrain.data.preparation.examples import Examples, Questions
 from jaxtrain.data.preparation.index import FORMATS, Index, no_records, open_index
 from jaxtrain.data.preparation.layout import NO_ANSWER_FITS, TOO_LONG, LaidOut, RowLayout
 from jaxtrain.data.preparation.reading import read_again
-from jaxtrain.data.preparation.spec import Part, Parts, RecordCounts, TaskSpec
+from jaxtrain.data.preparation.spec import Part, Parts, RecordCounts, Rows, Sizes, TaskSpec
 from jaxtrain.data.records.notices import Notices, with_counts
 from jaxtrain.data.text.record_text import render
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -32,11 +33,9 @@ logger = logging.getLogger(__name__)
 class RecordTask:
     """The records of one spec: one task, or one for each value of its `task_field`.
 
-    Without `val_files`, a seeded draw of each task's records is held out. With `as_format_2`, the
-    fingerprints are those that a run of that format has stored.
+    Without `val_files`, some of each task's records are held out.
     """
 
-    natural_seq_len = None
     largest_id = None
 
     def __init__(
@@ -44,13 +43,12 @@ class RecordTask:
         spec: TaskSpec,
         files: Sequence[Any],
         val_files: Sequence[Any],
-        val_fraction: float,
-        seed: int,
+        split: Split,
         layout: RowLayout,
-        as_format_2: bool = False,
     ) -> None:
-        self._spec, self._layout, self._as_format_2 = spec, layout, as_format_2
-        self._val_fraction, self._seed = 0.0 if val_files else val_fraction, seed
+        self._spec, self._layout = spec, layout
+        self._split = Split() if val_files else split
+        self._encodings: dict[bool, Encoded] = {}
         self._train = open_index(layout.shards(files, spec), spec)
         self._val = open_index(layout.shards(val_files, spec), spec) if val_files else None
         if self._val and (extra := [n for n in self._val.tasks if n not in self._train.tasks]):
@@ -63,17 +61,47 @@ class RecordTask:
         """What a tokenizer learns from."""
         if with_held_out:
             return [_text(index, index.tasks) for index in (self._train, self._val) if index]
-        tasks = self._train.tasks
-        return [_text(self._train, {n: tasks[n][self._draw(tasks[n])[0]] for n in tasks})]
+        tasks, marks = self._train.tasks, self._train.records.whole()["mark"]
+        kept = {name: own[self._split.sides(marks[own])[0]] for name, own in tasks.items()}
+        return [_text(self._train, kept)]
 
-    def prepare(self, tokenizer: Tokenizer | None, seq_len: int) -> dict[str, Parts]:
-        """Each task's parts, by its name."""
+    def sizes(self, tokenizer: Tokenizer | None) -> Sizes:
+        """Encodes the records, and measures them."""
+        train = self._sizes(self._train, tokenizer)
+        kept = train._replace(tokens=int(train.tokens * (1 - self._split.fraction)))
+        if self._val is None:
+            return kept
+        return Sizes.of_all([kept, self._sizes(self._val, tokenizer)._replace(tokens=0)])
+
+    def _sizes(self, index: Index, tokenizer: Tokenizer | None) -> Sizes:
+        examples = self._encoded(index, tokenizer).examples
+        lengths = examples.length.astype(np.int64) - 1
+        goes_on = examples.tokens.is_scored(examples.start) & self._layout.takes_running_text
+        needs = np.where(goes_on, 0, lengths)
+
+        def where() -> str:
+            number = int(examples.record[needs.argmax()])
+            return next(itertools.islice(read_again(index.shards), number, None))[0]
+
+        return Sizes(int(needs.max()), where, max(int(lengths.max()), 1), int(lengths.sum()))
+
+    def _encoded(self, index: Index, tokenizer: Tokenizer | None) -> Encoded:
         if tokenizer is None or tokenizer.eot_id is None:
             raise ConfigError(
-                f"{name_files(self._train.files)} holds records, which need a tokenizer with an "
+                f"{name_files(index.files)} holds records, which need a tokenizer with an "
                 "end-of-text token, such as <|endoftext|> or </s>."
             )
-        notices = Notices()
+        if (encoded := self._encodings.get(index is self._val)) is None:
+            encoded = encode_records(index, self._layout, tokenizer, self._spec.skip_bad)
+            if not len(encoded.examples):
+                raise no_records(index.files, encoded.notices)
+            self._encodings[index is self._val] = encoded
+        return encoded
+
+    def prepare(self, tokenizer: Tokenizer | None, rows: Rows) -> dict[str, Parts]:
+        """Each task's parts, by its name."""
+        self._spec = dataclasses.replace(self._spec, pack=rows.pack)
+        notices, seq_len = Notices(), rows.seq_len
         tasks = self._parts(self._train, tokenizer, seq_len, notices)
         if self._val:
             validation = self._parts(self._val, tokenizer, seq_len, notices)
@@ -96,28 +124,32 @@ class RecordTask:
                 f"{with_counts(left_out) or 'they are bad'}. {advice}."
             )
 
-    def _draw(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return draw_held_out(len(records), self._val_fraction if len(records) else 0, self._seed)
-
     def _parts(
-        self, index: Index, tokenizer: Tokenizer, seq_len: int, notices: Notices
+        self, index: Index, tokenizer: Tokenizer | None, seq_len: int, notices: Notices
     ) -> dict[str, Parts]:
         """Tells what reading the index's files met, and adds that to `notices`."""
         spec, layout, tasks = self._spec, self._layout, {}
-        encoded = encode_records(index, layout, tokenizer, spec.skip_bad)
-        if not len(encoded.examples):
-            raise no_records(index.files, encoded.notices)
+        encoded = self._encoded(index, tokenizer)
         encoded.notices.announce(index.files)
         notices.add(encoded.notices, 0)
-        stored = format_2.task_hashes(index, encoded, layout, seq_len) if self._as_format_2 else {}
+        stored = format_2.task_hashes(index, encoded, layout, seq_len) if layout.as_format_2 else {}
+        marks, is_seen = _marks(index, encoded, self._split)
         for value, records in index.tasks.items():
             name, records = value or spec.name, records[encoded.counts[records] > 0]
-            (kept, drawn), parts = self._draw(records), []
+            (kept, drawn), parts = self._split.sides(marks[records]), []
+            if (seen := is_seen[records[drawn]]).any():
+                drawn = drawn[~seen]
+                logger.info(
+                    "tasks.%s: %d held-out record(s) share a picture with a training record, and "
+                    "are not scored.",
+                    *(one_line(name), seen.sum()),
+                )
             for side, chosen in (("train", kept), ("val", drawn))[: 1 + bool(len(drawn))]:
-                part = self._part(index, encoded, records[chosen], seq_len)
-                _warn_of_losses(part, name, side == "val" or index is self._val, seq_len)
+                is_val = side == "val" or index is self._val
+                part = self._part(index, encoded, records[chosen], seq_len, is_val)
+                _warn_of_losses(part, name, is_val, seq_len)
                 if stored:
-                    split = None if self._val else (drawn, self._seed, side)
+                    split = None if self._val else (drawn, self._split.seed or 0, side)
                     old = format_2.fingerprint(
                         stored[value], layout, spec.pack, split, not part.targets
                     )
@@ -126,7 +158,9 @@ class RecordTask:
             tasks[name] = Parts(parts[0], parts[1] if len(drawn) else None)
         return tasks
 
-    def _part(self, index: Index, encoded: Encoded, records: np.ndarray, seq_len: int) -> Part:
+    def _part(
+        self, index: Index, encoded: Encoded, records: np.ndarray, seq_len: int, is_val: bool
+    ) -> Part:
         spec, layout, examples = self._spec, self._layout, encoded.of(records)
         entry = cached(
             "record-rows",
@@ -149,12 +183,31 @@ class RecordTask:
             table["hash"],
             *([encoded.picture_hashes[records]] if layout.shows_pictures else []),
         ]
+        if is_val:  # The same records give the same figures, in any order.
+            content = [np.sort(hashes.copy().view("<u8")) for hashes in content]
         asked = Questions(
             examples[layout.is_question(examples, rows, seq_len)], tuple(index.shards)
         )
-        return Part(
-            rows, laid_out.targets, digest([*map(_hash, content), spec.pack]), counts, asked
+        return Part(rows, laid_out.targets, digest([*map(_hash, content)]), counts, asked)
+
+
+def _marks(index: Index, encoded: Encoded, split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """Each record's mark, which is that of its first picture if it has one.
+
+    Also whether any of its pictures is in a record that is trained on.
+    """
+    marks = index.records.whole()["mark"].copy()
+    is_seen = np.zeros(len(marks), bool)
+    if encoded.picture_marks is not None and split.seed is None:
+        counts = encoded.picture_marks.spans(np.arange(len(marks)))[1].astype(np.int64)
+        pictures, owners = (
+            encoded.picture_marks.values.whole(),
+            np.arange(len(marks)).repeat(counts),
         )
+        marks[counts > 0] = pictures[(counts.cumsum() - counts)[counts > 0]]
+        trained = pictures[np.isin(owners, split.sides(marks)[0])]
+        is_seen[owners[np.isin(pictures, trained)]] = True
+    return marks, is_seen
 
 
 def _hash(array: np.ndarray) -> str:

@@ -30,7 +30,7 @@ class TaskSpec:
         needs_task: Whether a record that lacks `task_field` is bad.
         skip_bad: Counts a bad record and goes on, where otherwise it is an error.
         ignore_image: Takes the text of records that have an `image`.
-        pack: Puts as many records into a row as fit.
+        pack: Puts as many records into a row as fit, unless the rows are chosen otherwise.
         image_root, image_field, caption_prompt: Of records with pictures, as in the config.
         encode: A recipe's change to each record, once it has been read.
     """
@@ -51,6 +51,40 @@ class TaskSpec:
     image_field: str | None = None
     caption_prompt: str = ""
     encode: Callable[[Record], Record] | None = None
+
+
+class Sizes(NamedTuple):
+    """What is known of tasks once they are encoded. A length counts a record's targets.
+
+    Attributes:
+        needed, where: The longest record that cannot go on in another row, and its file and line.
+        longest: The longest record of all; 0 if any task is running text.
+        tokens: Those of the records that are trained on.
+        natural: The length of the widest padded matrix, if there is one.
+    """
+
+    needed: int = 0
+    where: Callable[[], str] = str
+    longest: int = 0
+    tokens: int = 0
+    natural: int = 0
+
+    @classmethod
+    def of_all(cls, tasks: Sequence["Sizes"]) -> "Sizes":
+        """Those of several tasks together."""
+        longest = [task.longest for task in tasks]
+        return max(tasks, key=lambda task: task.needed)._replace(
+            longest=max(longest) if all(longest) else 0,
+            tokens=sum(task.tokens for task in tasks),
+            natural=max(task.natural for task in tasks),
+        )
+
+
+class Rows(NamedTuple):
+    """The targets in a row, and whether it holds as many records as fit."""
+
+    seq_len: int
+    pack: bool
 
 
 @dataclass(frozen=True)

@@ -5,29 +5,28 @@ To add a kind of rows, write a `RowLayout`.
 """
 
 import dataclasses
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.data.files.paths import name_files
+from jaxtrain.data.held_out import Split
 from jaxtrain.data.preparation.layout import RowLayout
 from jaxtrain.data.preparation.packed import Packed
 from jaxtrain.data.preparation.record_task import RecordTask
-from jaxtrain.data.preparation.spec import DEFAULT_SEQ_LEN, Part, Parts, TaskSpec
+from jaxtrain.data.preparation.spec import DEFAULT_SEQ_LEN, Part, Parts, Rows, Sizes, TaskSpec
 from jaxtrain.data.preparation.task_files import kind_of
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
-from jaxtrain.data.task_errors import check_tasks, naming
+from jaxtrain.data.task_errors import check_tasks, naming, tell_of_no_validation
 from jaxtrain.data.text.text_task import TextTask
 from jaxtrain.data.text.token_task import TokenTask
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import train_tokenizer
-from jaxtrain.errors import ConfigError, DataError, one_line
-
-logger = logging.getLogger(__name__)
+from jaxtrain.errors import ConfigError, DataError
 
 PACKED = Packed()
 
+Fit = int | Callable[[Sizes], Rows] | None
 _Task = TextTask | TokenTask | RecordTask
 
 
@@ -38,12 +37,14 @@ class PreparedTasks:
     Attributes:
         sources: Each task's spec, whose name differs from the task's only under `task_field`.
         seq_len: The most targets that a row may have.
+        pack: Whether a row may hold several records.
     """
 
     parts: dict[str, Parts]
     sources: dict[str, str]
     seq_len: int
     vocab_size: int
+    pack: bool
 
     @property
     def held_out(self) -> dict[str, Part]:
@@ -90,59 +91,66 @@ def prepare_tasks(
     specs: Sequence[TaskSpec],
     tokenizer: Tokenizer | None,
     *,
-    seq_len: int | None,
+    seq_len: Fit,
     val_fraction: float,
     seed: int,
     layout: RowLayout = PACKED,
-    as_format_2: bool = False,
 ) -> PreparedTasks:
     """Turns each task into memory-mapped rows, doing only the work that the cache lacks.
 
     Args:
         specs: The tasks.
         tokenizer: May be None if every task is ready-made tokens.
-        seq_len: Targets in a row. None means those of the widest padded matrix, else 512.
+        seq_len: Targets in a row, or what chooses the rows. None means those of the widest padded
+            matrix, else 512.
         val_fraction: The share held out of each task that has no validation files.
-        seed: Draws the held-out records, and rows of a matrix.
+        seed: Draws the held-out records, under a layout `as_format_2`.
         layout: The kind of rows.
-        as_format_2: Gives the fingerprints that a run of format 1 or 2 has stored.
 
     Raises:
         DataError: A file is missing, empty, binary or too short, or holds an impossible id or
             a bad record.
     """
-    if seq_len is not None and seq_len < 1:
+    if isinstance(seq_len, int) and seq_len < 1:
         raise ConfigError(f"data.seq_len is {seq_len}. It must be at least 1.")
     check_tasks(specs, val_fraction)
     tasks = []
     for spec in specs:
         with naming(spec.name):
             (files := layout.find_files(spec, to_evaluate=False)).announce(spec.name)
-            tasks.append(
-                _open(spec, files.train, files.val, val_fraction, seed, layout, as_format_2)
-            )
-    seq_len = seq_len or max(task.natural_seq_len or 0 for task in tasks) or DEFAULT_SEQ_LEN
-    parts: dict[str, Parts] = {}
-    sources = {}
+            tasks.append(_open(spec, files.train, files.val, val_fraction, seed, layout))
+    sizes = []
     for spec, task in zip(specs, tasks, strict=True):
         with naming(spec.name):
-            for name, (train, val) in task.prepare(tokenizer, seq_len).items():
+            sizes.append(task.sizes(tokenizer))
+    rows = _rows(seq_len, sizes, specs)
+    parts: dict[str, Parts] = {}
+    sources, unvalidated = {}, []
+    for spec, task in zip(specs, tasks, strict=True):
+        with naming(spec.name):
+            for name, (train, val) in task.prepare(tokenizer, rows).items():
                 if name in parts:
                     raise ConfigError(f"two tasks have the name {name!r}. Rename one.")
                 task.check_trainable(train)
                 if not (val and val.targets) and (val_fraction or spec.val_path):
-                    _tell_of_no_validation(val, name, spec, may_go_on=as_format_2)
+                    if val and spec.val_path is not None and not layout.as_format_2:
+                        advice = "Raise data.seq_len" if val.records else "Fix val_path"
+                        raise DataError(
+                            f"{spec.val_path} is too short: it has no token to predict. {advice}."
+                        )
+                    unvalidated.append(name)
                 parts[name], sources[name] = Parts(train, val), spec.name
+    tell_of_no_validation(unvalidated)
     largest_id = max(task.largest_id or 0 for task in tasks)
     vocab_size = tokenizer.vocab_size if tokenizer else largest_id + 1
-    return PreparedTasks(_alike(parts, layout), sources, seq_len, vocab_size)
+    return PreparedTasks(_alike(parts, layout), sources, rows.seq_len, vocab_size, rows.pack)
 
 
 def whole_tasks(
     specs: Sequence[TaskSpec],
     tokenizer: Tokenizer | None,
     *,
-    seq_len: int,
+    seq_len: Fit,
     vocab_size: int,
     layout: RowLayout = PACKED,
 ) -> PreparedTasks:
@@ -151,11 +159,14 @@ def whole_tasks(
     Of a folder with splits, that is the validation split, or else the test split. Records need not
     have the `task_field`.
     """
-    parts, sources = dict[str, Parts](), dict[str, str]()
+    parts, sources, tasks = dict[str, Parts](), dict[str, str](), []
     for spec in specs:
         (files := layout.find_files(spec, to_evaluate=True)).announce(spec.name)
-        task = _open(dataclasses.replace(spec, needs_task=False), files.train, [], 0.0, 0, layout)
-        found = {name: part for name, (part, _) in task.prepare(tokenizer, seq_len).items()}
+        spec = dataclasses.replace(spec, needs_task=False)
+        tasks.append((spec, files, _open(spec, files.train, [], 0.0, 0, layout)))
+    rows = _rows(seq_len, [task.sizes(tokenizer) for *_, task in tasks], specs)
+    for spec, files, task in tasks:
+        found = {name: part for name, (part, _) in task.prepare(tokenizer, rows).items()}
         if (task.largest_id or 0) >= vocab_size:
             raise DataError(
                 f"{name_files(files.train)} holds the id {task.largest_id}, outside the model's "
@@ -168,7 +179,14 @@ def whole_tasks(
             raise DataError(f"{name_files(files.train)} is too short: it has no token to predict.")
         parts |= {name: Parts(part, part) for name, part in found.items() if part.targets}
         sources |= dict.fromkeys(found, spec.name)
-    return PreparedTasks(_alike(parts, layout), sources, seq_len, vocab_size)
+    return PreparedTasks(_alike(parts, layout), sources, rows.seq_len, vocab_size, rows.pack)
+
+
+def _rows(fit: Fit, tasks: Sequence[Sizes], specs: Sequence[TaskSpec]) -> Rows:
+    sizes = Sizes.of_all(tasks)
+    if callable(fit):
+        return fit(sizes)
+    return Rows(fit or sizes.natural or DEFAULT_SEQ_LEN, all(spec.pack for spec in specs))
 
 
 def _open(
@@ -178,12 +196,12 @@ def _open(
     val_fraction: float,
     seed: int,
     layout: RowLayout,
-    as_format_2: bool = False,
 ) -> _Task:
+    split = Split(val_fraction, seed if layout.as_format_2 else None)
     examples = {kind_of(file): file for file in [*files, *val_files] if isinstance(file, Path)}
     suffixes = f"The name of a file of records ends in one of: {' '.join(RECORD_SUFFIXES)}"
     if examples.keys() <= {"records"}:
-        return RecordTask(spec, files, val_files, val_fraction, seed, layout, as_format_2)
+        return RecordTask(spec, files, val_files, split, layout)
     kind, file = next(item for item in examples.items() if item[0] != "records")
     if not layout.takes_running_text or spec.encode:
         raise DataError(f"{file} is read as {kind}, but this recipe takes records. {suffixes}")
@@ -197,15 +215,7 @@ def _open(
         )
     if kind == "text":
         return TextTask(spec, files, val_files, val_fraction)
-    return TokenTask(spec, files, val_files, val_fraction, seed)
-
-
-def _tell_of_no_validation(val: Part | None, name: str, spec: TaskSpec, may_go_on: bool) -> None:
-    if val and spec.val_path is not None and not may_go_on:
-        advice = "Raise data.seq_len" if val.records else "Fix val_path"
-        raise DataError(f"{spec.val_path} is too short: it has no token to predict. {advice}.")
-    advice = "Add to val_path" if spec.val_path else "Raise data.val_fraction"
-    logger.warning("tasks.%s is too small to validate on. %s.", one_line(name), advice)
+    return TokenTask(spec, files, val_files, split)
 
 
 def _alike(tasks: dict[str, Parts], layout: RowLayout) -> dict[str, Parts]:

@@ -30,6 +30,7 @@ class Assembly:
     row: Mapping[Column, Any]
     shape: Shape
     reader: TurnReader
+    as_format_2: bool
 
     def record(self, side: Side) -> Record | None:
         """The record; None if it is a chat whose answers are all marked as not scored."""
@@ -44,18 +45,23 @@ class Assembly:
 
     def _from_messages(self, side: Side) -> Record | None:
         turns = self._turns("messages")
-        if "chosen" in self.shape:
-            is_open = not turns or turns[-1][0] != "assistant"
-            if is_open or self._has_other_answer(turns, side):
-                return self._from_preference(turns, side)
+        is_open = not turns or turns[-1][0] != "assistant"
+        if "chosen" in self.shape and is_open:
+            return self._from_preference(turns, side)
+        if not is_open and self._has_other_answer(turns, side):
+            return self._from_preference(turns if self.as_format_2 else turns[:-1], side)
         self._pass_over("chosen", "rejected")
         return self._chat(self._opening(turns) + turns)
 
     def _has_other_answer(self, turns: list[Turn], side: Side) -> bool:
         """Whether a whole chat has, beside it, a preferred answer that is not its own."""
-        if side not in self.shape or not is_turns(self.row[self.shape[side][0]]):
+        if side not in self.shape or (self.as_format_2 and "chosen" not in self.shape):
             return False
-        return self._turns(side)[-1][:2] != turns[-1][:2]
+        if is_turns(value := self.row[self.shape[side][0]]):
+            return self._turns(side)[-1][:2] != turns[-1][:2]
+        if self.as_format_2 or "rejected" not in self.shape or not isinstance(value, str):
+            return False
+        return text_of(self.row, self.shape[side]) != turns[-1][1]
 
     def _from_preference(self, prompt: Said, side: Side) -> Record | None:
         other: Side = "rejected" if side == "chosen" else "chosen"

@@ -12,6 +12,8 @@ from jaxtrain.data.records.lines import BadRecord
 
 Column = str | int
 
+_LETTER = re.compile(r"[^\W\d_]")
+_CODE = re.compile(r"(?=.*[\d/])[!-~]+|\S+\.\w{3,4}|(?i:true|false|null|none|nan)", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -27,6 +29,18 @@ _plain_key = functools.lru_cache(maxsize=256)(plain_name)
 def shown(column: Column) -> str:
     """A field's name or number, for a message."""
     return f"column {column}" if isinstance(column, int) else repr(column)
+
+
+def as_setting(column: Column, value: Any = None) -> str:
+    """A field as `fields` names it, in YAML. Of a `value` that is a list, its first item."""
+    name = f"{column}.0" if type(value) is list else str(column)
+    return name if re.fullmatch(r"[\w.]+", name) else json.dumps(name[:80], ensure_ascii=False)
+
+
+def is_prose(value: Any) -> bool:
+    """Whether a cell, or its first item, is words: no number, date, address or file's name."""
+    value = value[0] if type(value) is list and value else value
+    return isinstance(value, str) and bool(_LETTER.search(value)) and not _CODE.fullmatch(value)
 
 
 def it_has(row: Mapping[Any, Any]) -> str:

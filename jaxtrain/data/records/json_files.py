@@ -15,6 +15,8 @@ from jaxtrain.data.records.lines import BadRecord, Row, check_length, read_lines
 from jaxtrain.errors import DataError
 
 MAX_NESTING = 100
+MAX_DOCUMENT_CHARS = 1 << 27
+"""Of a .json file that is one object, with its records nested inside."""
 
 _TOO_DEEP = f"is nested over {MAX_NESTING} levels deep. Flatten it."
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -160,18 +162,18 @@ class _Cursor:
         self._at += 1
         return True
 
-    def value(self) -> Any:
+    def value(self, limit: int | None = None) -> Any:
         """The value that starts here."""
         while True:
             try:
                 value, end = _JSON.raw_decode(self._text, self._at)
-                check_length(end - self._at, self._path, self.line)
+                check_length(end - self._at, self._path, self.line, limit)
                 self._move(end)
                 return _checked(value)
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if is_cut:
-                    check_length(len(self._text) - self._at, self._path, self.line)
+                    check_length(len(self._text) - self._at, self._path, self.line, limit)
                 if not (is_cut and self._extend()):
                     self._move(error.pos)
                     raise self.error(_invalid(error)) from None
@@ -204,7 +206,8 @@ def _read_values(path: Path, encoding: str) -> Iterator[Row]:
     is_list = cursor.take("[")
     while cursor.peek() not in ("", "]"):
         count += 1
-        yield Row(f"line {cursor.line} (record {count})", cursor.value())
+        limit = None if is_list or count > 1 else MAX_DOCUMENT_CHARS
+        yield Row(f"line {cursor.line} (record {count})", cursor.value(limit))
         if not cursor.take(",") and is_list:
             break
     if is_list and not cursor.take("]"):

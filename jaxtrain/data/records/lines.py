@@ -14,6 +14,14 @@ class BadRecord(Exception):
     """One unusable record, which may be skipped. The text goes on from "FILE line N"."""
 
 
+class Misread(BadRecord):
+    """A record that would not mean what its file does. It is never just skipped."""
+
+
+class NoShape(BadRecord):
+    """A row whose fields make no record."""
+
+
 class Row(NamedTuple):
     """A record as a file holds it, or a `BadRecord`. `place` is such as "line 3"."""
 
@@ -21,11 +29,11 @@ class Row(NamedTuple):
     value: Any
 
 
-def check_length(length: int, path: Path, line: int) -> None:
+def check_length(length: int, path: Path, line: int, limit: int | None = None) -> None:
     """Raises a DataError if the record that starts at `line` is past the limit."""
-    if length > MAX_RECORD_CHARS:
+    if length > (limit := limit or MAX_RECORD_CHARS):
         raise DataError(
-            f"{path} line {line} starts a record of over {MAX_RECORD_CHARS:,} characters. Split "
+            f"{path} line {line} starts a record of over {limit:,} characters. Split "
             "it, or save running text as .txt."
         )
 

@@ -1,5 +1,6 @@
 """Reads a row as a preference: two records that share their prompt."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ class PairReader(RecordReader):
         shapes = [shape for shape in reader.shapes if "rejected" in shape]
         if not shapes:
             raise ConfigError(f"fields names no chosen and rejected answer. {_ADVICE}")
-        return cls(shapes, reader.task_field, reader.ignore_image, reader.by_number, reader.named)
+        return cls(shapes, *(getattr(reader, f.name) for f in dataclasses.fields(reader)[1:]))
 
     def describe(self) -> str:
         return super().describe() if len(self.shapes) == 1 else "chosen+rejected"
@@ -37,14 +38,18 @@ class PairReader(RecordReader):
         if chosen.record is None or rejected.record is None:
             why = chosen.left_out or rejected.left_out
             return Reading(chosen.task, None, chosen.read, set(), why)
-        for side in ("chosen", "rejected"):
-            if chosen.read.isdisjoint(c for shape in self.shapes for c in shape.get(side, ())):
+        has_own_answer = not self.as_format_2 and self._has("messages", chosen)
+        for side in ("chosen", "rejected")[has_own_answer:]:
+            if not self._has(side, chosen):
                 raise BadRecord(f"has no {side!r} answer. Add one, or remove the record.")
         better, worse = _paired(chosen.record, rejected.record)
         unused = chosen.unused & rejected.unused
         if better != worse:  # A side that repeats `messages` was read from there.
             unused -= {"chosen", "rejected"}
         return Reading(chosen.task, better._replace(rejected=worse), chosen.read, unused)
+
+    def _has(self, part: str, reading: Reading) -> bool:
+        return not reading.read.isdisjoint(c for shape in self.shapes for c in shape.get(part, ()))
 
 
 def _paired(chosen: Record, rejected: Record) -> tuple[Record, Record]:

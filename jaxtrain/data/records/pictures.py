@@ -3,13 +3,14 @@
 import base64
 import binascii
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxtrain.data.records.fields import plain_name
+from jaxtrain.data.records.fields import as_setting, plain_name
 from jaxtrain.data.records.json_files import decoded
-from jaxtrain.data.records.lines import BadRecord
-from jaxtrain.data.records.media import PICTURE
+from jaxtrain.data.records.lines import BadRecord, Misread
+from jaxtrain.data.records.media import PICTURE, PICTURE_TAG, holds_picture
 from jaxtrain.data.records.record import Record
 from jaxtrain.data.records.shapes import Reading, RecordReader
 
@@ -17,6 +18,9 @@ MAX_PICTURES = 1000
 
 # The first group that a row has is read.
 _PICTURE_FIELDS = (("image", "images"), ("image_path",), ("file_name",))
+_NUMBERED_FIELD = re.compile(r"(?:image|img)[ _]?(\d{1,4})")
+_NUMBERED_MARK = re.compile(r"<\|?(?:image|img)[ _]?(\d{1,4})\|?>")
+_MARKS = re.compile(f"{PICTURE_TAG.pattern}|{_NUMBERED_MARK.pattern}|{PICTURE}")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "value")
 
 
@@ -34,9 +38,13 @@ class PictureReader(RecordReader):
 
     def read(self, value: Any) -> Reading | None:
         given: list[str | bytes] = []
+        numbered: dict[int, str | bytes] = {}
         if isinstance(value, dict):
             value = dict(value)
             given = self._take_pictures(value)
+            if not self.as_format_2:
+                numbered = dict(enumerate(given, 1)) or self._take_numbered(value)
+                given = list(numbered.values())
         parts: list[Mapping[str, Any]] = []
         if (found := self._read(value, "chosen", parts)) is None:
             if given:
@@ -44,8 +52,20 @@ class PictureReader(RecordReader):
             return None
         if found.record is None:
             return found
-        record = found.record if parts else _without_breaks(found.record)
-        return found._replace(record=_placed(record, _in_order(parts, given), self.caption_prompt))
+        record, pictures = found.record, _in_order(parts, given)
+        if not (self.as_format_2 or parts):
+            record, pictures = _with_named_pictures(record, numbered)
+        if not (self.as_format_2 or self.image_field) and isinstance(value, dict):
+            _refuse_other_pictures(value, found, has_some=bool(pictures))
+        record = record if parts else _without_breaks(record)
+        return found._replace(record=_placed(record, pictures, self.caption_prompt))
+
+    def _take_numbered(self, row: dict[Any, Any]) -> dict[int, str | bytes]:
+        """The pictures of fields such as `image_1`, by their numbers."""
+        matches = (_NUMBERED_FIELD.fullmatch(str(plain_name(name))) for name in row)
+        cells = {int(m[1]): self._take(row, (m[0],)) for m in list(filter(None, matches))}
+        sources = ((number, _source(cell[0])) for number, cell in sorted(cells.items()) if cell)
+        return {number: source for number, source in sources if source}
 
     def _take(self, row: dict[Any, Any], names: tuple[Any, ...]) -> list[Any]:
         """Removes these fields, unless `fields` names them, and gives those that are filled."""
@@ -65,6 +85,34 @@ class PictureReader(RecordReader):
                     raise BadRecord("has a picture with neither a path nor bytes. Add one.")
                 return list(filter(None, sources))
         return []
+
+
+def _with_named_pictures(
+    record: Record, numbered: Mapping[int, str | bytes]
+) -> tuple[Record, list[str | bytes]]:
+    """The record with a plain mark for each `<img>NAME</img>` and `<image 2>`, and its pictures."""
+    marks = [mark for text in record.texts for mark in _MARKS.finditer(text)]
+    if all(mark[0] == PICTURE for mark in marks):
+        return record, list(numbered.values())
+    numbers = {int(mark[2]) for mark in marks if mark[2]}
+    if numbers != set(numbered) or any(mark[0] == PICTURE for mark in marks):
+        listed = ", ".join(dict.fromkeys(mark[0] for mark in marks))
+        raise BadRecord(
+            f"has the placeholders {listed:.200}, but its fields hold the picture(s) "
+            f"{list(numbered)}. Mark each picture, and all in one way."
+        )
+    marked = record.with_texts(_MARKS.sub(PICTURE, text) for text in record.texts)
+    return marked, [mark[1] or numbered[int(mark[2])] for mark in marks]
+
+
+def _refuse_other_pictures(row: Mapping[Any, Any], found: Reading, has_some: bool) -> None:
+    """Beside a picture, another file's name may well be that of its original."""
+    for name, cell in row.items():
+        if plain_name(name) not in found.read and holds_picture(cell, by_name=not has_some):
+            raise Misread(
+                f"has a picture in {name!r:.80}, which would not be shown. Set `image_field: "
+                f"{as_setting(name)}`, or name the field whose pictures are meant."
+            )
 
 
 def _source(value: Any) -> str | bytes | None:

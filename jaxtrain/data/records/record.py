@@ -1,6 +1,6 @@
 """A record as it is trained on, whatever form its file gave it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 Format = Literal["text", "completion", "chat", "pieces"]
@@ -53,12 +53,23 @@ class Record(NamedTuple):
     @property
     def last_exchange(self) -> tuple[str, str]:
         """The text of the last question, or "", and of its answer."""
-        if self.format == "text":
-            return "", self.content
-        if self.format == "completion":
-            return self.content[0], self.content[1]
-        texts = [turn[1 if self.format == "chat" else 0] for turn in self.content]
+        texts = self.texts
         return "".join(texts[-2:-1]), texts[-1]
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of each of its parts, turns or pieces."""
+        if self.format in ("text", "completion"):
+            return [self.content] if self.format == "text" else list(self.content)
+        return [part[1 if self.format == "chat" else 0] for part in self.content]
+
+    def with_texts(self, texts: Iterable[str]) -> "Record":
+        """The same record with other `texts`."""
+        if self.format in ("text", "completion"):
+            texts = tuple(texts)
+            return self._replace(content=texts[0] if self.format == "text" else texts)
+        at, pairs = int(self.format == "chat"), zip(self.content, texts, strict=True)
+        return self._replace(content=[(*part[:at], text, *part[at + 1 :]) for part, text in pairs])
 
     @property
     def sides(self) -> "tuple[Record, ...]":

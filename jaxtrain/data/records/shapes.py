@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from jaxtrain.data.records.assembly import Assembly, Shape, Side
 from jaxtrain.data.records.fields import (
     Column,
+    as_setting,
     fields_of,
     it_has,
     other_names,
@@ -16,11 +17,19 @@ from jaxtrain.data.records.fields import (
     text_of,
 )
 from jaxtrain.data.records.flags import RECORD_FLAGS, record_flag
-from jaxtrain.data.records.lines import BadRecord
-from jaxtrain.data.records.media import MEDIA_FIELDS, refuse_media_fields
+from jaxtrain.data.records.lines import BadRecord, NoShape
+from jaxtrain.data.records.media import (
+    MEDIA_FIELDS,
+    PICTURE_TAG,
+    holds_picture,
+    refuse_media,
+    refuse_media_fields,
+)
 from jaxtrain.data.records.nested import outer_names, reach
 from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.spellings import respell_turns, with_objects
 from jaxtrain.data.records.turns import TurnReader, is_turns
+from jaxtrain.data.records.unread import holds_text, refuse_unread
 from jaxtrain.errors import ConfigError
 
 FIELDS_ADVICE = (
@@ -33,6 +42,10 @@ _SETTING: Shape = {
     "tools": ["tools", "functions"],
 }
 _PAIR: Shape = {"chosen": ["chosen"], "rejected": ["rejected"]}
+_BESIDE_A_CHAT: Shape = {
+    **_PAIR,
+    "rejected": ["rejected", "rejected_response", "rejected_messages"],
+}
 _INSTRUCTION: Shape = {"prompt": ["instruction"], "input": ["input", "context"], **_SETTING}
 
 
@@ -42,8 +55,8 @@ def _asks(column: str) -> Shape:
 
 # The first that fits wins: Alpaca files often have a `text` as well.
 _MAIN_SHAPES: list[Shape] = [
-    {"messages": ["messages"], **_SETTING, **_PAIR},
-    {"messages": ["conversations"], **_SETTING, **_PAIR},
+    {"messages": ["messages"], **_SETTING, **_BESIDE_A_CHAT},
+    {"messages": ["conversations"], **_SETTING, **_BESIDE_A_CHAT},
     {**_asks("prompt"), "completion": ["completion"]},
     {**_INSTRUCTION, "completion": ["output"]},
     {"prompt": ["prefix"], "completion": ["suffix"]},
@@ -53,7 +66,7 @@ _MAIN_SHAPES: list[Shape] = [
 _PROMPTS = [_asks("prompt"), _INSTRUCTION, _asks("question"), _asks("query"), _asks("input")]
 _SHAPES: list[Shape] = [
     *_MAIN_SHAPES,
-    {"messages": ["conversation"], **_SETTING, **_PAIR},
+    {"messages": ["conversation"], **_SETTING, **_BESIDE_A_CHAT},
     *({**prompt, **_PAIR} for prompt in _PROMPTS),
     {**_SETTING, **_PAIR},
     *({**prompt, "completion": ["response"]} for prompt in _PROMPTS),
@@ -66,6 +79,15 @@ _SHAPES: list[Shape] = [
         "rejected": ["non_preferred_output"],
     },
 ]
+# Runs of format 2 skipped such rows as bad ones, or read them as another shape.
+_LATER_SHAPES: list[Shape] = [
+    *({**prompt, "chosen": ["response"], "rejected": ["rejected_response"]} for prompt in _PROMPTS),
+    {**_asks("question"), "completion": ["answers.0.text"]},
+    {"messages": ["texts"], **_SETTING},
+]
+MAX_EXCHANGE_CHARS = 1 << 21
+"""Of a record that has a prompt. Tokenizing takes hundreds of bytes a character."""
+
 _OPTIONAL = ("context", "input", *_SETTING)
 _USUAL_NAMES = {name for shape in _MAIN_SHAPES for names in shape.values() for name in names}
 _USUAL_NAMES |= {"id", "task", "label", "category", "source", "target", "response"}
@@ -73,7 +95,7 @@ _KNOWN_HEADERS = 256
 # What `fields` may name, beside a text alone or the parts of `_SETTING`.
 _NAMED_PARTS = [
     *(set(), {"messages"}, {"prompt", "completion"}),
-    *({*_PAIR}, {"prompt", *_PAIR}, {"messages", *_PAIR}),
+    *({*_PAIR}, {"prompt", *_PAIR}, {"messages", *_PAIR}, {"messages", "rejected"}),
 ]
 
 
@@ -113,6 +135,7 @@ class RecordReader:
     """How to read rows: by one of `shapes`, and with the task's name in `task_field`.
 
     `named` has the columns that the user chose. A row may lack a `task_field` that is not one.
+    `as_format_2` reads as that format's runs did, which passed over what they did not know.
     """
 
     shapes: Sequence[Shape]
@@ -120,6 +143,7 @@ class RecordReader:
     ignore_image: bool
     by_number: bool
     named: tuple[Column, ...] = ()
+    as_format_2: bool = False
 
     @classmethod
     def create(
@@ -129,6 +153,7 @@ class RecordReader:
         ignore_image: bool = False,
         *,
         needs_task: bool = True,
+        as_format_2: bool = False,
     ) -> Self:
         """`fields` gives each part's column or list of columns. Without it, shapes are detected."""
         given = {
@@ -154,12 +179,13 @@ class RecordReader:
             raise ConfigError("fields and task_field mix names and column numbers. Use one kind.")
         shapes: list[Shape] = [given]
         if not main:
-            shapes = [shape if "text" in shape else {**shape, **given} for shape in _SHAPES]
+            known = _SHAPES if as_format_2 else _SHAPES + _LATER_SHAPES
+            shapes = [shape if "text" in shape else {**shape, **given} for shape in known]
         elif "messages" in main:
-            usual = {**_SETTING, **({} if {"chosen", "rejected"} & set(named) else _PAIR)}
+            usual = {**_SETTING, **({} if {"chosen", "rejected"} & set(named) else _BESIDE_A_CHAT)}
             free = {part: [c for c in usual[part] if c not in named] for part in usual}
             shapes = [free | given]
-        return cls(shapes, task, ignore_image, all(numbered), tuple(named))
+        return cls(shapes, task, ignore_image, all(numbered), tuple(named), as_format_2)
 
     def fits(self, names: Iterable[Column]) -> bool:
         """Whether rows with these fields can be read."""
@@ -173,7 +199,7 @@ class RecordReader:
 
     def describe(self) -> str:
         """The fields that a row needs, for a message."""
-        shapes = _MAIN_SHAPES if len(self.shapes) == len(_SHAPES) else self.shapes
+        shapes = _MAIN_SHAPES if len(self.shapes) >= len(_SHAPES) else self.shapes
         return " or ".join("+".join(map(str, _needed(shape))) for shape in shapes)
 
     def read(self, value: Any) -> Reading | None:
@@ -210,10 +236,39 @@ class RecordReader:
             if is_kept:
                 read |= {flag}
         unused = set(other_names(value, row, read))
-        record = Assembly(row, shape, TurnReader(self.ignore_image, unused, pictures)).record(side)
+        if not self.as_format_2:
+            respell_turns(row, shape)
+        turns = TurnReader(self.ignore_image, unused, pictures)
+        record = Assembly(row, shape, turns, self.as_format_2).record(side)
+        if record and not self.as_format_2:
+            if "objects" in row and (filled := with_objects(record, row["objects"])):
+                record, read, unused = filled, read | {"objects"}, unused - {"objects"}
+            self._check(record, row, shape, read, sees_pictures=pictures is not None)
         return Reading(
             task, record, read, unused, "" if record else "no answer is marked as scored"
         )
+
+    def _check(
+        self,
+        record: Record,
+        row: Mapping[Column, Any],
+        shape: Shape,
+        read: frozenset[Column],
+        sees_pictures: bool,
+    ) -> None:
+        """Refuses a record that is too long, or that lacks a picture or a text of its row."""
+        if record.format != "text":
+            if (size := sum(map(len, texts := record.texts))) > MAX_EXCHANGE_CHARS:
+                raise BadRecord(
+                    f"has {size:,} characters; the limit is {MAX_EXCHANGE_CHARS:,}. Split it."
+                )
+            if not sees_pictures and any(map(PICTURE_TAG.search, texts)):
+                refuse_media("image", self.ignore_image)
+        for name in () if sees_pictures else row.keys() - read:
+            if holds_picture(row[name], by_name=False):
+                refuse_media("image", self.ignore_image)
+        if len(self.shapes) > 1:
+            refuse_unread(record, row, shape, read)
 
     @functools.cached_property
     def _unique(self) -> set[Column]:
@@ -247,10 +302,10 @@ class RecordReader:
         if plan := self._plans.get(tuple(row)):
             return plan
         if (shape := self._match(set(row))) is None:
-            problem = self.missing(row)
+            whole = dict(row)
             reach(row, _paths(c for shape in self.shapes for c in _needed(shape)), keep=())
             if (shape := self._match(set(row))) is None:
-                raise BadRecord(problem)
+                raise NoShape(self.missing(whole))
         present = {part: [c for c in columns if c in row] for part, columns in shape.items()}
         read = {column for columns in present.values() for column in columns}
         read.update([] if self.task_field is None else [self.task_field])
@@ -272,10 +327,18 @@ class RecordReader:
         """What a row that fits no shape lacks, for a message."""
         shape = self.shapes[0] if len(self.shapes) == 1 else _begun(_MAIN_SHAPES, row)
         if shape is None:
-            return f"has none of {self.describe()} {it_has(row)}. {FIELDS_ADVICE}"
+            return f"has none of {self.describe()} {it_has(row)}. {_advice(row)}"
         absent = next(column for column in _needed(shape) if column not in row)
-        advice = "Repair it, or correct `fields`." if len(self.shapes) == 1 else FIELDS_ADVICE
+        advice = "Repair it, or correct `fields`." if len(self.shapes) == 1 else _advice(row)
         return f"has no {shown(absent)} {it_has(row)}. {advice}"
+
+
+def _advice(row: Mapping[Column, Any]) -> str:
+    """With the row's own names, if just two of its fields are text."""
+    texts = [as_setting(name, cell) for name, cell in row.items() if holds_text(name, cell)]
+    if len(texts) != 2:
+        return FIELDS_ADVICE
+    return f"Set `fields` to its own names, such as {{prompt: {texts[0]}, completion: {texts[1]}}}."
 
 
 def _needed(shape: Shape) -> list[Column]:

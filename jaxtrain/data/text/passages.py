@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import tokenizers
 
+from jaxtrain.data.tokenizer.pieces import encode_chunks
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+
+_LONG_CHARS, _CHUNK_CHARS = 1 << 20, 1 << 16
 
 
 class Piece(NamedTuple):
@@ -52,14 +55,24 @@ def encode_passages(tokenizer: Tokenizer, passages: Sequence[Passage]) -> list[l
 def _apart(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> list[list[int]]:
     texts = [piece.text for piece in pieces]
     if tokenizer.piecewise or not tokenizer.marks_start:
-        return tokenizer.encode_batch(texts)
+        return _encoded(tokenizer, texts)
     leads = {after: tokenizer.encode(after) for after in {piece.after for piece in pieces}}
     joined = ["".join(_spaced(tokenizer, [piece.after, piece.text])) for piece in pieces]
     found = []
-    for piece, ids in zip(pieces, tokenizer.encode_batch(joined), strict=True):
+    for piece, ids in zip(pieces, _encoded(tokenizer, joined), strict=True):
         lead = leads[piece.after]
         found.append(ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode(piece.text))
     return found
+
+
+def _encoded(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    """As `encode_batch`, in bounded memory."""
+    ids = tokenizer.encode_batch([text if len(text) <= _LONG_CHARS else "" for text in texts])
+    for number, text in enumerate(texts):
+        if len(text) > _LONG_CHARS:
+            chunks = (text[at : at + _CHUNK_CHARS] for at in range(0, len(text), _CHUNK_CHARS))
+            ids[number] = list(itertools.chain.from_iterable(encode_chunks(tokenizer, chunks)))
+    return ids
 
 
 def _together(tokenizer: Tokenizer, groups: Sequence[list[str]]) -> list[list[int]]:

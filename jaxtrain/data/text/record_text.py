@@ -31,13 +31,28 @@ def render(record: Record, tokenizer: Tokenizer | None = None) -> list[Piece]:
     return _opening(_separated(prompt), False, tokenizer) + answer
 
 
-def render_record(record: Record, tokenizer: Tokenizer) -> Rendered:
-    """One passage, unless a model's own chat template needs more."""
+def as_chat(record: Record, tokenizer: Tokenizer) -> Record:
+    """A prompt and its completion as two turns, unless the prompt has the template's marks."""
+    if record.format != "completion" or not (prompt := record.content[0]).strip():
+        return record
+    if tokenizer.template is None or is_templated(prompt, tokenizer):
+        return record
+    return Record("chat", list(zip(("user", "assistant"), record.content, strict=True)))
+
+
+def is_templated(prompt: str, tokenizer: Tokenizer) -> bool:
+    """Whether a prompt has been through the tokenizer's chat template already."""
+    cue = tokenizer.template.cue if tokenizer.template else ""
+    return bool(cue) and prompt.rstrip().endswith(cue)
+
+
+def render_record(record: Record, tokenizer: Tokenizer, whole_answers: bool = True) -> Rendered:
+    """One passage, unless a model's own chat template needs more. See `render_answers`."""
     notes = []
     if record.format == "chat":
         if tokenizer.template:
             messages = _without_markers(record.messages, tokenizer)
-            return render_answers(tokenizer, messages, record.scored, record.tools)
+            return render_answers(tokenizer, messages, record.scored, record.tools, whole_answers)
         unused = set[str]().union(*record.messages) - _DEFAULT_FIELDS
         notes = [f"leaves out `{key}`" for key in sorted(unused)]
     return Rendered([Passage(render(record, tokenizer))], notes)
@@ -45,6 +60,8 @@ def render_record(record: Record, tokenizer: Tokenizer) -> Rendered:
 
 def render_prompt(prompt: str, format: Format, tokenizer: Tokenizer | None) -> Passage:
     """What the model reads before it answers `prompt`."""
+    if format == "chat" and tokenizer and is_templated(prompt, tokenizer):
+        format = "completion"
     if format == "chat" and prompt:
         return render_history([{"role": "user", "content": prompt}], tokenizer)
     text = _separated(prompt) if format == "completion" else prompt

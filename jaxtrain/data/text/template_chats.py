@@ -24,11 +24,16 @@ class Rendered(NamedTuple):
 
 
 def render_answers(
-    tokenizer: Tokenizer, messages: Sequence[Message], scored: Sequence[bool], tools: Tools
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    scored: Sequence[bool],
+    tools: Tools,
+    whole_answers: bool,
 ) -> Rendered:
     """Scores each answer once, with its end token, behind the prompt that it would have in use.
 
     Answers share a passage for as long as the template leaves the text before them as it was.
+    With `whole_answers`, what a template cuts from an answer, such as its reasoning, is put back.
 
     Raises:
         DataError: The template refuses the chat, or writes nothing of a scored answer.
@@ -42,6 +47,7 @@ def render_answers(
     for index in (index for index, is_scored in enumerate(scored) if is_scored):
         chat = messages[: index + 1]
         text = template.render(chat, tools)
+        text = _with_whole_answer(template, chat, tools, text) if whole_answers else text
         prompt = template.render(chat[:-1], tools, cue=True) if index else None
         if prompt is None or not text.startswith(prompt):
             if index:
@@ -66,6 +72,21 @@ def render_answers(
             passages[-1].pieces.append(END)
             done = ""  # A prompt in use has no such token.
     return Rendered(passages, sorted(notes))
+
+
+def _with_whole_answer(
+    template: ChatTemplate, chat: Sequence[Message], tools: Tools, text: str
+) -> str:
+    """`text`, with all of the last turn's content where the template has written a part of it."""
+    content = chat[-1].get("content", "").strip()
+    if content in text or (words := "".join(content.split())) in "".join(text.split()):
+        return text
+    frame = template.render([*chat[:-1], {**chat[-1], "content": PLACEHOLDER}], tools)
+    before, found, after = frame.rpartition(PLACEHOLDER)
+    is_cut = found and len("".join(text.split())) - len("".join((before + after).split())) < len(
+        words
+    )
+    return before + content + after if is_cut else text
 
 
 def _text_before_answer(

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.preparation.spec import Part, Parts, TaskSpec, require_one_window, windows
+from jaxtrain.data.preparation.spec import (
+    Part,
+    Parts,
+    Rows,
+    Sizes,
+    TaskSpec,
+    require_one_window,
+    windows,
+)
 from jaxtrain.data.records.readers import RECORD_SUFFIXES
 from jaxtrain.data.records.shapes import is_usual_name
 from jaxtrain.data.text.token_rows import token_dtype
@@ -43,7 +51,6 @@ _SAMPLES, _SAMPLE_CHARS = 16, 1 << 14
 class TextTask:
     """Text files, separated by end-of-text. Without `val_files`, their tail is held out."""
 
-    natural_seq_len = None
     largest_id = None
 
     def __init__(
@@ -60,8 +67,13 @@ class TextTask:
         """What a tokenizer learns from."""
         return [training_text(corpus) for corpus in self._corpora[: 1 + with_held_out]]
 
-    def prepare(self, tokenizer: Tokenizer | None, seq_len: int) -> dict[str, Parts]:
+    def sizes(self, tokenizer: Tokenizer | None) -> Sizes:
+        """Running text fits rows of any length."""
+        return Sizes()
+
+    def prepare(self, tokenizer: Tokenizer | None, rows: Rows) -> dict[str, Parts]:
         """The task's parts, by its name."""
+        seq_len = rows.seq_len
         if tokenizer is None:
             raise ConfigError(f"{name_files(self._files)} is text, which needs a tokenizer.")
         train, val = self._corpora

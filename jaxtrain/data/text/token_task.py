@@ -8,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.files.paths import name_files
-from jaxtrain.data.held_out import count_held_out, draw_held_out
-from jaxtrain.data.preparation.spec import Part, Parts, TaskSpec, require_one_window, windows
+from jaxtrain.data.held_out import MARK, Split, mark_of
+from jaxtrain.data.preparation.spec import (
+    Part,
+    Parts,
+    Rows,
+    Sizes,
+    TaskSpec,
+    require_one_window,
+    windows,
+)
 from jaxtrain.data.text.token_files import TokenArray, open_tokens
 from jaxtrain.data.text.token_rows import TokenRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -24,32 +32,35 @@ _BLOCK_IDS = 1 << 22
 
 
 class TokenTask:
-    """Files of ids. Without `val_files`, a sequence's tail or a draw of rows is held out."""
+    """Files of ids. Without `val_files`, a sequence's tail or some rows is held out."""
 
     def __init__(
         self,
         spec: TaskSpec,
         files: Sequence[Path],
         val_files: Sequence[Path],
-        val_fraction: float,
-        seed: int,
+        split: Split,
     ) -> None:
         if spec.pad_id is not None and spec.pad_id < 0:
             raise ConfigError(f"pad_id is {spec.pad_id}. Use an id of 0 or more, or null.")
-        self._spec, self._files, self._seed = spec, files, seed
-        self._val_fraction = 0.0 if val_files else val_fraction
+        self._spec, self._files, self._seed = spec, files, split.seed
+        self._val_fraction = 0.0 if val_files else split.fraction
         self._train = open_tokens(files, spec.dtype)
         self._val = open_tokens(val_files, spec.dtype) if val_files else None
         self._arrays = [array for array in (self._train, self._val) if array]
-        self.natural_seq_len = self._train.columns - 1 if self._train.columns else None
         self.largest_id = max(array.largest_id for array in self._arrays)
 
     def texts(self, with_held_out: bool) -> list[TrainingText]:
         """There is none for a tokenizer to learn from."""
         return []
 
-    def prepare(self, tokenizer: Tokenizer | None, seq_len: int) -> dict[str, Parts]:
+    def sizes(self, tokenizer: Tokenizer | None) -> Sizes:
+        """The length of a matrix's rows."""
+        return Sizes(natural=self._train.columns - 1 if self._train.columns else 0)
+
+    def prepare(self, tokenizer: Tokenizer | None, rows: Rows) -> dict[str, Parts]:
         """The task's parts, by its name."""
+        seq_len = rows.seq_len
         for array in self._arrays:
             if array.doubt:
                 logger.warning("tasks.%s: %s", one_line(self._spec.name), array.doubt)
@@ -81,7 +92,9 @@ class TokenTask:
 
     def _split(self, array: TokenArray, fraction: float, seq_len: int) -> tuple[Part, Part]:
         if columns := array.columns:
-            return _split_matrix(array, columns, fraction, seq_len, self._seed, self._spec.pad_id)
+            return _split_matrix(
+                array, columns, Split(fraction, self._seed), seq_len, self._spec.pad_id
+            )
         size = len(array.tokens)
         cut = int((1 - fraction) * size)
         return (
@@ -91,17 +104,20 @@ class TokenTask:
 
 
 def _split_matrix(
-    array: TokenArray, columns: int, fraction: float, seq_len: int, seed: int, pad_id: int | None
+    array: TokenArray, columns: int, split: Split, seq_len: int, pad_id: int | None
 ) -> tuple[Part, Part]:
     count = len(array.tokens) // columns
-    held_out = count_held_out(count, fraction)
-    content = [array.fingerprint, columns, pad_id, held_out, seed if held_out else None]
+    drawn = split.fraction if split.seed is None else split.drawn_of(count)
+    content = [array.fingerprint, columns, pad_id, drawn or 0, split.seed if drawn else None]
 
     def build(writer: ArrayWriter) -> dict[str, Any]:
         offsets = np.arange(0, columns - 1, seq_len)
-        targets = _count_targets(array.tokens.whole().reshape(count, columns), offsets, pad_id)
-        totals = {}
-        for name, rows in zip(("train", "val"), draw_held_out(count, fraction, seed), strict=True):
+        matrix, totals = array.tokens.whole().reshape(count, columns), {}
+        targets = _count_targets(matrix, offsets, pad_id)
+        marks = np.fromiter(
+            (mark_of(row[row != pad_id].astype("<i8").data) for row in matrix), MARK
+        )
+        for name, rows in zip(("train", "val"), split.sides(marks), strict=True):
             row, piece = np.nonzero(targets[rows])
             first = rows[row] * columns
             writer.extend(name, np.stack([first + offsets[piece], first + columns], 1))

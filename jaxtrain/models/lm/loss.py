@@ -83,7 +83,7 @@ def language_model_loss(
     budget = tuning.logits_per_device() * (1 if mesh is None else mesh.size)
     chunk = max(_MIN_CHUNK, budget // (len(mask) * model.config.vocab_size))
     total, rows, correct = cross_entropy(hidden, model.output_matrix(), targets, weights, chunk)
-    return Loss(rows, weights.sum(1), {"accuracy": correct} if accuracy else {}, total)
+    return Loss(rows, weights.sum(1), {"token_accuracy": correct} if accuracy else {}, total)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))

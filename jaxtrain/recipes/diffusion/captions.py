@@ -11,11 +11,13 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.mapped_rows import MappedRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import TrainingText, train_tokenizer
-from jaxtrain.recipes.diffusion.settings import LONGEST_CAPTION
+from jaxtrain.errors import DataError
 from jaxtrain.recipes.parts.tokenizers import choose_tokenizer
 from jaxtrain.storage.cache import digest
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_CAPTION = 512  # Every token joins the patches in attention.
 
 
 def caption_context(tokenizer: Tokenizer, captions: Sequence[str], length: int) -> dict[str, Any]:
@@ -54,16 +56,27 @@ def caption_tokenizer(config: Config, captions: Sequence[str]) -> Tokenizer:
     return tokenizer
 
 
-def caption_length(tokenizer: Tokenizer, captions: Sequence[str], given: int | None) -> int:
-    """`given`, or else what the longest caption needs, within a limit. Says if any is cut."""
+def caption_length(
+    tokenizer: Tokenizer, captions: Sequence[str], given: int | None, *, may_cut: bool
+) -> int:
+    """`given`, or else what the longest caption needs, within a limit."""
     lengths = [len(ids) for ids in tokenizer.encode_batch(captions)]
-    length = given or min(max([1, *lengths]), LONGEST_CAPTION)
+    length = given or min(max([1, *lengths]), _LONGEST_CAPTION)
     if cut := sum(count > length for count in lengths):
-        logger.warning(
-            "%d of %d texts are cut to the model's %d tokens (data.seq_len); the longest has %d.",
-            *(cut, len(lengths), length, max(lengths)),
+        tell_of_cut(
+            f"{cut} of {len(lengths)} texts, of up to {max(lengths)} tokens,", length, may_cut
         )
     return length
+
+
+def tell_of_cut(what: str, length: int, may_cut: bool) -> None:
+    """Warns of texts past the model's length if the user has asked for cuts, and else refuses."""
+    if not may_cut:
+        raise DataError(
+            f"{what} are past the model's {length} tokens. Shorten them. In training, a new model "
+            "takes a higher data.seq_len, and data.truncate=true cuts them."
+        )
+    logger.warning("%s are cut to %d tokens (data.seq_len).", what, length)
 
 
 def _training_text(captions: Sequence[str]) -> TrainingText:

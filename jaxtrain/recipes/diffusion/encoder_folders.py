@@ -125,6 +125,14 @@ def find_text_encoder(name: str) -> TextEncoder:
     )
 
 
+def files_of(found: Autoencoder | TextEncoder) -> list[Path]:
+    """All that is read of an encoder."""
+    tokenizer = (
+        _files(found.tokenizer_folder, *_TOKENIZER) if isinstance(found, TextEncoder) else []
+    )
+    return _files(found.folder, "config.json", *_WEIGHTS) + tokenizer
+
+
 def _require(key: str, library: str) -> None:
     if not all(map(importlib.util.find_spec, (library, "torch"))):
         raise ConfigError(f'{key} needs {library} and PyTorch: pip install "jaxtrain[encoders]"')

@@ -1,7 +1,6 @@
 """A diffusion run's examples: ready-made latents, or pictures and captions, encoded or not."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,8 +13,13 @@ from jaxtrain.data.images.spec import ImageSpec, ImageTasks
 from jaxtrain.data.images.tasks import prepare_image_tasks
 from jaxtrain.data.mapped_rows import MappedRows
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
-from jaxtrain.recipes import builtin_data
-from jaxtrain.recipes.diffusion.captions import TokenizedRows, caption_length, caption_tokenizer
+from jaxtrain.recipes import builtin_data, same_data
+from jaxtrain.recipes.diffusion.captions import (
+    TokenizedRows,
+    caption_length,
+    caption_tokenizer,
+    tell_of_cut,
+)
 from jaxtrain.recipes.diffusion.encoder_folders import (
     Autoencoder,
     TextEncoder,
@@ -30,8 +34,6 @@ from jaxtrain.recipes.diffusion.shards import (
     picture_shards,
     prompt_shards,
 )
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +87,7 @@ def prepare_examples(config: Config) -> DiffusionData:
         seed=config.seed,
         to_evaluate=config.purpose == "eval",
         encoded=bool(named.autoencoder or named.text_encoder),
+        as_format_2=same_data.rules_of(config) < 3,
     )
     if prepared.embedding_shape:
         return _ready_made(prepared, *prepared.embedding_shape)
@@ -100,9 +103,11 @@ def prepare_examples(config: Config) -> DiffusionData:
         is_flipped = data.flip and config.purpose == "train"
         found = _with_latents(found, find_autoencoder(named.autoencoder), is_flipped)
     if named.text_encoder:
-        return _with_embeddings(found, find_text_encoder(named.text_encoder), data.seq_len or 0)
+        return _with_embeddings(
+            found, find_text_encoder(named.text_encoder), data.seq_len or 0, data.truncate
+        )
     tokenizer = caption_tokenizer(config, captions)
-    length = caption_length(tokenizer, captions, data.seq_len)
+    length = caption_length(tokenizer, captions, data.seq_len, may_cut=data.truncate)
     sizes = dataclasses.replace(found.sizes, text_length=length, vocab_size=tokenizer.vocab_size)
     found = _with_rows(found, lambda rows, _: TokenizedRows(rows, tokenizer, length))
     return dataclasses.replace(found, sizes=sizes, tokenizer=tokenizer)
@@ -111,7 +116,9 @@ def prepare_examples(config: Config) -> DiffusionData:
 def _specs(config: Config) -> list[ImageSpec]:
     specs = []
     for name, task in config.data.tasks.items():
-        keys = task.model_dump(include={"encoding", "layout", "latent_scale", "unconditional"})
+        keys = task.model_dump(
+            include={"encoding", "layout", "latent_scale", "unconditional", "fields"}
+        )
         keys["path"], keys["val_path"] = map(builtin_data.locate, (task.path, task.val_path))
         specs.append(ImageSpec(name, **keys))
     return specs
@@ -178,7 +185,9 @@ def _with_latents(found: DiffusionData, autoencoder: Autoencoder, flip: bool) ->
     )
 
 
-def _with_embeddings(found: DiffusionData, encoder: TextEncoder, limit: int) -> DiffusionData:
+def _with_embeddings(
+    found: DiffusionData, encoder: TextEncoder, limit: int, may_cut: bool
+) -> DiffusionData:
     tasks = [*found.train.values(), *found.val.values()]
     stores = list(dict.fromkeys(rows.pictures.store for rows in tasks))
     with running_on(_card()) as run:
@@ -186,9 +195,7 @@ def _with_embeddings(found: DiffusionData, encoder: TextEncoder, limit: int) -> 
         empty = prompt_shards(run, encoder, limit, [""])
     if cut := sum(one.cut for one in shards.values()):
         count = sum(len(store.texts) for store in stores)
-        logger.warning(
-            "%d of %d distinct captions are cut to %d tokens (data.seq_len).", cut, count, limit
-        )
+        tell_of_cut(f"{cut} of {count} distinct captions", limit, may_cut)
     length, [width] = max(one.longest for one in (empty, *shards.values())), empty.shape
 
     def change(rows: EncodedRows, _: bool) -> EncodedRows:

@@ -1,5 +1,7 @@
 """Writes a diffusion model as a folder, and reads its weights back."""
 
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,10 @@ from jaxtrain.pretrained import hub, own
 from jaxtrain.pretrained.source import open_source
 from jaxtrain.pretrained.tensor_files import find_tensors
 from jaxtrain.pretrained.weights import reader, write_weights
+from jaxtrain.recipes.diffusion.encoder_folders import files_of, find_autoencoder, find_text_encoder
 from jaxtrain.recipes.diffusion.export_config import write_config
 from jaxtrain.recipes.diffusion.model import DataSizes
+from jaxtrain.storage.paths import is_remote
 
 
 def write_export(
@@ -27,13 +31,23 @@ def write_export(
     folder: Path,
     dtype: str,
 ) -> str:
-    """The recipe's `export_fn`. Adapters are merged; the encoders are named, and not copied."""
+    """The recipe's `export_fn`. Adapters are merged. It holds none of the user's captions or paths.
+
+    Encoders of the hub are named, and others are copied.
+    """
     shapes = shapes_in(model)
     tensors = own.FAMILY.tensors(shapes)
     write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
     for name, text in (tokenizer.files() if tokenizer else {}).items():
         hub.write_text(folder / name, text)
-    write_config(folder, config, sizes.to_dict())
+    inside = []
+    for key, find in (("autoencoder", find_autoencoder), ("text_encoder", find_text_encoder)):
+        if (name := getattr(config.diffusion, key)) and (os.path.isabs(name) or is_remote(name)):
+            (folder / key).mkdir()
+            for file in files_of(find(name)):
+                shutil.copyfile(file, folder / key / file.name)
+            inside.append(key)
+    write_config(folder, config, sizes.to_dict() | {"prompts": []}, inside)
     return "jaxtrain generate, jaxtrain.load and model.pretrained open it"
 
 

@@ -26,7 +26,7 @@ _KEYS: dict[str, Any] = {
     "model": _SHAPE,
     "diffusion": True,
     "data": {"image_size", "channels", "seq_len"},
-    "samples": {"guidance_scale", "steps", "prompts"},
+    "samples": {"guidance_scale", "steps"},
 }
 
 
@@ -42,14 +42,15 @@ def described(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", include=_KEYS)
 
 
-def write_config(folder: Path, config: Config, sizes: dict[str, Any]) -> None:
-    """`sizes` are the fields of the run's `DataSizes`."""
-    content = {"model_type": _MODEL_TYPE, "format": _FORMAT, "config": described(config)}
+def write_config(folder: Path, config: Config, sizes: dict[str, Any], inside: list[str]) -> None:
+    """`sizes` are the fields of the run's `DataSizes`. The encoders `inside` are in subfolders."""
+    keys = described(config.changed(diffusion=dict.fromkeys(inside)))
+    content = {"model_type": _MODEL_TYPE, "format": _FORMAT, "config": keys, "encoders": inside}
     hub.write_text(folder / "config.json", json.dumps(content | {"sizes": sizes}, indent=2))
 
 
-def exported_config(folder: Path) -> Config:
-    """The config that opens an export."""
+def exported_config(folder: Path, name: str) -> Config:
+    """The config that opens an export, which the user calls `name`."""
     file = folder / "config.json"
     content = hub.read_json(file)
     if content.get("format") != _FORMAT or not isinstance(content.get("config"), dict):
@@ -60,4 +61,9 @@ def exported_config(folder: Path) -> Config:
         stored = resolve(content["config"])
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-    return resolve({"recipe": "diffusion", **described(stored)})
+    keys = described(stored)
+    keys["samples"]["prompts"] = stored.samples.prompts  # Those of format 2 have them.
+    for key in ("autoencoder", "text_encoder"):
+        if key in content.get("encoders", ()):
+            keys["diffusion"][key] = f"{name.rstrip('/')}/{key}"
+    return resolve({"recipe": "diffusion", **keys})

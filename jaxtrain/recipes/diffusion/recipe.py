@@ -19,6 +19,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.objective import diffusion_loss
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer, check_patches
 from jaxtrain.pretrained.tokenizer_files import tokenizer_in
+from jaxtrain.recipes.diffusion.captions import tell_of_cut
 from jaxtrain.recipes.diffusion.encoder_folders import find_autoencoder, find_text_encoder
 from jaxtrain.recipes.diffusion.examples import prepare_examples
 from jaxtrain.recipes.diffusion.export import read_export, write_export
@@ -80,7 +81,6 @@ def _without_data(config: Config, sizes: DataSizes, tokenizer: Tokenizer | None)
         reads=[Topic.DENOISING, *topics],
         pretrained_fn=read_export if earlier and not is_run(earlier) else None,
         export_fn=functools.partial(write_export, config, sizes, tokenizer),
-        exports_average=True,
     )
 
 
@@ -90,7 +90,9 @@ def _for_training(config: Config) -> Recipe:
     if earlier:
         _check_encoders(config, earlier)
     examples = prepare_examples(config)
-    sizes = _like_earlier(examples.sizes, earlier) if earlier else examples.sizes
+    sizes = examples.sizes
+    if earlier:
+        sizes = _like_earlier(sizes, earlier, config.data.truncate)
     config = _with_data_sizes(config, sizes)
     if config.samples.every:
         Sampler(config, sizes, examples.tokenizer).check(config.samples.prompts or ())
@@ -172,7 +174,7 @@ def _check_encoders(config: Config, earlier: Path) -> None:
             warn_if_other(f"diffusion.{key}", found, trained_with)
 
 
-def _like_earlier(sizes: DataSizes, earlier: Path) -> DataSizes:
+def _like_earlier(sizes: DataSizes, earlier: Path, may_cut: bool) -> DataSizes:
     """`sizes` with the text length of the model whose weights must fit them."""
     known = read_sizes(earlier)
     if known.describe() != sizes.describe():
@@ -182,7 +184,7 @@ def _like_earlier(sizes: DataSizes, earlier: Path) -> DataSizes:
             "from scratch."
         )
     if sizes.text_length > known.text_length and not sizes.text_encoder:
-        logger.warning("Texts are cut to the length that the model has, %d.", known.text_length)
+        tell_of_cut(f"Texts of {sizes.text_length} tokens", known.text_length, may_cut)
     return dataclasses.replace(sizes, text_length=known.text_length)
 
 

@@ -17,7 +17,7 @@ from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.diffusion.objective import guided_sample
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.weights import on_host
-from jaxtrain.recipes.diffusion.captions import caption_context, caption_length
+from jaxtrain.recipes.diffusion.captions import caption_context, caption_length, tell_of_cut
 from jaxtrain.recipes.diffusion.encoder_folders import (
     Autoencoder,
     TextEncoder,
@@ -74,7 +74,11 @@ class Sampler:
         if embeddings is None:
             stored = self.config.samples.prompts or list(dict.fromkeys(self.sizes.prompts))
             if not text and not stored:
-                raise ConfigError("Pass --embeddings FILE, or --prompt TEXT with an --encoder.")
+                raise ConfigError(
+                    "Pass --embeddings FILE, or --prompt TEXT with an --encoder."
+                    if self.sizes.is_ready_made
+                    else "This model has no prompts of its own. Pass --prompt TEXT."
+                )
             return [text] if text else stored
         found = read_embeddings(embeddings, (self.sizes.text_length, self.sizes.text_width or 0))
         return [
@@ -142,12 +146,18 @@ class Sampler:
                 parts = [(texts, run(decode_latents, autoencoder, x)) for texts, x in parts]
         return [sample for part in parts for sample in self._finished(*part)]
 
+    def _may_cut(self, texts: Sequence[str]) -> bool:
+        """Only a run's own prompts are cut, and only if its captions were."""
+        own = {*self.sizes.prompts, *(self.config.samples.prompts or ())}
+        return self.config.data.truncate and own.issuperset(texts)
+
     def _context(self, prompts: Sequence[Any]) -> dict[str, np.ndarray]:
         sizes = self.sizes
         if sizes.text_width is None:
             if self.tokenizer is None:
                 raise ConfigError(f"{self.config.run_dir} has lost its tokenizer.json. Restore it.")
-            caption_length(self.tokenizer, list(dict.fromkeys(prompts)), sizes.text_length)
+            texts = list(dict.fromkeys(prompts))
+            caption_length(self.tokenizer, texts, sizes.text_length, may_cut=self._may_cut(texts))
             return caption_context(self.tokenizer, prompts, sizes.text_length)
         if sizes.text_encoder:
             embeddings, mask = self._embedded(prompts)
@@ -162,7 +172,7 @@ class Sampler:
                 f"{sizes.text_width}. Use the text encoder that made the training data."
             )
         if sizes.is_ready_made and mask[:, sizes.text_length :].any():
-            logger.warning("Embeddings are cut to the model's length of %d.", sizes.text_length)
+            tell_of_cut("The embeddings", sizes.text_length, self.config.purpose != "load")
         return {"text_embeddings": embeddings, "text_mask": mask.astype(bool)}
 
     def _embedded(self, prompts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +182,7 @@ class Sampler:
         with running_on(None) as run:
             shards = prompt_shards(run, self._text_encoder, limit, list(numbers))
         if shards.cut:
-            logger.warning("%d prompt(s) are cut to %d tokens (data.seq_len).", shards.cut, limit)
+            tell_of_cut(f"{shards.cut} prompt(s)", limit, self._may_cut(prompts))
         rows = shards.padded([numbers[text] for text in prompts], shards.longest)
         return rows["text_embeddings"], rows["text_mask"]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxtrain.config.schema import Config, Model, Tokenizer
 from jaxtrain.errors import ConfigError
+from jaxtrain.pretrained import hub
 from jaxtrain.pretrained.source import ModelSource
 from jaxtrain.recipes.diffusion.encoder_folders import find_autoencoder, find_text_encoder
 from jaxtrain.recipes.diffusion.export_config import (
@@ -21,8 +22,7 @@ from jaxtrain.recipes.origins import (
 from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.recipes.sizes import check_heads
 
-# CLIP's limit. Every token joins the patches in attention.
-LONGEST_CAPTION = 77
+_LONGEST_CAPTION = 77  # CLIP's limit. Every token joins the patches in attention.
 
 
 def configure(config: Config) -> Config:
@@ -45,19 +45,19 @@ def configure(config: Config) -> Config:
 
 def folder_config(source: ModelSource) -> Config | None:
     """The config of an exported diffusion model; None for any other folder."""
-    return exported_config(source.folder) if is_export(source.folder) else None
+    return exported_config(source.folder, source.name) if is_export(source.folder) else None
 
 
 def _inherited(config: Config) -> Config:
     """`config` with what `model.pretrained` brings, unless it asks for what does not fit."""
+    config = inherit_from_run(config)  # This also restores a run's lost files.
     if (source := pretrained_source(config)) is None:
         return config
     folder = source.folder
-    config = inherit_from_run(config)  # This also restores a run's lost files.
     if source.is_run and (folder / SIZES_FILE).exists():
         theirs = recorded_config(folder)
     elif is_export(folder):
-        theirs = exported_config(folder)
+        theirs = exported_config(folder, source.name)
         config = with_pretrained_keys(config, {"model": described(theirs)["model"]})
     else:
         raise ConfigError(
@@ -71,7 +71,10 @@ def _inherited(config: Config) -> Config:
     for key in ("prediction", "schedule"):
         if (value := getattr(theirs.diffusion, key)) != getattr(config.diffusion, key):
             raise ConfigError(f"model.pretrained needs diffusion.{key}={value or 'null'}. Set it.")
-    return config
+    sizes = hub.read_json(folder / SIZES_FILE) or hub.read_json(folder / "config.json")["sizes"]
+    scale = {"latent_scale": sizes.get("latent_scale", 1.0)}
+    tasks = {n: t.model_copy(update=scale | t.given()) for n, t in config.data.tasks.items()}
+    return config.changed(data={"tasks": tasks})
 
 
 def _for_autoencoder(config: Config, name: str) -> Config:
@@ -114,7 +117,7 @@ def _for_text_encoder(config: Config, name: str) -> Config:
             "diffusion.text_encoder brings its own tokenizer and layers. Leave the tokenizer keys "
             "and model.text_layers out."
         )
-    limit = config.data.seq_len or min(LONGEST_CAPTION, positions or LONGEST_CAPTION)
+    limit = config.data.seq_len or min(_LONGEST_CAPTION, positions or _LONGEST_CAPTION)
     if not 3 <= limit <= (positions or limit):  # Up to two tokens mark the ends.
         most = f" to {positions}" if positions else " or more"
         raise ConfigError(f"data.seq_len is {limit}, but diffusion.text_encoder takes 3{most}.")

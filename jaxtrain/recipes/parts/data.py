@@ -18,7 +18,7 @@ from jaxtrain.data.preparation.packed import Packed
 from jaxtrain.data.preparation.paired import Paired
 from jaxtrain.data.preparation.pictured import Pictured, tiles_of
 from jaxtrain.data.preparation.prompts import passage_ids, prompt_passage
-from jaxtrain.data.preparation.spec import TaskSpec
+from jaxtrain.data.preparation.spec import DEFAULT_SEQ_LEN, TaskSpec
 from jaxtrain.data.preparation.tasks import (
     PreparedTasks,
     make_tokenizer,
@@ -32,7 +32,8 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.pretrained.tokenizer_files import tokenizer_in
 from jaxtrain.recipes import builtin_data, same_data
-from jaxtrain.recipes.origins import weights_source
+from jaxtrain.recipes.origins import has_own_weights, weights_source
+from jaxtrain.recipes.parts import suiting
 from jaxtrain.recipes.parts.model import with_vision
 from jaxtrain.recipes.parts.settings import with_model_defaults
 from jaxtrain.recipes.parts.tokenizers import choose_tokenizer
@@ -55,6 +56,7 @@ class PreparedData:
     layout: RowLayout
     encode: Encode | None = None
     prepared: PreparedTasks | None = None
+    choices: Sequence[str] = ()
 
     @property
     def tasks(self) -> dict[str, Any]:
@@ -86,10 +88,11 @@ class PreparedData:
         pictures = [show_file(file, existing(file)) for file in local_paths(images)]
         passage = prompt_passage(tokenizer, given, config.samples.format, self.encode)
         ids = passage_ids(tokenizer, layout.spell_pictures(passage, pictures))
-        if pictures and len(ids) >= (config.model.max_len or 0):
+        if isinstance(given, str) and len(ids) + bool(pictures) > (config.model.max_len or 0):
+            advice = "Ask about fewer pictures" if pictures else "Shorten it"
             raise ConfigError(
-                f"The prompt and its pictures take {len(ids):,} tokens, but the model's limit is "
-                f"{config.model.max_len:,}. Ask about fewer pictures."
+                f"The prompt {'and its pictures take' if pictures else 'takes'} {len(ids):,} "
+                f"tokens, but the model's limit is {config.model.max_len:,}. {advice}."
             )
         return Prompt(ids, pictures=pictures, text=given if isinstance(given, str) else "")
 
@@ -137,7 +140,8 @@ def prepare(
     config = with_model_defaults(config, pictures=layout == "pictures")
     same_data.check_unrecorded_tokenizer(config)
     specs = [] if config.purpose == "load" else _task_specs(config, encode)
-    rows: RowLayout = Paired() if layout == "paired" else Packed()
+    is_older = same_data.rules_of(config) < 3
+    rows: RowLayout = (Paired if layout == "paired" else Packed)(as_format_2=is_older)
     split: dict[str, Any] = {"val_fraction": config.data.val_fraction, "seed": config.seed}
     if config.purpose == "train":
         how = config.tokenizer.model_dump(include={"kind", "vocab_size"}) | split
@@ -147,22 +151,27 @@ def prepare(
         tokenizer = tokenizer_in(config.run_dir)
     if layout == "pictures":
         tokenizer, rows = _for_pictures(config, tokenizer)
+    is_raw = is_older or encode or config.samples.format == "completion"
+    templated = bool(tokenizer and tokenizer.template and not is_raw)
+    rows = dataclasses.replace(rows, templated=templated, as_format_2=is_older)
     data = PreparedData(config, tokenizer, rows, encode)
     if config.purpose == "load":
         return data
+    is_new = not has_own_weights(config)
+    fit = functools.partial(suiting.suited_rows, config, is_new)
     if config.purpose == "eval":
-        seq_len, vocab_size = config.data.seq_len or config.model.max_len, config.model.vocab_size
-        whole = whole_tasks(
-            specs, tokenizer, seq_len=seq_len or 0, vocab_size=vocab_size or 0, layout=rows
-        )
+        vocab_size = config.model.vocab_size or 0
+        whole = whole_tasks(specs, tokenizer, seq_len=fit, vocab_size=vocab_size, layout=rows)
         return dataclasses.replace(data, prepared=whole)
-    is_older = same_data.rules_of(config) < 3
-    prepared = prepare_tasks(
-        specs, tokenizer, seq_len=config.data.seq_len, layout=rows, as_format_2=is_older, **split
-    )
-    _require_one_batch(config, prepared)
+
+    prepared = prepare_tasks(specs, tokenizer, seq_len=fit, layout=rows, **split)
     prepared = _with_stride(prepared, config.data.stride)
-    return dataclasses.replace(data, config=_with_data_sizes(config, prepared), prepared=prepared)
+    chosen = _with_data_sizes(config, prepared, templated)
+    if is_new:
+        chosen = suiting.with_shares_by_size(suiting.suited_length(chosen, prepared), prepared)
+    _require_one_batch(chosen, prepared)
+    choices = suiting.describe_choices(config, chosen)
+    return dataclasses.replace(data, config=chosen, prepared=prepared, choices=choices)
 
 
 def _with_own_rows(config: Config, layout: str) -> Config:
@@ -229,7 +238,7 @@ def _with_stride(prepared: PreparedTasks, stride: int | None) -> PreparedTasks:
     return dataclasses.replace(prepared, parts=parts)
 
 
-def _with_data_sizes(config: Config, prepared: PreparedTasks) -> Config:
+def _with_data_sizes(config: Config, prepared: PreparedTasks, templated: bool) -> Config:
     """`config` with the values that the data decides."""
     vocab_size, seq_len = prepared.vocab_size, prepared.seq_len
     if config.tokenizer.add and config.model.pretrained:  # Its tables grow to hold them.
@@ -241,14 +250,18 @@ def _with_data_sizes(config: Config, prepared: PreparedTasks) -> Config:
     ):
         if (given := getattr(model, key)) is not None and given < least:
             raise ConfigError(f"model.{key} is {given}, but {what} {least} tokens. Raise it.")
+    is_fitted = not config.data.truncate and any(t.records for t, _ in prepared.parts.values())
+    least_context = DEFAULT_SEQ_LEN if is_fitted else 0  # Room for longer prompts.
+    commonest = _commonest_format(prepared)
+    commonest = "chat" if templated and commonest == "completion" else commonest
     return config.changed(
-        data={"seq_len": seq_len},
+        data={"seq_len": seq_len, "pack": prepared.pack},
         model={
             "vocab_size": model.vocab_size or vocab_size,
-            "max_len": model.max_len or seq_len,
+            "max_len": model.max_len or max(seq_len, least_context),
             "d_ff": mlp_width(config),
         },
-        samples={"format": config.samples.format or _commonest_format(prepared)},
+        samples={"format": config.samples.format or commonest},
     )
 
 

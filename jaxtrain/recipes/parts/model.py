@@ -11,6 +11,7 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.models.weights import merged_weights
 from jaxtrain.pretrained.families import Architecture
+from jaxtrain.pretrained.family import PictureLimits
 from jaxtrain.pretrained.filling import fill, fill_from_folder
 from jaxtrain.pretrained.source import ORIGIN, VISION, ModelSource, open_source
 from jaxtrain.recipes.loading import run_state
@@ -21,7 +22,10 @@ def with_vision(config: Config, source: ModelSource | None) -> Architecture | No
     """The source's architecture if it sees pictures, under the config's keys for its encoder."""
     if source is None or not source.has_vision:
         return None
-    found = Architecture.read(source.files, source.name, config.vlm.max_size, config.vlm.max_tiles)
+    # The size that a run or an export of ours has stored is no more than an earlier limit.
+    may_grow = source.is_ours and not has_own_weights(config)
+    limits = PictureLimits(config.vlm.max_size, config.vlm.max_tiles, may_grow)
+    found = Architecture.read(source.files, source.name, limits)
     if not (found.vision and config.vlm.train_encoder):
         return found
     how = config.model.model_dump(include={"attention", "remat", "scan_layers"})
@@ -66,4 +70,4 @@ def with_pretrained(state: TrainState, name: str) -> TrainState:
     source = open_source(name, weights=True)
     if not source.is_run:
         return fill_from_folder(state, source)
-    return fill(state, source, merged_weights(run_state(source.folder, make_mesh(1, -1)).model))
+    return fill(state, source, merged_weights(run_state(source, make_mesh(1, -1)).model))

@@ -10,6 +10,7 @@ from jaxtrain.recipes.origins import (
     has_own_weights,
     pretrained_source,
     run_keys,
+    with_open_rows,
     with_pretrained_keys,
 )
 from jaxtrain.recipes.sizes import check_heads
@@ -27,6 +28,7 @@ def with_model_defaults(config: Config, *, pictures: bool = False) -> Config:
     Raises:
         ConfigError: for what is wrong whatever the data holds.
     """
+    config = with_open_rows(config)
     if source := pretrained_source(config):
         try:
             keys = run_keys(source.folder) if source.is_run else source.config_keys()

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxtrain.config.marks import Topic
 from jaxtrain.config.schema import Config
-from jaxtrain.core.loss import LossFn
+from jaxtrain.core.loss import Loss, LossFn
 from jaxtrain.data.preparation import report
 from jaxtrain.data.preparation.spec import Part
 from jaxtrain.data.preparation.tasks import PreparedTasks
+from jaxtrain.data.text.own_templates import own_template
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
 from jaxtrain.pretrained.export import Exporter
@@ -40,12 +41,12 @@ def text_recipe(data: PreparedData, loss_fn: LossFn, sampler: TextSampler | None
     config, tokenizer, sampler = data.config, data.tokenizer, sampler or TextSampler(data)
     architecture = model.architecture_of(config, source := weights_source(config))
     exporter, new_tokens = (
-        Exporter(config, architecture, tokenizer),
+        Exporter(config, architecture, tokenizer, _template_trained_under(data)),
         model.new_tokens(config, source, tokenizer),
     )
     recipe = Recipe(
         functools.partial(architecture.build, new_tokens=new_tokens),
-        loss_fn,
+        _as_format_2(loss_fn) if data.layout.as_format_2 else loss_fn,
         data.tasks,
         data.val_tasks or None,
         sampler,
@@ -68,10 +69,38 @@ def text_recipe(data: PreparedData, loss_fn: LossFn, sampler: TextSampler | None
         sample_fn=sampler if tokenizer else None,
         prompts=_default_prompts(prepared, config.samples.count) if has_samples else None,
         loader_options={"weights": _task_weights(config, prepared)},
-        fingerprints=_fingerprints(tokenizer, prepared),
-        summary=[report.summary(name, parts) for name, parts in prepared.parts.items()],
+        fingerprints=_fingerprints(tokenizer, prepared) | {"samples.format": _form(data)},
+        summary=[*(report.summary(*task) for task in prepared.parts.items()), *data.choices],
         inspect_fn=functools.partial(report.inspect_tasks, prepared, data.layout, tokenizer),
     )
+
+
+def _form(data: PreparedData) -> str:
+    """A `samples.format` of `completion` keeps records out of the chat template."""
+    return "templated" if data.layout.templated else "plain"
+
+
+def _template_trained_under(data: PreparedData) -> str | None:
+    """The one for an export to carry, where that is not the tokenizer's own."""
+    tokenizer, format = data.tokenizer, data.config.samples.format
+    if tokenizer is None or data.encode or (tokenizer.template and format != "completion"):
+        return None
+    return own_template(format, tokenizer.prefix)
+
+
+def _as_format_2(loss_fn: LossFn) -> LossFn:
+    """A stored run goes on logging, and perhaps monitoring, `token_accuracy` as `accuracy`."""
+
+    @functools.wraps(loss_fn)
+    def renamed(*arguments: Any, **named: Any) -> Any:
+        loss = loss_fn(*arguments, **named)
+        if not isinstance(loss, Loss) or "token_accuracy" not in (loss.metrics or {}):
+            return loss
+        metrics = dict(loss.metrics)
+        metrics["accuracy"] = metrics.pop("token_accuracy")
+        return dataclasses.replace(loss, metrics=metrics)
+
+    return renamed
 
 
 def _fingerprints(tokenizer: Tokenizer | None, prepared: PreparedTasks) -> dict[str, str | None]:

@@ -1,6 +1,8 @@
 """The curves of a run folder, or of a CSV or JSONL log that another trainer wrote."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,23 +12,40 @@ from typing import Any
 from jaxtrain.config.keys import walk
 from jaxtrain.config.sources import read_stored
 from jaxtrain.data.files.paths import format_suffix
-from jaxtrain.data.records.lines import BadRecord
+from jaxtrain.data.records.lines import BadRecord, Row
 from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
 from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.storage.paths import as_path, is_remote
+from jaxtrain.training.checkpoints.layout import INFO, saved_folders
 from jaxtrain.training.metrics_file import Curves, read_curves
 from jaxtrain.training.run_folder import is_run
 
 logger = logging.getLogger(__name__)
 
 # In the order of preference.
-_STEPS = ("global_step", "trainer_global_step", "step", "steps", "iter", "iteration", "epoch")
+_STEPS = (
+    "global_step",
+    "trainer_global_step",
+    "current_steps",
+    "step",
+    "steps",
+    "iter",
+    "iteration",
+    "epoch",
+)
 _STAGES = {"train": "train", "training": "train"} | dict.fromkeys(
     ("val", "valid", "validation", "eval"), "val"
 )
-_FIGURES = {"acc": "accuracy", "ppl": "perplexity"}
+_FIGURES = {"acc": "accuracy", "ppl": "perplexity", "mean_token_accuracy": "token_accuracy"}
+# What trainers log of their own progress.
+_BOOKKEEPING = re.compile(
+    r"(total|max)_(steps|flos|tokens)|num_(input_)?tokens(_seen)?|percentage|throughput"
+    r"|(elapsed|remaining)_time|.*_(runtime|(samples|steps)_per_second|model_preparation_time)"
+)
+_USUAL_FILES = ("trainer_state.json", "trainer_log.jsonl", "metrics.csv")
 _ALONE = {
     "loss": "train/loss",
+    "mean_token_accuracy": "train/token_accuracy",
     "lr": "train/lr",
     "learning_rate": "train/lr",
     "grad_norm": "train/grad_norm",
@@ -46,12 +65,14 @@ class Log:
     Attributes:
         axis: what its curves go by, `step` or `epoch`.
         config: a run's keys by their dotted names, if it has a config.
+        validation: the hashes of a run's validation data, if its recipe gives any.
     """
 
     name: str
     curves: Curves
     axis: str = "step"
     config: dict[str, Any] | None = None
+    validation: list[str] | None = None
 
 
 def open_log(name: str) -> Log:
@@ -60,13 +81,23 @@ def open_log(name: str) -> Log:
     if is_run(path):
         has_config = (path / "config.yaml").exists()
         keys = {key: value for key, _, value in walk(read_stored(path))} if has_config else None
-        return Log(name, read_curves(path), config=keys)
+        return Log(name, read_curves(path), config=keys, validation=_validation(path))
+    if not is_remote(path) and path.is_dir():
+        path = next((path / file for file in _USUAL_FILES if (path / file).is_file()), path)
     if is_remote(path) or not path.is_file() or format_suffix(path) not in RECORD_SUFFIXES:
         raise ConfigError(
             f"{one_line(name)} is no run folder, and no log on a disk. Give a run's folder, or a "
             ".csv or .jsonl file that has a step and figures in each row."
         )
     return _foreign_log(name, path)
+
+
+def _validation(run_dir: Path) -> list[str] | None:
+    for folder in reversed(saved_folders(run_dir).values()):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            hashes = json.loads((folder / INFO).read_bytes())["callbacks"]["RunRecord"]
+            return sorted(x for key, x in hashes.items() if key.endswith(".val_path") and x) or None
+    return None
 
 
 class _AnyWithStep:
@@ -100,11 +131,34 @@ def _key(name: str) -> str:
     return _ALONE.get("_".join(words), name.strip())
 
 
+def _keys(columns: Sequence[str]) -> dict[str, str]:
+    """Each column's key. Lightning logs a figure by step and by epoch, under two names."""
+    keys = {}
+    for column in columns:
+        name, _, period = column.rpartition("_")
+        is_twin = period in ("step", "epoch") and {f"{name}_step", f"{name}_epoch"} <= {*columns}
+        stage, slash, figure = (key := _key(name if is_twin else column)).partition("/")
+        if is_twin and period == "epoch" and stage != "val":
+            keys[column] = f"{stage}/epoch_{figure}" if slash else column
+        elif not (is_twin and period == "step" and stage == "val"):  # That has steps of its own.
+            keys[column] = key
+    return keys
+
+
+def _entries(path: Path) -> Iterator[Row]:
+    """The file's rows. Those of `transformers`' trainer_state.json are in its `log_history`."""
+    advice = "Name the columns, such as step,train_loss,val_loss."
+    for place, row in read_rows(path, "auto", _AnyWithStep(), advice):
+        if isinstance(row, dict) and isinstance(history := row.get("log_history"), list):
+            yield from (Row(f"entry {number}", one) for number, one in enumerate(history, 1))
+        else:
+            yield Row(place, row)
+
+
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row's place, and its cells that have a name and a value."""
-    advice = "Name the columns, such as step,train_loss,val_loss."
     broken = None
-    for place, row in read_rows(path, "auto", _AnyWithStep(), advice):
+    for place, row in _entries(path):
         if broken:
             raise DataError(broken)
         if isinstance(row, dict):
@@ -125,12 +179,15 @@ def _number(cell: Any) -> float | None:
 
 
 def _foreign_log(name: str, path: Path) -> Log:
-    rows = [(place, cells) for place, cells in _rows(path) if cells]
+    # The row with `train_runtime` sums the run up: its `train_loss` is the mean over all steps.
+    rows = [
+        (place, cells) for place, cells in _rows(path) if cells and "train_runtime" not in cells
+    ]
     columns = list(dict.fromkeys(column for _, cells in rows for column in cells))
     counters = [column for step in _STEPS for column in columns if _plain(column) == step]
     if not counters:
         raise DataError(f"{path} has no rows with a step. Name that column one of {_STEPS}.")
-    keys = {column: _key(column) for column in columns if column not in counters}
+    keys = _keys([c for c in columns if not (c in counters or _BOOKKEEPING.fullmatch(_plain(c)))])
     first_with: dict[str, str] = {}
     for column, key in keys.items():
         if (first := first_with.setdefault(key, column)) != column:

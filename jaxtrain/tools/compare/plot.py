@@ -14,6 +14,7 @@ from jaxtrain.tools.compare.logs import Log
 logger = logging.getLogger(__name__)
 
 _FORMATS = (".png", ".svg", ".pdf")
+_CREATOR = "jaxtrain compare"
 _MOST_PANELS, _COLUMNS = 12, 3
 
 
@@ -21,6 +22,8 @@ def check_plot(file: Path) -> None:
     """Raises a ConfigError if `file` cannot be drawn, before any log is read."""
     if file.suffix.lower() not in _FORMATS:
         raise ConfigError(f"--plot {file} must end in one of {', '.join(_FORMATS)}.")
+    if file.is_file() and _CREATOR.encode() not in file.read_bytes():
+        raise ConfigError(f"--plot {file} exists, and is no earlier plot. Choose another name.")
     if not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: pip install matplotlib")
 
@@ -44,7 +47,12 @@ def plot(logs: Sequence[Log], keys: Sequence[str], file: Path) -> None:
         order = sorted(lines)
         names = [one_line(logs[number].name) for number in order]
         figure.legend([lines[number] for number in order], names, loc="outside lower center")
-        figure.savefig(drawn := io.BytesIO(), format=file.suffix[1:].lower(), dpi=120)
+        figure.savefig(
+            drawn := io.BytesIO(),
+            format=file.suffix[1:].lower(),
+            dpi=120,
+            metadata={"Creator": _CREATOR},
+        )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(drawn.getvalue())

@@ -10,9 +10,8 @@ from rich.cells import cell_len
 
 from jaxtrain.errors import one_line
 from jaxtrain.tools.compare.logs import Log
+from jaxtrain.training.directions import known_mode
 
-_LOWER_IS_BETTER = ("loss", "epoch_loss", "perplexity")
-_HIGHER_IS_BETTER = ("accuracy", "exact_match", "margin", "f1")
 _SPEEDS = {"step_ms": "ms a step", "tokens_per_second": "tokens a second"}
 _WIDEST_CELL = 60
 
@@ -22,7 +21,9 @@ def compare(logs: Sequence[Log]) -> dict[str, Any]:
     configs = [log.config for log in logs if log.config is not None]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
     differing = [key for key in keys if any(c.get(key) != configs[0].get(key) for c in configs)]
+    validations = {tuple(log.validation) for log in logs if log.validation}
     return {
+        "validation_differs": len(validations) > 1,
         "config": {key: [(log.config or {}).get(key) for log in logs] for key in differing},
         "runs": [
             {
@@ -40,10 +41,9 @@ def compare(logs: Sequence[Log]) -> dict[str, Any]:
 def _figures(key: str, curve: Mapping[float, float]) -> dict[str, Any]:
     """`best` is None for a key whose better direction is unknown, and `value` where not finite."""
     finite = {step: value for step, value in curve.items() if math.isfinite(value)}
-    figure = key.split("/")[1] if "/" in key else key
     best = None
-    if finite and figure in _LOWER_IS_BETTER + _HIGHER_IS_BETTER:
-        step = (min if figure in _LOWER_IS_BETTER else max)(finite, key=finite.__getitem__)
+    if finite and (mode := known_mode(key)):
+        step = (min if mode == "min" else max)(finite, key=finite.__getitem__)
         best = {"step": step, "value": finite[step]}
     return {"best": best, "last": {"step": max(curve), "value": finite.get(max(curve))}}
 
@@ -83,7 +83,8 @@ def describe(report: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
         speeds = [run["speed"][name] for run in runs]
         if any(speeds):
             rows.append([label, *(f"{x:,.{0 if x > 100 else 2}f}" if x else "" for x in speeds)])
-    return _aligned(rows)
+    caveat = "The runs' validation data differ, so their val/ figures cannot be compared."
+    return _aligned(rows) + [caveat] * report["validation_differs"]
 
 
 def _setting(value: Any, run: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Callback
-from jaxtrain.training.callbacks.handler import check_arguments, check_hook_name
+from jaxtrain.training.callbacks.handler import as_named, check_arguments, check_hook_name
 from jaxtrain.training.callbacks.view import TrainerView
 
 
@@ -54,7 +54,7 @@ class FunctionCallback(Callback):
     ) -> None:
         self.callback_name = f"{hook}:{getattr(function, '__name__', type(function).__name__)}"
         check_arguments(function, hook, self.callback_name)
-        self._hook, self._function = hook, function
+        self._hook, self._function = hook, as_named(function, hook)
         self._every, self._once, self._when = every or 1, once, when
         self._firings = 0
         if hook not in ("on_save_checkpoint", "on_load_checkpoint"):

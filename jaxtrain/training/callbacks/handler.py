@@ -13,6 +13,11 @@ logger = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=Callback)
 
+_LOSS_KEYS = {
+    "on_train_batch_end": "loss",
+    "on_evaluate_end": "val/loss",
+    "on_sanity_check_end": "val/loss",
+}
 _OTHER_TRAINERS = {
     f"on_{theirs}_{their_edge}": f"on_{ours}_{edge}"
     for theirs, ours in {
@@ -47,6 +52,19 @@ def check_arguments(function: Callable[..., Any], hook: str, owner: str) -> None
         ) from None
     except ValueError:  # Some built-in functions have no signature.
         pass
+
+
+def as_named(function: Callable[..., Any], hook: str) -> Callable[..., Any]:
+    """A hook whose last parameter is `loss`, as in many PyTorch loops, gets that figure alone."""
+    if (key := _LOSS_KEYS.get(hook)) is None:
+        return function
+    try:
+        names = list(inspect.signature(function).parameters)
+    except ValueError:
+        return function
+    if len(names) < 2 or names[1].rpartition("_")[2] != "loss":
+        return function
+    return lambda trainer, figures: function(trainer, figures.get(key))
 
 
 class CallbackHandler:
@@ -89,7 +107,7 @@ class CallbackHandler:
         for hook in (*HOOKS, "log") if isinstance(callback, Logger) else HOOKS:
             if implements(callback, hook):
                 check_arguments(getattr(callback, hook), hook, f"{kind}.{hook}")
-                self._methods[hook].append((getattr(callback, hook), is_stateful))
+                self._methods[hook].append((as_named(getattr(callback, hook), hook), is_stateful))
 
     def __iter__(self) -> Iterator[Callback]:
         return iter(self._named.values())

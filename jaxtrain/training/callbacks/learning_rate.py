@@ -77,7 +77,7 @@ class ReduceLROnPlateau(Monitor, RateScaler):
     def __init__(
         self,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         factor: float = 0.1,
         patience: int = 10,
         min_delta: float = 0.0,

@@ -39,7 +39,7 @@ class ModelCheckpoint(Monitor):
         keep_best: int = 1,
         keep_every: Every = 0,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         load_best: bool = False,
     ) -> None:
         super().__init__(monitor, mode)
@@ -122,14 +122,14 @@ class ModelCheckpoint(Monitor):
         return not self.cost(last) - self.cost(best) <= _CLEARLY_WORSE * abs(best)  # So is a NaN.
 
     def _warn_if_past_best(self, trainer: TrainerView) -> None:
-        """Says so if the last weights, which commands take by default, are not the ones to use."""
+        """Says so if the last weights, which `fit` and `load` give, are not the ones to use."""
         if not self.is_past_best(trainer):
             return
         advice = "No best checkpoint is kept: set keep_best, or train for fewer steps."
         if self._ranking:
             folder = f"{trainer.run_dir}/checkpoints/{self.best_steps[0]}"
             advice = (
-                f'The best checkpoint is {folder}: use --checkpoint best, or load(run, "best").'
+                f'The best checkpoint is {folder}: commands take it, as does load(run, "best").'
             )
         epochs = trainer.step // trainer.steps_per_epoch
         cause = f"after {epochs} epochs, it seems to overfit" if epochs > 1 else "it has got worse"

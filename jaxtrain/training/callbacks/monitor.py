@@ -10,6 +10,7 @@ from typing import Any
 from jaxtrain.errors import ConfigError
 from jaxtrain.training.callbacks.callback import Logger
 from jaxtrain.training.callbacks.view import TrainerView
+from jaxtrain.training.directions import known_mode
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class Monitor(Logger):
 
     Args:
         monitor: any logged key. By default `val/loss`, or without validation `train/epoch_loss`.
-        mode: `min` or `max`.
+        mode: `min` or `max`. By default the key's name tells, as with a loss or an accuracy.
         min_delta: how much a value must beat the best by to count as better.
 
     Attributes:
@@ -27,10 +28,11 @@ class Monitor(Logger):
         since_best: how many values have come since.
     """
 
-    def __init__(self, monitor: str | None, mode: str, min_delta: float = 0.0) -> None:
-        if mode not in ("min", "max"):
+    def __init__(self, monitor: str | None, mode: str | None, min_delta: float = 0.0) -> None:
+        if mode not in ("min", "max", None):
             raise ConfigError(f"{type(self).__name__}: mode is {mode!r}. Choose min or max.")
-        self.monitor, self.mode, self.min_delta = monitor, mode, abs(min_delta)
+        self.monitor, self.min_delta, self._given_mode = monitor, abs(min_delta), mode
+        self.mode = mode or known_mode(monitor or "loss")
         self.best: float | None = None
         self.since_best = 0
 
@@ -55,6 +57,8 @@ class Monitor(Logger):
         return {"watching": [self.monitor, self.mode], "best": self.best, "since": self.since_best}
 
     def on_load_checkpoint(self, trainer: TrainerView, state: Any) -> None:
+        if self._given_mode is None and state["watching"][0] == self.monitor:
+            self.mode = state["watching"][1]  # A stored run ranks as it did.
         if self.watches_same(state):
             self.best, self.since_best = state["best"], state["since"]
         else:
@@ -72,7 +76,7 @@ class EarlyStopping(Monitor):
     def __init__(
         self,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         patience: int = 10,
         min_delta: float = 0.0,
     ) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,15 @@ from jaxtrain.core.placement import real_rows
 from jaxtrain.core.states import joined
 from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
+from jaxtrain.storage.cache import digest
 from jaxtrain.storage.paths import as_path
 from jaxtrain.training import processes
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.sample_grid import CaptionedSample, captioned_grid
 from jaxtrain.training.callbacks.view import TrainerView
 from jaxtrain.training.run_folder import write_file, writing
+
+_OWNER = ".run"
 
 SampleFn = Callable[[Any, Sequence[Any], jax.Array], Sequence[Any]]
 """`sample_fn(model, prompts, key)`: for each prompt a string, a uint8 image, another array or a
@@ -38,7 +43,8 @@ class SampleGenerator(Callback):
         every: the interval; 0 for never.
         prompts: by default the first `count` validation rows, as dicts, or else training rows.
         seed: makes the key.
-        sample_dir: by default `samples/` in the run folder.
+        sample_dir: by default `samples/` in the run folder. Of runs that share one, the later
+            ones write into subfolders.
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class SampleGenerator(Callback):
         self.sample_fn, self.every = sample_fn, Interval.parse(every, "every")
         self.prompts, self.count, self.seed = prompts, count, seed
         self.sample_dir = None if sample_dir is None else as_path(sample_dir).absolute()
+        self._identity = uuid.uuid4()
 
     def on_train_batch_end(self, trainer: TrainerView, metrics: dict[str, Any]) -> None:
         is_on = self.every.steps or self.every.epochs
@@ -88,8 +95,24 @@ class SampleGenerator(Callback):
             trainer.log_image("samples/grid", grid)
         if folder:
             with writing(folder):
+                folder = self._own_place(folder, trainer) if self.sample_dir else folder
                 folder.mkdir(parents=True, exist_ok=True)
             write_samples(folder / f"step_{trainer.step:08d}", samples, grid)
+
+    def _own_place(self, folder: Path, trainer: TrainerView) -> Path:
+        """`folder`, or if another run's samples are there, a subfolder named after this run."""
+        owner = digest(str(trainer.run_dir or self._identity)).encode()
+        name = trainer.run_dir.name if trainer.run_dir else "run"
+        numbered = (folder / f"{name}-{number}" for number in itertools.count(2))
+        for place in itertools.chain([folder, folder / name], numbered):
+            if (file := place / _OWNER).exists():
+                if file.read_bytes() == owner:
+                    break
+            elif not any(place.glob("step_*")):
+                place.mkdir(parents=True, exist_ok=True)
+                write_file(file, owner)
+                break
+        return place
 
 
 def _is_image(sample: Any) -> bool:

@@ -60,10 +60,10 @@ class Saver:
             self._frozen_folder = folder
         return folder.name
 
-    def destination(self, path: Path) -> Path:
+    def destination(self, path: Path, *, weights_only: bool = False) -> Path:
         """`path` in full, for `save_to`. Raises a ConfigError if saving there would lose files."""
         folder = path.expanduser().resolve()
-        processes.on_main(lambda: _check_replaceable(folder))
+        processes.on_main(lambda: _check_replaceable(folder, weights_only))
         return folder
 
     def save_to(
@@ -108,7 +108,7 @@ def _raise_format(run_dir: Path) -> None:
         run_folder.write_file(marker, json.dumps(stored | layout.stamp()) + "\n")
 
 
-def _check_replaceable(folder: Path) -> None:
+def _check_replaceable(folder: Path, weights_only: bool) -> None:
     """Refuses to save over anything but an empty folder, or a checkpoint and nothing else."""
     names = {path.name for path in folder.glob("*")}
     ours = {layout.INFO, "arrays", folders.STEP_METADATA, *layout.COMMIT_FILES}
@@ -117,4 +117,13 @@ def _check_replaceable(folder: Path) -> None:
         raise ConfigError(
             f"{folder} holds files that are no part of a checkpoint, and saving would delete "
             "them. Choose a new folder."
+        )
+    if (
+        weights_only
+        and layout.INFO in names
+        and b'"progress"' in (folder / layout.INFO).read_bytes()
+    ):
+        raise ConfigError(
+            f"{folder} is a checkpoint, and saving the weights alone there would delete its "
+            "optimizer's state. Choose a new folder."
         )

@@ -13,11 +13,14 @@ from jaxtrain.training import processes
 from jaxtrain.training.checkpoints import folders
 from jaxtrain.training.checkpoints.checkpoint import find_damage, read_info
 from jaxtrain.training.checkpoints.layout import INFO, beside, existing, saved_folders
+from jaxtrain.training.directions import known_mode
 from jaxtrain.training.run_folder import is_run, unused_name
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+AUTO = "auto"
+"""The best checkpoint by a validation figure, if the run has one, and else the latest."""
 
 
 def prepare_resume(run_dir: Path) -> int | None:
@@ -55,7 +58,7 @@ def read(source: Path, which: int | str, reader: Callable[[Path], T]) -> T:
 
 
 def find(source: Path, which: int | str = "latest") -> Path:
-    """A whole checkpoint: `source` itself, or the `latest`, `best` or STEP of that run folder.
+    """A whole checkpoint: `source` itself, or that run's `latest`, `best`, `AUTO` or STEP.
 
     Nothing is changed, so the run may be going on. It may delete the result: prefer `read`.
     """
@@ -66,7 +69,9 @@ def find(source: Path, which: int | str = "latest") -> Path:
     while True:  # What looks like damage is none if the run has moved on meanwhile.
         saved = saved_folders(source)
         try:
-            newest, damaged = _newest_whole(saved) if which in ("latest", "best") else (None, {})
+            newest, damaged = (
+                _newest_whole(saved) if which in ("latest", "best", AUTO) else (None, {})
+            )
             if not damaged or saved == saved_folders(source):
                 for path, damage in damaged.items():
                     logger.warning("The checkpoint %s is damaged: %s.", path, damage)
@@ -78,6 +83,8 @@ def find(source: Path, which: int | str = "latest") -> Path:
 
 def _choose(source: Path, saved: dict[int, Path], newest: int | None, which: int | str) -> Path:
     if newest is not None:
+        if which == AUTO:
+            return saved[_best_by_validation(saved, newest) or newest]
         if which == "latest":
             return saved[newest]
         if not (best := read_info(saved[newest])["best"]):
@@ -89,8 +96,35 @@ def _choose(source: Path, saved: dict[int, Path], newest: int | None, which: int
     if str(which) not in map(str, saved):
         choices = ", ".join(["latest", "best", *map(str, list(saved)[-20:])])
         advice = f"Choose from: {choices}." if saved else "It has not saved any yet."
-        raise ConfigError(f"{source} has no checkpoint {which!r}. {advice}")
+        named = "" if which == AUTO else f" {which!r}"
+        raise ConfigError(f"{source} has no checkpoint{named}. {advice}")
     return _whole(saved[int(which)])
+
+
+def _best_by_validation(saved: dict[int, Path], newest: int) -> int | None:
+    info = read_info(saved[newest])
+    states = (state for state in info["callbacks"].values() if isinstance(state, dict))
+    key, mode = next((state["watching"] for state in states if "ranking" in state), ("", None))
+    step = next(iter(info["best"]), None)
+    # A stored run may have ranked an accuracy from the lowest up.
+    if step not in saved or not str(key).startswith("val/") or known_mode(key) not in (mode, None):
+        return None
+    if step != newest and (damage := find_damage(saved[step])):
+        logger.warning("The best checkpoint, %s, is damaged: %s.", saved[step], damage)
+        return None
+    return step
+
+
+def describe(source: Path, folder: Path) -> str:
+    """Which of a run's checkpoints `folder` is, in words."""
+    info, newest = read_info(folder), max(saved_folders(source), default=0)
+    step = info["step"]
+    if step >= newest:
+        return f"step {step}, the latest" + " and the best" * (info.get("best", [])[:1] == [step])
+    with contextlib.suppress(OSError, ValueError, KeyError, CheckpointError):
+        if read_info(saved_folders(source)[newest])["best"][:1] == [step]:
+            return f"step {step}, the best; the latest is {newest}"
+    return f"step {step}; the latest is {newest}"
 
 
 def _newest_whole(saved: dict[int, Path]) -> tuple[int | None, dict[Path, str]]:

@@ -1,5 +1,6 @@
 """`IterableLoader`: any iterable of batches, with what the trainer asks of a `TaskLoader`."""
 
+import functools
 import logging
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxtrain.core.loss import Batch
 from jaxtrain.data.loader.columns import are_columns
+from jaxtrain.data.loader.content import content_sums
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.training.checkpoints import plain_data
@@ -176,6 +178,12 @@ class IterableLoader:
         size = getattr(self.source, "batch_size", first_size)
         size = size if isinstance(size, int) else None
         return {"source": self._cursor.kind, "batch_size": size, "length": length}
+
+    @functools.cached_property
+    def content(self) -> list[Any]:
+        """As for a `TaskLoader`, of a list of batches or of a `DataLoader`'s dataset."""
+        is_list = isinstance(self.source, list | tuple)
+        return [content_sums(self.source if is_list else getattr(self.source, "dataset", None))]
 
     def differences(self, stored: Mapping[str, Any], step: int) -> list[str]:
         """Why a run with the `describe()` of `stored` cannot go on; empty if it can."""

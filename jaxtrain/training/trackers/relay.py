@@ -71,11 +71,13 @@ class Relay:
             self._say(logging.INFO, f"{self._name}: {self._tracker}")
         assert self._tracker is not None
         rows = list(self._rows.copy())
-        self._tracker.send(rows)
+        try:
+            self._tracker.send(rows)
+        finally:  # The run has ended, even if the tracker cannot take all of it.
+            if is_last:
+                self._tracker.finish(self._outcome)
         for _ in rows:
             self._rows.popleft()
-        if is_last:
-            self._tracker.finish(self._outcome)
 
     def _report_failure(self, error: Exception, is_last: bool) -> None:
         advice = (

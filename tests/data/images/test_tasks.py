@@ -127,7 +127,7 @@ def test_a_held_out_picture_is_not_trained_on_under_another_caption(tmp_path):
         assert (len(train), len(val), tasks.captions) == (8, 4, sorted(train))
         assert not {text[0] for text in train} & {text[0] for text in val}
         draws.add(tuple(val))
-    assert len(draws) > 1
+    assert len(draws) == 1
 
 
 def test_a_validation_folder_inside_the_training_folder_is_left_out_of_it(tmp_path):
@@ -146,7 +146,7 @@ def test_fingerprints_follow_content_and_settings_but_not_the_place(tmp_path):
     folder = save(tmp_path / "here", "txt")
     seen = [fingerprint(folder)]
     assert fingerprint(shutil.copytree(folder, tmp_path / "there")) == seen[0]
-    for keys in ({"image_size": 2}, {"channels": 1}, {"seed": 1}, {"val_fraction": 0.2}):
+    for keys in ({"image_size": 2}, {"channels": 1}, {"val_fraction": 0.2}):
         seen.append(fingerprint(folder, **keys))
     (folder / "0.txt").write_text("another")
     seen.append(fingerprint(folder))
@@ -165,13 +165,13 @@ def test_a_second_start_decodes_nothing_and_still_warns(tmp_path, caplog):
     assert "1 of the pictures have an empty caption, such as '1.png'" in caplog.text
 
 
-def test_captions_that_are_not_read_are_named(tmp_path, caplog):
+def test_files_that_are_not_read_are_named(tmp_path, caplog):
     (save(tmp_path, "classes") / "README.txt").write_text("no captions")
     prepare(tmp_path)
     assert not caplog.text
-    write_csv(tmp_path / "captions.csv", zip(NAMES, CAPTIONS, strict=True))
+    (tmp_path / "sizes.csv").write_text("width,height\n4,4\n")
     prepare(tmp_path)
-    assert "folders' names, and 1 file(s) are not read, such as 'captions.csv'" in caplog.text
+    assert "folders' names, and 1 file(s) are not read, such as 'sizes.csv'" in caplog.text
 
 
 def test_a_guessed_encoding_is_said_once_on_every_start(tmp_path, caplog):

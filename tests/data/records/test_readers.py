@@ -236,11 +236,6 @@ def test_an_image_is_refused_unless_ignored_and_never_just_skipped(read):
     assert read("a.jsonl", content, ignore_image=True) == [["p", "s"]]
 
 
-def test_labels_beside_a_text_are_not_dropped_in_silence(store, caplog):
-    store("a.csv", "text,category\nhello,greeting\n").announce()
-    assert "'category' (1)" in caplog.text
-
-
 def test_empty_prompts_are_counted_aloud(store, caplog):
     store("a.csv", "question,answer\n,a\nq,b\n,c\n").announce()
     assert "2 record(s)" in caplog.text

@@ -212,16 +212,16 @@ def test_records_marked_as_bad_answers_are_left_out_and_counted(store, caplog):
         {"messages": TWO_ROUNDS, "label": False},
         {"messages": [user("q"), bot("a", weight=0)]},
         {"prompt": "p", "completion": "half", "weight": 0.5},
-        {"text": "a review", "label": False},
     ]
     opened = store(rows)
-    assert [r.content for r in opened.records] == [["p", "yes"], ["p", "half"], "a review"]
+    assert [r.content for r in opened.records] == [["p", "yes"], ["p", "half"]]
     assert opened.notices.left_out == {"label is false": 2, "no answer is marked as scored": 1}
-    assert opened.notices.unused == {"weight": 1, "label": 1}
+    assert opened.notices.unused == {"weight": 1}
     opened.announce()
     assert "Left out 3 record(s)" in caplog.text
     assert len(store("prompt,completion,label\np,a,True\np,b,False\n", "a.csv").records) == 1
     assert len(store(rows[:2], fields={"prompt": "prompt", "completion": "label"}).records) == 2
+    assert len(store([{"text": "a review", "label": False}], fields={"text": "text"}).records) == 1
     with pytest.raises(DataError, match=r"no usable record.*label is false"):
         store(rows[1:2])
 

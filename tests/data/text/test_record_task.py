@@ -107,12 +107,11 @@ def test_segments_appear_only_beside_packed_records(spec, tmp_path):
     mixed, alone = (prepare(text, spec(pairs, pack=pack), seq_len=8) for pack in (True, False))
     assert [s for _, s in segments(mixed.train["text"])] == ["bcdefghi", "jkl"]
     assert (len(mixed.train["t"]), len(alone.train["t"])) == (1, 2)
-    assert mixed.parts["t"].train.fingerprint != alone.parts["t"].train.fingerprint
     for rows in (*alone.train.values(), prepare(text, seq_len=8).train["text"]):
         assert rows[0].keys() == {"inputs", "targets", "mask"}
 
 
-def test_the_held_out_records_are_a_seeded_draw_that_bpe_never_sees(spec):
+def test_bpe_never_sees_the_held_out_records(spec):
     words = [letter * 8 for letter in "abcdefghijklmnopqrst"]
     task, draws = spec([(word, word) for word in words]), []
     for seed in (0, 1):
@@ -122,7 +121,7 @@ def test_the_held_out_records_are_a_seeded_draw_that_bpe_never_sees(spec):
         assert len(val) == 5 and sorted(train + val) == words
         assert [word for word in words if len(bpe.encode(word)) == 8] == val
         draws.append(val)
-    assert draws[0] != draws[1]
+    assert draws[0] == draws[1]
 
 
 def test_task_field_makes_a_task_of_each_value(spec):

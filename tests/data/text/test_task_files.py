@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxtrain.config.sources import read_settings, resolve
+from jaxtrain.data.files.hub import local_path
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.preparation.task_files import evaluation_files, kind_of, training_files
@@ -186,6 +188,14 @@ def test_an_arrow_stream_that_is_cut_anywhere_is_refused(tmp_path):
 def test_a_hub_name_stays_a_name_in_the_config():
     config = resolve(read_settings(None, "hf://datasets/me/words/long"))
     assert config.data.tasks["words-long"].path == "hf://datasets/me/words/long"
+
+
+@pytest.mark.parametrize("revision", ["refs/convert/parquet", "refs/pr/3", "a%2Fb", "main"])
+def test_a_revision_may_have_slashes(revision, monkeypatch, tmp_path):
+    download = mock.Mock(return_value=str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert local_path(f"hf://datasets/me/words@{revision}/long") == str(tmp_path / "long")
+    assert download.call_args.kwargs["revision"] == revision.replace("%2F", "/")
 
 
 def test_a_hub_data_set_is_found_in_the_local_cache(tmp_path):

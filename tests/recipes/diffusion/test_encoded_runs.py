@@ -108,6 +108,17 @@ def test_an_export_has_the_average_unless_told_otherwise(command, run, exported,
     assert (weights(exported) != weights(tmp_path / "last")).any()
 
 
+def test_an_export_holds_its_encoders_and_no_path_of_the_users(command, home, exported, tmp_path):
+    assert str(home) not in (exported / "config.json").read_text()
+    moved = shutil.copytree(exported, tmp_path / "moved")
+    (home / "pipeline").rename(home / "away")
+    try:
+        result = command("generate", moved, "--prompt", "sea", "--out", tmp_path / "drawn")
+    finally:
+        (home / "away").rename(home / "pipeline")
+    assert "does not have the files" not in result.err
+
+
 def test_lora_starts_from_an_export_and_is_exported_merged(command, home, exported, tmp_path):
     job = ["recipe=diffusion", "--data", home / "pictures", f"model.pretrained={exported}"]
     job += ["data.batch_size=4", "train.steps=2", "samples.every=0", f"run_dir={tmp_path / 'run'}"]

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import jaxtrain
+from jaxtrain.config.sources import read_stored
 
 TINY = [
     *("recipe=diffusion", "model={d_model: 32, num_heads: 1, num_layers: 1}", "data.batch_size=16"),
@@ -34,7 +35,8 @@ def home(tmp_path_factory):
     for caption, picture in PICTURES.items():
         (folder := home / "pictures" / caption).mkdir(parents=True)
         for number in range(20):
-            Image.fromarray(picture).save(folder / f"{number}.png")
+            # Files that are the same would all be on one side of the split.
+            Image.fromarray(picture).save(folder / f"{number}.png", dpi=(number + 1, 1))
     return home
 
 
@@ -165,7 +167,7 @@ def test_inspect_shows_the_built_in_shapes_and_names_keys_without_effect(command
     keys = ["samples.temperature=0", "samples.decoder=a:b", f"run_dir={tmp_path / 'run'}"]
     result = command("inspect", "--json", "--data", "builtin:shapes", *TINY, *keys)
     task = json.loads(result.out)["tasks"]["shapes"]
-    assert (task["rows"], task["val_rows"]) == (768, 192)
+    assert task["rows"] + task["val_rows"] == 960 and 160 < task["val_rows"] < 224
     assert "no effect: samples.temperature" in result.err
     assert "no effect: samples.decoder" in result.err
 
@@ -174,11 +176,13 @@ def test_an_export_draws_as_its_run_does_and_evaluates(command, home, pixel_run,
     command("export", pixel_run, "--out", tmp_path / "export")
     drawn, losses = {}, {}
     for name, source in {"run": pixel_run, "export": tmp_path / "export"}.items():
-        command("generate", source, "--out", tmp_path / f"{name}_drawn")
+        asked = ["--prompt", "top", "--num-samples", 2]
+        command("generate", source, *asked, "--out", tmp_path / f"{name}_drawn")
         figures = json.loads(command("eval", source, "--data", home / "pictures", "--json").out)
         drawn[name] = pixels(tmp_path / f"{name}_drawn/sample_1.png")
         losses[name] = figures["val/loss"]
     np.testing.assert_array_equal(drawn["export"], drawn["run"])
+    assert '"left"' not in (tmp_path / "export/config.json").read_text()
     # The noise depends on the batch size, which is no part of an export. Untrained, it is near 2.
     assert losses["export"] == pytest.approx(losses["run"], rel=0.2)
 
@@ -191,6 +195,26 @@ def test_an_export_of_latents_names_no_code_to_import(command, latent_run, codec
     (export / "config.json").write_text(json.dumps(content))
     refusal = command("generate", export, "--prompt", "0", "--out", tmp_path, status=2).err
     assert "samples.encoder" in refusal
+
+
+def test_a_later_run_keeps_the_scale_and_gets_a_fine_tunes_rate(command, latent_run, tmp_path):
+    np.savez(data := tmp_path / "z.npz", latents=LATENTS, text_embeddings=EMBEDDINGS)
+    keys = ["recipe=diffusion", f"model.pretrained={latent_run}", f"run_dir={tmp_path / 'run'}"]
+    keys += ["data.tasks.z.layout=channels_first", "data={batch_size: 2, val_fraction: 0}"]
+    command("--data", data, *keys, "train.steps=1", "mesh.data=1", "samples.every=0")
+    stored = read_stored(tmp_path / "run")
+    assert (stored.data.tasks["z"].latent_scale, stored.optimizer.lr) == (0.1, 5e-5)
+
+
+def test_texts_past_the_models_length_are_refused(command, pixel_run, tmp_path):
+    (folder := tmp_path / "new/left and top and left").mkdir(parents=True)
+    Image.fromarray(LEFT).save(folder / "0.png")
+    keys = ["inspect", "--data", folder.parent, "recipe=diffusion", f"model.pretrained={pixel_run}"]
+    keys += ["data={batch_size: 4, val_fraction: 0, drop_last: false}"]
+    assert "data.truncate=true" in command(*keys, status=2).err
+    assert "are cut" in command(*keys, "data.truncate=true").err
+    asked = command("generate", pixel_run, "--prompt", folder.name, "--out", tmp_path, status=2)
+    assert "past the model's" in asked.err
 
 
 def test_the_validation_noise_does_not_depend_on_the_microbatches(command, logged, tmp_path):

@@ -39,6 +39,7 @@ def train(command, jsonl, tiny_vlm, tmp_path):
     places = [{"image": f"{name}.png", "suffix": f"<loc_{n}>"} for n, name in enumerate(NAMES)]
     rows = [row | {"task": "place", "prefix": "<AT>"} for row in places * 6]
     data = jsonl(*rows, *[{"task": "sums", "prefix": "1+1", "suffix": "2"}] * 4)
+    learned = jsonl(*rows[:4], {"task": "sums", "prefix": "1+1", "suffix": "2"}, name="val.jsonl")
     base = shutil.copytree(tiny_vlm, tmp_path / "base")
     usual = [
         "--config",
@@ -54,7 +55,11 @@ def train(command, jsonl, tiny_vlm, tmp_path):
     ]
     usual += ["model.lora.targets=[q, k, v, out, projection]"]
     return lambda name, *keys, status=0: command(
-        *usual, "data.val_fraction=0.25", f"run_dir={tmp_path / name}", *keys, status=status
+        *usual,
+        f"data.tasks.train={{val_path: {learned}, task_field: task}}",
+        f"run_dir={tmp_path / name}",
+        *keys,
+        status=status,
     )
 
 

@@ -20,7 +20,7 @@ from tests.training import toy
     ],
 )
 def test_early_stopping_counts_values_that_do_not_beat_the_best(scores, options, last):
-    callbacks = [toy.Scripted(*scores), jaxtrain.EarlyStopping("score", patience=2, **options)]
+    callbacks = [toy.Scripted(*scores), jaxtrain.EarlyStopping("error", patience=2, **options)]
     assert int(toy.trainer(callbacks, val_loader=None).fit(steps=len(scores)).step) == last
 
 
@@ -45,7 +45,7 @@ def test_a_mistyped_monitor_or_mode_is_refused_before_training_with_the_choices(
     ],
 )
 def test_checkpoints_are_kept_by_age_by_rank_and_for_good(tmp_path, options, kept):
-    policy = jaxtrain.ModelCheckpoint(monitor="score", **options)
+    policy = jaxtrain.ModelCheckpoint(monitor="error", **options)
     toy.trainer([toy.Scripted(5, 2, 4, 1, 3, 6, 7, 8), policy], tmp_path, val_loader=None).fit(8)
     assert saved_steps(tmp_path) == kept
 
@@ -95,7 +95,7 @@ def test_the_plateau_rule_is_pytorchs_through_a_resume(tmp_path):
     def callbacks():
         return [
             toy.Scripted(*scores),
-            jaxtrain.ReduceLROnPlateau("score", min_scale=0.1, **options),
+            jaxtrain.ReduceLROnPlateau("error", min_scale=0.1, **options),
         ]
 
     np.testing.assert_allclose(rates(callbacks, (4, 16), tmp_path), expected, rtol=1e-6)

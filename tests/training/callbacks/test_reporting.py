@@ -57,7 +57,7 @@ def test_progress_shows_the_run_and_users_text_as_text(capsys, monkeypatch, term
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     sampler = jaxtrain.SampleGenerator(lambda model, prompts, key: [MARKUP], every=6)
-    toy.trainer([jaxtrain.ProgressBar(), sampler], log_every=2).fit(epochs=2)
+    toy.trainer([jaxtrain.ProgressBar(), sampler], log_every=2, perplexity=True).fit(epochs=2)
     shown = capsys.readouterr()
     assert re.search(
         r"epoch 2/2  step 6/6  loss [\d.]+  ppl [\d.]+  \d+ ms/step  0:00:00", shown.err

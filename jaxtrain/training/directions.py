@@ -1,0 +1,21 @@
+"""Whether a logged figure is better low or high, as far as its name tells. Imports no JAX."""
+
+import re
+
+_LOW = "loss error err perplexity ppl nll mse rmse mae mape cer wer fid bpb bpc"
+_HIGH = (
+    "accuracy acc match f1 auc auroc precision recall bleu rouge cider map iou miou dice psnr ssim "
+    "r2 margin reward likelier"
+)
+_MODES = dict.fromkeys(_LOW.split(), "min") | dict.fromkeys(_HIGH.split(), "max")
+
+
+def known_mode(key: str) -> str | None:
+    """`min` or `max`, by the last word of the figure's name that tells. A task's name is none."""
+    stage, *rest = key.split("/")
+    names = rest[:1] if stage == "val" else rest or [stage]
+    for name in names:
+        modes = [_MODES[word] for word in re.split(r"[\W_]", name.lower()) if word in _MODES]
+        if modes and "rejected" not in name:
+            return modes[-1]
+    return None
