@@ -13,6 +13,7 @@ data:
   val_fraction: 0.05
   batch_size: 1 # A larger one is split into microbatches that fit.
   seq_len: 2048
+  truncate: false # Rows grow if a record needs it.
 optimizer: {lr: 2e-4, weight_decay: 0, schedule: linear}
 train: {steps: 1000, precision: bfloat16, log_every: 10, eval_every: 250}
 checkpoint: {every: 250}

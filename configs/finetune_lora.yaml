@@ -11,6 +11,7 @@ data:
   val_fraction: 0.05
   batch_size: 4
   seq_len: 256
+  truncate: false # Rows grow if a record needs it.
 optimizer: {lr: 1e-3, weight_decay: 0, schedule: linear}
 train: {steps: 300, log_every: 10, eval_every: 100}
 checkpoint: {every: 100}

@@ -9,6 +9,7 @@ data:
   val_fraction: 0.05
   batch_size: 16
   seq_len: 64
+  truncate: false # Rows grow if a record needs it.
 tokenizer: {kind: char}
 model: {d_model: 96, num_heads: 4, num_layers: 2}
 optimizer: {lr: 4e-3}

@@ -13,6 +13,7 @@ data:
   val_fraction: 0.05
   batch_size: 4
   seq_len: 512
+  truncate: false # Rows grow if a record needs it.
 optimizer: {lr: 1e-3, schedule: linear}
 train: {steps: 300, log_every: 10, eval_every: 100, exact_match: 16}
 checkpoint: {every: 100}

@@ -131,6 +131,11 @@ def _merge(
         merged = {key: value for key, value in merged.items() if key not in ("steps", "epochs")}
     if keep_derived and later.get("monitor", merged.get("monitor")) != merged.get("monitor"):
         merged.pop("mode", None)  # It was the direction of the stored run's monitor.
+    if at == ("data",) and isinstance(asked := later.get("seq_len"), int):
+        if "truncate" not in later:  # A length that is given alone is meant.
+            merged.pop("truncate", None)
+        elif keep_derived and later["truncate"] is False and asked < (merged.get("seq_len") or 0):
+            later = later | {"seq_len": None}  # The stored run's rows have grown from it.
     for key, value in later.items():
         path = (*at, str(key))
         in_task = path[3:] if path[:2] == ("data", "tasks") else ()

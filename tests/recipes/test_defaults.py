@@ -106,6 +106,15 @@ def test_rows_fit_the_longest_record_and_one_past_the_context_is_refused(base, l
     assert cut.records.truncated + cut.records.dropped == 1
 
 
+def test_a_config_whose_rows_have_grown_resumes_and_a_typed_length_cuts(command, base):
+    Path("a.yaml").write_text("data: {seq_len: 16, truncate: false, val_fraction: 0}")
+    rows = [{"prompt": "?", "completion": "a" * 40}] * 4
+    keys = ["--config", "a.yaml", "--data", write("a.jsonl", rows), f"model.pretrained={base}"]
+    assert "data.seq_len=48" in command(*keys, *BRIEFLY).err
+    assert "from step 1" in command(*keys, *BRIEFLY, "train.steps=2").err
+    assert "4 are truncated" in command("inspect", *keys, "run_dir=other", "data.seq_len=16").err
+
+
 def test_eval_scores_all_of_a_longer_record_and_generate_refuses_a_longer_prompt(command, base):
     command("--data", write("a.jsonl", sums(9)), f"model.pretrained={base}", *BRIEFLY)
     longer = write("b.jsonl", [{"text": "?", "reply": "a" * 700}])

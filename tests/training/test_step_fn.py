@@ -54,7 +54,7 @@ def test_sharded_states_train_log_evaluate_sample_and_resume(tmp_path):
         callbacks = [
             jaxtrain.LearningRateScheduler(lambda n: 0.5),
             jaxtrain.SampleGenerator(lambda models, *_: [models["fit"]["w"]], 5),
-            jaxtrain.EarlyStopping("train/follow/gap"),
+            jaxtrain.EarlyStopping("train/follow/gap", "min"),
             jaxtrain.ThroughputMonitor(),
         ]
         options = {"train": loader, "val_loader": held_out, "loss": follower_loss}

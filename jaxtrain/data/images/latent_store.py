@@ -12,7 +12,7 @@ import numpy as np
 from jaxtrain.data.files.arrays import ARRAY_SUFFIXES
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
-from jaxtrain.data.files.versions import check_version, version_of
+from jaxtrain.data.files.versions import version_of
 from jaxtrain.data.held_out import MARK, mark_of
 from jaxtrain.data.images.latent_files import Found, LatentArrays, finite_blocks, read_examples
 from jaxtrain.errors import DataError
@@ -29,7 +29,7 @@ class LatentStore:
         embeddings: Each text's `[tokens, D]`.
         mask: Each text's `bool[tokens]`.
         marks: The `MARK` of each example's latents.
-        sources: The version of each file that is read where it lies, by its path.
+        sources: The last write of each file that is read where it lies, by its path.
         longest: The most tokens in a text.
         rms: The root mean square of the latents.
     """
@@ -38,7 +38,7 @@ class LatentStore:
     embeddings: Ragged
     mask: Ragged
     marks: Array
-    sources: tuple[tuple[str, str | None], ...]
+    sources: tuple[tuple[str, str], ...]
     longest: int
     rms: float
     fingerprint: str
@@ -46,7 +46,8 @@ class LatentStore:
     def check_unchanged(self) -> None:
         """Raises a DataError if a file that is read where it lies has been written to."""
         for path, version in self.sources:
-            check_version(path, version)
+            if _last_write(path) != version:
+                raise DataError(f"{path} changed during the run. Restore it, or start a new run.")
 
 
 def open_latents(listing: Listing) -> LatentStore:
@@ -62,8 +63,13 @@ def open_latents(listing: Listing) -> LatentStore:
     figures = (entry.metadata[name] for name in ("longest", "rms", "fingerprint"))
     latents, marks = Array.of([entry], "latents"), Array.of([entry], "marks")
     paths = {str(file.path) for file in (*latents.files, *embeddings.values.files)}
-    sources = tuple((p, version_of(p)) for p in sorted(paths) if Path(p).parent != entry.folder)
+    sources = tuple((p, _last_write(p)) for p in sorted(paths) if Path(p).parent != entry.folder)
     return LatentStore(latents, embeddings, mask, marks, sources, *figures)
+
+
+def _last_write(path: str) -> str:
+    """The size and the time. A new link or mode, which changes a whole version, does no harm."""
+    return (version_of(path) or "").rpartition(" ")[0]
 
 
 class _Column:

@@ -1,5 +1,6 @@
 """Writes a diffusion model as a folder, and reads its weights back."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -40,15 +41,26 @@ def write_export(
     write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
     for name, text in (tokenizer.files() if tokenizer else {}).items():
         hub.write_text(folder / name, text)
-    inside = []
+    inside, stored = [], sizes.to_dict() | {"prompts": []}
     for key, find in (("autoencoder", find_autoencoder), ("text_encoder", find_text_encoder)):
         if (name := getattr(config.diffusion, key)) and (os.path.isabs(name) or is_remote(name)):
-            (folder / key).mkdir()
-            for file in files_of(find(name)):
-                shutil.copyfile(file, folder / key / file.name)
+            _copy(files_of(encoder := find(name)), folder / key)
+            if encoder.fingerprint == stored.get(key):
+                stored[key] = find(str(folder / key)).fingerprint
             inside.append(key)
-    write_config(folder, config, sizes.to_dict() | {"prompts": []}, inside)
+    write_config(folder, config, stored, inside)
     return "jaxtrain generate, jaxtrain.load and model.pretrained open it"
+
+
+def _copy(files: list[Path], folder: Path) -> None:
+    """An encoder's files, less the path that their library notes in a config."""
+    folder.mkdir()
+    for file in files:
+        settings = hub.read_json(file) if file.name.endswith("config.json") else {}
+        if kept := {key: x for key, x in settings.items() if not key.endswith("name_or_path")}:
+            hub.write_text(folder / file.name, json.dumps(kept, indent=2))
+        else:
+            shutil.copyfile(file, folder / file.name)
 
 
 def read_export(state: TrainState, source: str) -> TrainState:

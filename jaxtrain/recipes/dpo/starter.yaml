@@ -14,7 +14,6 @@ data:
       # fields: {prompt: question, chosen: good, rejected: bad}
   val_fraction: 0.1                 # held out, unless a task has a val_path
   batch_size: 8                     # pairs a step, over all devices
-  seq_len: 256                      # a pair with a longer side is left out, and counted
 
 # As it stands, a small new model learns, so that nothing is downloaded. DPO is meant for a trained
 # one: name it, or a run of yours, in the place of these two sections.

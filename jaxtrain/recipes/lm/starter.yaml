@@ -19,6 +19,7 @@ data:
   val_fraction: 0.1                 # held out, unless a task has a val_path
   batch_size: 16                    # rows a step, over all devices
   seq_len: 128                      # tokens a row
+  truncate: false                   # rows grow if a record needs it; true cuts the record
 
 tokenizer:
   kind: bpe                         # bpe, char or byte; it is trained on your data

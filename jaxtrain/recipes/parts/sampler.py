@@ -80,16 +80,15 @@ class TextSampler:
     def chat(self, model: Any, messages: Messages, key: jax.Array) -> Iterator[str]:
         """The answer to the last of `messages`, in pieces, as the model writes it."""
         tokenizer, options = self.data.require_tokenizer(), self.data.config.samples
-        knows_chats = options.format == "chat" or "chat_template" in tokenizer.settings
         is_first_turn = not any(message["role"] == "assistant" for message in messages)
-        if not knows_chats and options.format == "completion":
+        if options.format == "completion":
             if messages[0]["role"] == "system":
                 raise ConfigError("This model was trained on prompts alone. Leave --system out.")
             if is_first_turn:
                 logger.warning("This model was trained on single prompts, so it gets no history.")
             prompt = self.data.prompt(messages[-1]["content"])
         else:
-            if not knows_chats and is_first_turn:
+            if options.format != "chat" and not tokenizer.template and is_first_turn:
                 logger.warning("This model knows no chats, so it may only go on with the text.")
             prompt = self._fitting(messages)
         written = []

@@ -29,7 +29,7 @@ def suited_rows(config: Config, is_new: bool, sizes: Sizes) -> Rows:
         raise DataError(
             f"{sizes.where()} takes {sizes.needed:,} tokens, but the model's context is "
             f"{context:,}. Shorten or remove it{longer}. To cut such records and leave such pairs "
-            f"out, set data.seq_len={context} data.truncate=true."
+            f"out, set data.seq_len={context}."
         )
     if is_open:
         seq_len = min(max(seq_len, _rounded(sizes.needed)), context)

@@ -109,7 +109,7 @@ def test_an_export_has_the_average_unless_told_otherwise(command, run, exported,
 
 
 def test_an_export_holds_its_encoders_and_no_path_of_the_users(command, home, exported, tmp_path):
-    assert str(home) not in (exported / "config.json").read_text()
+    assert not [file for file in exported.rglob("*.json") if str(home.parent) in file.read_text()]
     moved = shutil.copytree(exported, tmp_path / "moved")
     (home / "pipeline").rename(home / "away")
     try:
