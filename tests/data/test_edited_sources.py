@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from jaxtrain.data.files.listing import list_files
-from jaxtrain.data.images.captions import CaptionReading
+from jaxtrain.data.images.caption_tables import CaptionReading
 from jaxtrain.data.images.latent_store import open_latents
 from jaxtrain.data.images.picture_store import open_pictures
 from jaxtrain.data.preparation.spec import Rows, TaskSpec

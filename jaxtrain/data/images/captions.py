@@ -2,12 +2,10 @@
 
 import collections
 import itertools
-import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
 from jaxtrain.data.files.encoding import choose_encoding
 from jaxtrain.data.files.listing import Listing, composed
@@ -15,21 +13,26 @@ from jaxtrain.data.files.paths import format_suffix
 from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.files.splits import split_of, split_part
 from jaxtrain.data.files.text import decode_text
+from jaxtrain.data.images.caption_tables import (
+    CaptionReading,
+    checked,
+    has_captions,
+    pairs_in_json_files,
+    pairs_in_table,
+)
 from jaxtrain.data.images.coco import coco_files, is_coco, read_coco
-from jaxtrain.data.images.companions import masks_among, naming_pictures, refuse_unread_captions
+from jaxtrain.data.images.companions import (
+    json_beside,
+    masks_among,
+    naming_pictures,
+    refuse_unread_captions,
+)
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
-from jaxtrain.data.records.fields import fields_of, it_has, plain_name, text_of
-from jaxtrain.data.records.lines import BadRecord, Row
 from jaxtrain.data.records.media import PICTURE_SUFFIXES
-from jaxtrain.data.records.readers import RECORD_SUFFIXES, read_rows
-from jaxtrain.data.records.shapes import RecordReader
-from jaxtrain.data.records.tables import read_table
-from jaxtrain.errors import ConfigError, DataError, some_of
+from jaxtrain.data.records.readers import RECORD_SUFFIXES
+from jaxtrain.errors import DataError, some_of
 
-MAX_CAPTION_CHARS = 50_000
 _METADATA = tuple(f"metadata{suffix}" for suffix in RECORD_SUFFIXES)
-_FILE_FIELDS = ("file_name", "file name", "filename", "image")
-_TEXT_FIELDS = ("text", "caption", "prompt", "captions")
 _TEXT_FILES = (".txt", ".caption", ".captions", ".tags")  # The first that a picture has is read.
 _REPEATS = re.compile(r"[1-9]\d{0,2}_(?=\D)")
 _NUMBERED = re.compile(r"0\d*_")
@@ -48,40 +51,6 @@ _REPEATED = (
     "{} folder(s) start with a repeat count, such as {!r}. It is no part of a caption, and each "
     "picture is used once an epoch. To repeat some, make them a task with a weight."
 )
-
-
-class CaptionReading(NamedTuple):
-    """How captions are read.
-
-    Attributes:
-        field: The column of a table that has them, if the user names one.
-        as_format_2: As that format's runs did, which fell back on labels and folders' names.
-    """
-
-    encoding: str = "auto"
-    field: str | None = None
-    as_format_2: bool = False
-
-    @classmethod
-    def of(cls, encoding: str, fields: Mapping[str, Any] | None, as_format_2: bool) -> Self:
-        """For a task's keys."""
-        given = {part: name for part, name in (fields or {}).items() if name is not None}
-        if as_format_2:
-            given = {}
-        if given and (set(given) != {"text"} or not isinstance(given["text"], str)):
-            raise ConfigError("Of captioned pictures, fields names one column: {text: NAME}.")
-        return cls(encoding, given.get("text"), as_format_2)
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        """The names that a column of captions may have."""
-        return (str(plain_name(self.field)),) if self.field else _TEXT_FIELDS
-
-    @property
-    def columns(self) -> RecordReader:
-        """What finds a table's header."""
-        shapes = [{"file": [file], "caption": [t]} for file in _FILE_FIELDS for t in self.fields]
-        return RecordReader(shapes, task_field=None, ignore_image=True, by_number=False)
 
 
 class CaptionNotices:
@@ -150,6 +119,8 @@ def find_captions(
         pairs = [pair for found in by_table.values() for pair in found]
         read = {*by_table, *(name for name, _ in pairs)}
         notices.files[_LEFT_OUT] = [name for name in pictures if name not in read]
+    elif not (tables or how.as_format_2) and (own := pairs_in_json_files(listing, pictures, how)):
+        pairs, read = own, set(json_beside(listing, pictures).values())
     elif tables:
         raise DataError(
             f"{listing.root / tables[0]} has no rows for these pictures. Add one for each picture."
@@ -180,15 +151,8 @@ def split_tables(listing: Listing) -> list[str]:
     if coco := [name for name in coco_files(listing) if split_of(name)]:
         lie_apart = any(split_of(name.rpartition("/")[0]) for name in pictures)
         return [] if lie_apart else coco
-    return [name for name in tables if _has_captions(listing.root / name, CaptionReading())]
-
-
-def captions_in(value: object, field: str) -> list[str]:
-    """The captions of a cell that holds one, or a list of them."""
-    if value is None:
-        raise BadRecord(f"has no {field!r}. Add it.")
-    values = (value or [""]) if isinstance(value, list) else [value]
-    return [text_of({field: one}, [field]).strip() for one in values]
+    usual = CaptionReading(as_format_2=True)  # A stored run's splits must stay what they were.
+    return [name for name in tables if has_captions(listing.root / name, usual)]
 
 
 def _names_split(name: str) -> bool:
@@ -197,26 +161,10 @@ def _names_split(name: str) -> bool:
 
 def _other_tables(listing: Listing, how: CaptionReading) -> list[str]:
     """The one table of captions that has any other name, such as Flickr8k's captions.txt."""
-    tables = [name for name in naming_pictures(listing) if _has_captions(listing.root / name, how)]
+    tables = [name for name in naming_pictures(listing) if has_captions(listing.root / name, how)]
     if len(tables) > 1:
         raise DataError(f"{listing.root} has both {tables[0]} and {tables[1]}. Set path to one.")
     return tables
-
-
-def _rows_of(path: Path, how: CaptionReading) -> Iterator[Row]:
-    advice = "Start it with the line file_name,text, or name its column in `fields: {text: NAME}`."
-    if format_suffix(path) in RECORD_SUFFIXES:
-        return read_rows(path, how.encoding, how.columns, advice)
-    return read_table(path, how.encoding, how.columns, lambda _: None, advice)
-
-
-def _has_captions(path: Path, how: CaptionReading) -> bool:
-    """Whether a table's first row has a file name and a caption. Only their names matter here."""
-    try:
-        _cells(next(_rows_of(path, how)).value, how)
-    except (BadRecord, DataError, StopIteration):
-        return False
-    return True
 
 
 def _metadata_files(listing: Listing) -> list[str]:
@@ -241,57 +189,10 @@ def _pairs_in(
 ) -> list[tuple[str, str]]:
     path = listing.root / table
     if format_suffix(path) != ".json" or not is_coco(path):
-        return list(_from_table(listing, table, known, how, notices))
+        return list(pairs_in_table(listing, table, known, how, notices.unused))
     pairs, unused = read_coco(listing, table, listing.ending_in(PICTURE_SUFFIXES), how.encoding)
     notices.unused += unused
     return [(picture, checked(caption, str(path))) for picture, caption in pairs]
-
-
-def _from_table(
-    listing: Listing,
-    table: str,
-    known: dict[str, str],
-    how: CaptionReading,
-    notices: CaptionNotices,
-) -> Iterator[tuple[str, str]]:
-    path, folder = listing.root / table, posixpath.dirname(table)
-    by_base = collections.defaultdict(list)
-    for name in known.values():
-        by_base[composed(posixpath.basename(name))].append(name)
-    for place, value in _rows_of(path, how):
-        try:
-            file, captions, unused = _cells(value, how)
-            if not file and not any(captions):
-                continue
-            name = posixpath.normpath(posixpath.join(folder, file.replace("\\", "/")))
-            if os.path.isabs(name):
-                name = Path(os.path.relpath(name, listing.root)).as_posix()
-            found = known.get(composed(name))
-            if found is None and len(elsewhere := by_base.get(composed(file), [])) == 1:
-                [found] = elsewhere
-            if found is None:
-                raise BadRecord(
-                    f"names {file!r:.200}, which is not a file in {path.parent}. Give its path "
-                    "from there, in the same upper and lower case."
-                )
-            if found not in listing.other_splits:
-                notices.unused.update(unused)
-                yield from ((found, checked(caption, f"{path} {place}")) for caption in captions)
-        except BadRecord as problem:
-            raise DataError(f"{path} {place} {problem}") from None
-
-
-def _cells(value: object, how: CaptionReading) -> tuple[str, list[str], list[str]]:
-    """A row's file name, its captions, and the names of its other fields."""
-    row, used = fields_of(value, _FILE_FIELDS + how.fields), []
-    for names in (_FILE_FIELDS, how.fields):
-        if (name := next((name for name in names if name in row), None)) is None:
-            other = "" if names is _FILE_FIELDS else ", or set `fields: {text: NAME}`"
-            raise BadRecord(f"has no {names[0]!r} {it_has(row)}. Add it{other}.")
-        used.append(name)
-    file, text = used
-    unused = [str(name) for name, cell in row.items() if name not in used and cell != ""]
-    return text_of(row, [file]).strip(), captions_in(row[text], text), unused
 
 
 def _text_files(listing: Listing, pictures: list[str]) -> list[str | None]:
@@ -351,14 +252,3 @@ def _from_folder_names(listing: Listing, pictures: list[str]) -> list[tuple[str,
             "folder's name for one. Set path to that file, or remove it."
         )
     return [(picture, captions[picture.rpartition("/")[0]]) for picture in pictures]
-
-
-def checked(caption: str, where: str) -> str:
-    """`caption`, or a DataError about `where` if it is too long or no valid text."""
-    if len(caption) > MAX_CAPTION_CHARS:
-        raise DataError(f"{where} has a caption of over {MAX_CAPTION_CHARS:,} characters. Cut it.")
-    try:
-        caption.encode()
-    except UnicodeError:
-        raise DataError(f"{where} is not valid Unicode text. Repair it.") from None
-    return caption

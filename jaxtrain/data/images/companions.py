@@ -15,6 +15,7 @@ _MASK_FOLDERS = {"mask", "masks"}
 _LIST_SUFFIXES = (".txt", ".token", *RECORD_SUFFIXES)
 _WORD = re.compile(r"[^\s\"',;|#/\\]+")
 _SENTENCE = re.compile(r"[^\W\d_]+ [^\W\d_]+ [^\W\d_]|[\u3040-\u9fff]{4}")
+_ENDS = (",", ";", "\t", "|")
 _HEAD_BYTES, _MOST_LISTS = 1 << 16, 100
 
 
@@ -43,16 +44,27 @@ def masks_among(pictures: list[str], caption_files: list[str | None]) -> list[st
     ]
 
 
+def json_beside(listing: Listing, pictures: list[str]) -> dict[str, str]:
+    """The `cat.json` of each picture that has one."""
+    files = {posixpath.splitext(name)[0]: name for name in listing.ending_in((".json",))}
+    return {
+        name: files[stem] for name in pictures if (stem := posixpath.splitext(name)[0]) in files
+    }
+
+
 def naming_pictures(listing: Listing) -> dict[str, str]:
     """The texts and tables that name any of the pictures near their start, each with that place."""
-    bases = {posixpath.basename(name) for name in listing.ending_in(PICTURE_SUFFIXES)}
-    lists = listing.ending_in(_LIST_SUFFIXES)
+    pictures = listing.ending_in(PICTURE_SUFFIXES)
+    bases, own = set(map(posixpath.basename, pictures)), json_beside(listing, pictures).values()
+    stems = {posixpath.splitext(base)[0] for base in bases}
+    lists = list(set(listing.ending_in(_LIST_SUFFIXES)).difference(own))
     found = {}
     for name in sorted(set(lists).difference(non_data_files(listing.root, lists)))[:_MOST_LISTS]:
         with open_bytes(listing.root / name) as file:
             head = file.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="replace")
         for word in _WORD.finditer(head):
-            if word[0] in bases:
+            is_first_cell = head[word.start() - 1] == "\n" and head.startswith(_ENDS, word.end())
+            if word[0] in bases or (is_first_cell and word[0] in stems):
                 found[name] = head[max(word.start() - 200, 0) : word.end() + 200]
                 break
     return found

@@ -8,12 +8,12 @@ from typing import Any
 
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.files.published import non_data_files
-from jaxtrain.data.images.captions import (
-    CaptionNotices,
+from jaxtrain.data.images.caption_tables import (
     CaptionReading,
     captions_in,
     checked,
 )
+from jaxtrain.data.images.captions import CaptionNotices
 from jaxtrain.data.images.pictures import Picture
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_batches
 from jaxtrain.data.records.fields import as_setting, plain_name

@@ -15,7 +15,8 @@ from PIL import Image, ImageOps
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.held_out import MARK, mark_of
-from jaxtrain.data.images.captions import CaptionNotices, CaptionReading, find_captions
+from jaxtrain.data.images.caption_tables import CaptionReading
+from jaxtrain.data.images.captions import CaptionNotices, find_captions
 from jaxtrain.data.images.embedded import read_embedded, tables_of_pictures
 from jaxtrain.data.images.pictures import Picture, read_image
 from jaxtrain.storage.arrays import Array, ArrayFile, ArrayWriter, Ragged, writing_arrays

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxtrain.data.files.listing import Listing
 from jaxtrain.data.held_out import Split
-from jaxtrain.data.images.captions import CaptionReading
+from jaxtrain.data.images.caption_tables import CaptionReading
 from jaxtrain.data.images.latent_files import read_embeddings
 from jaxtrain.data.images.latent_store import open_latents
 from jaxtrain.data.images.picture_store import open_pictures

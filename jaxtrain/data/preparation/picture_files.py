@@ -10,6 +10,7 @@ from jaxtrain.data.files.published import non_data_files
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.images import captions
+from jaxtrain.data.images.caption_tables import CaptionReading
 from jaxtrain.data.images.coco import coco_files, has_captions, is_coco
 from jaxtrain.data.images.embedded import read_embedded, text_beside_label
 from jaxtrain.data.images.spec import ImageSpec
@@ -72,7 +73,7 @@ def shards(files: Sequence[Any], spec: TaskSpec, reader: RecordReader) -> list[R
 
 
 def _captioned_folder(listing: Listing, spec: TaskSpec, as_format_2: bool) -> RecordShard:
-    how = captions.CaptionReading.of(spec.encoding, spec.fields, as_format_2)
+    how = CaptionReading.of(spec.encoding, spec.fields, as_format_2)
     for key in ("image_root", "image_field", "task_field"):
         if getattr(spec, key) and (key != "task_field" or spec.needs_task):
             raise DataError(f"{listing.path} has captions, and no records. Leave {key} out.")
@@ -97,7 +98,7 @@ def _read_file(
     first = next(read_batches(path), None) if format_suffix(path) in COLUMNAR_SUFFIXES else None
     names = [] if first is None else first.schema.names
     is_labelled = "label" in names and not reader.fits(names)
-    how = captions.CaptionReading(as_format_2=reader.as_format_2)
+    how = CaptionReading(as_format_2=reader.as_format_2)
     if not is_labelled or (not reader.as_format_2 and text_beside_label(first)):
         yield from read_file(path, file, spec, reader, notices)
         return

@@ -91,17 +91,24 @@ def _with_named_pictures(
     record: Record, numbered: Mapping[int, str | bytes]
 ) -> tuple[Record, list[str | bytes]]:
     """The record with a plain mark for each `<img>NAME</img>` and `<image 2>`, and its pictures."""
-    marks = [mark for text in record.texts for mark in _MARKS.finditer(text)]
-    if all(mark[0] == PICTURE for mark in marks):
+    texts = record.texts
+    is_answer = [n == len(texts) - 1 for n in range(len(texts))]
+    if record.format == "chat":
+        is_answer = [turn[0] == "assistant" for turn in record.content]
+    asked = (text for text, skip in zip(texts, is_answer, strict=True) if not skip)
+    marks = [mark for text in asked for mark in _MARKS.finditer(text)]
+    plain = sum(mark[0] == PICTURE for mark in marks)
+    if plain == len(marks) or plain == len(numbered) > 0:  # Any others only speak of a picture.
         return record, list(numbered.values())
     numbers = {int(mark[2]) for mark in marks if mark[2]}
-    if numbers != set(numbered) or any(mark[0] == PICTURE for mark in marks):
+    if numbers != set(numbered) or plain:
         listed = ", ".join(dict.fromkeys(mark[0] for mark in marks))
         raise BadRecord(
             f"has the placeholders {listed:.200}, but its fields hold the picture(s) "
             f"{list(numbered)}. Mark each picture, and all in one way."
         )
-    marked = record.with_texts(_MARKS.sub(PICTURE, text) for text in record.texts)
+    pairs = zip(texts, is_answer, strict=True)
+    marked = record.with_texts(text if skip else _MARKS.sub(PICTURE, text) for text, skip in pairs)
     return marked, [mark[1] or numbered[int(mark[2])] for mark in marks]
 
 

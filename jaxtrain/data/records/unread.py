@@ -17,7 +17,8 @@ _ABOUT_A_RECORD = frozenset(
     title type uid updated uri url uuid year""".split()  # noqa: SIM905
 )
 _ANSWERS = frozenset({"label", "labels", "class", "category", "target", "intent", "sentiment"})
-_PARTS_OF_A_QUESTION = ("passage", "choices", "options")
+_BEFORE_A_QUESTION = ("passage", "paragraph", "article", "story")
+_PARTS_OF_A_QUESTION = (*_BEFORE_A_QUESTION, "choices", "options")
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,17 +43,27 @@ def refuse_unread(
         for name in _PARTS_OF_A_QUESTION:
             if is_prose(unread.get(name)):
                 asked, answer = shape["prompt"][0], as_setting(shape["completion"][0])
-                whole = ", ".join([name, asked] if name == "passage" else [asked, name])
+                whole = ", ".join([name, asked] if name in _BEFORE_A_QUESTION else [asked, name])
                 raise Misread(
                     f"has {name!r}, which its prompt would lack. Set `fields: {{prompt: [{whole}], "
                     f"completion: {answer}}}`, or `fields: {{prompt: {asked}, completion: "
                     f"{answer}}}` to leave it out."
                 )
+    for column, value in unread.items():
+        if value and any(
+            f"<{column}>" in text and f"</{column}>" not in text for text in record.texts
+        ):
+            raise Misread(
+                f"has the placeholder <{column}>, and a field of that name that would not be read. "
+                "Write its value into the text, or set `fields` to train on the text as it is."
+            )
     if _has_prompt(record, shape):
         return
     for column, value in unread.items():
         is_class = column in _ANSWERS and value != "" and not isinstance(value, dict)
-        if is_class or (holds_text(column, value) and not _repeats(record, value)):
+        # Beside an empty prompt, even a title may be the question.
+        is_sentence = "text" not in shape and is_prose(value) and str(value).count(" ") > 1
+        if is_class or ((is_sentence or holds_text(column, value)) and not _repeats(record, value)):
             raise Misread(
                 f"has {shown(column)}, which would not be read. {_ways(column, value, shape)}"
             )

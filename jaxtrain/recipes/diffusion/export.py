@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,8 @@ def write_export(
     write_weights(folder, tensors, shapes, merged_weights(model), np.dtype(dtype))
     for name, text in (tokenizer.files() if tokenizer else {}).items():
         hub.write_text(folder / name, text)
-    inside, stored = [], sizes.to_dict() | {"prompts": []}
+    stored: dict[str, Any] = sizes.to_dict() | {"prompts": []}
+    inside = []
     for key, find in (("autoencoder", find_autoencoder), ("text_encoder", find_text_encoder)):
         if (name := getattr(config.diffusion, key)) and (os.path.isabs(name) or is_remote(name)):
             _copy(files_of(encoder := find(name)), folder / key)

@@ -180,9 +180,7 @@ def _number(cell: Any) -> float | None:
 
 def _foreign_log(name: str, path: Path) -> Log:
     # The row with `train_runtime` sums the run up: its `train_loss` is the mean over all steps.
-    rows = [
-        (place, cells) for place, cells in _rows(path) if cells and "train_runtime" not in cells
-    ]
+    rows = [row for row in _rows(path) if row[1] and "train_runtime" not in map(_plain, row[1])]
     columns = list(dict.fromkeys(column for _, cells in rows for column in cells))
     counters = [column for step in _STEPS for column in columns if _plain(column) == step]
     if not counters:

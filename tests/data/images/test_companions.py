@@ -44,6 +44,18 @@ def test_captions_that_cannot_be_read_are_refused_until_fields_names_them(tmp_pa
     assert captions(tmp_path, fields={"text": "story"}) == ["A gate stands open", "A path"]
 
 
+def test_captions_by_bare_names_and_in_a_json_file_for_each_picture(tmp_path):
+    fill(tmp_path, "one/pictures/17.jpg", "two/pictures/17.jpg")
+    (tmp_path / "one/list.tsv").write_text("image_id\tcaption\n17\tA gate.\n")
+    assert captions(tmp_path / "one") == ["A gate."]
+    (beside := tmp_path / "two/pictures/17.json").write_text('{"width": 4}')
+    assert captions(tmp_path / "two") == ["pictures"]
+    beside.write_text('{"width": 4, "alt": "A gate."}')
+    with pytest.raises(DataError, match=r"17.json has no caption \(it has: width, alt"):
+        captions(tmp_path / "two")
+    assert captions(tmp_path / "two", fields={"text": "alt"}) == ["A gate."]
+
+
 def test_a_bare_list_of_pictures_leaves_classes_as_captions(tmp_path):
     fill(tmp_path, "cat/a.jpg", "dog/b.jpg")
     (tmp_path / "order.txt").write_text("cat/a.jpg 0\ndog/b.jpg 1\n")

@@ -78,6 +78,12 @@ def test_a_question_without_its_choices_is_refused(read):
     ]
 
 
+def test_a_placeholder_for_an_unread_field_is_refused(read):
+    with pytest.raises(DataError, match="placeholder <box>"):
+        read([{"prompt": "Where?", "completion": "At <box>.", "box": [1, 2]}])
+    assert read([{"prompt": "Where?", "completion": "<box>1, 2</box>", "box": [1, 2]}])
+
+
 def as_array(turns):
     return "[" + "\n ".join(map(repr, turns)) + "]"
 

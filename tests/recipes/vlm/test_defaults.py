@@ -43,6 +43,8 @@ def test_pictures_in_tags_and_in_numbered_fields_are_shown_in_the_texts_order(
     both = {"image_1": embedded(pictures, "wide"), "image_2": embedded(pictures, "tall")}
     file = table(pictures, question="<image 2> or <image 1>?", answer="Both", **both, image_3=None)
     assert records(recipe_of(file)) == [([[50, 9], [13, 40]], " Both")]
+    spoken_of = table(pictures, question="<image><image>Is <image 2> it?", answer="No", **both)
+    assert records(recipe_of(spoken_of))[0][0] == [[13, 40], [50, 9]]
     with pytest.raises(DataError, match="placeholders <image 3>"):
         recipe_of(table(pictures, question="<image 3>?", answer="No", **both))
 
