@@ -79,6 +79,7 @@ class Campaign:
         (self.scratch / "empty").mkdir()
         os.environ.update(_VARIABLES, CLOUDSDK_CONFIG=str(self.scratch / "empty"))
         os.environ["JAXTRAIN_CACHE"] = str(self.work / "cache")
+        os.environ["XDG_STATE_HOME"] = str(self.scratch / "state")
         process.import_everything()
         self.references: dict[str, Reference] = {}
 

@@ -77,7 +77,7 @@ def _settle(chain: Chain) -> int:
 def _start(chain: Chain, name: str, **options: Any) -> Process:
     shutil.rmtree(chain.work / "out", ignore_errors=True)
     rest = ["--json"] if name == "eval" else ["--out", str(chain.work / "out")]
-    return chain.command([name, chain.run.address, *rest], name, **options)
+    return chain.command([name, chain.run.address, "--checkpoint=latest", *rest], name, **options)
 
 
 def _check_result(

@@ -32,6 +32,11 @@ _LORA = (
     *("model={pretrained: base, lora: {rank: 2}}", "optimizer.lr=5e-2", "cpu.devices=1"),
 )
 
+_ADAPTED = (
+    *("data.tasks.records.path=data.jsonl", "data={batch_size: 4, val_fraction: 0.4}"),
+    *("model={pretrained: base, lora: {rank: 2}}", "optimizer.lr=5e-2", "cpu.devices=1"),
+)
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -55,6 +60,8 @@ class Scenario:
         for path in work.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         shutil.copytree(FIXTURES / self.fixture, work, dirs_exist_ok=True)
+        if not self.old_step:
+            shutil.rmtree(work / "run", ignore_errors=True)
         # The unbroken run takes the stored steps as they are. Taken again from an earlier
         # checkpoint, they would be logged at other intervals and round differently.
         for step in range(self.old_step):
@@ -66,13 +73,16 @@ SCENARIOS = {
     for scenario in (
         Scenario("text", "curves", _TEXT),
         Scenario("lora", "curves", _LORA),
+        Scenario("dpo", "format_2/dpo", ("recipe=dpo", *_ADAPTED)),
+        Scenario("vlm", "format_2/vlm", ("recipe=vlm", "train.exact_match=1", *_ADAPTED)),
         Scenario("format_1", "format_1", steps=32, faults=6, old_step=4),
         Scenario("format_1_lora", "format_1_lora", steps=32, faults=6, old_step=4),
         Scenario("bucket", "curves", _TEXT, steps=48, faults=6, in_bucket=True),
         Scenario("two_processes", "curves", _TEXT, steps=28, faults=3, processes=2),
     )
 }
-_MIX = {"text": 27, "lora": 9, "format_1": 5, "format_1_lora": 2, "bucket": 5, "two_processes": 2}
+_MIX = {"text": 19, "lora": 9, "dpo": 4, "vlm": 4, "bucket": 5, "two_processes": 2}
+_MIX |= {"format_1": 5, "format_1_lora": 2}
 
 
 def scenario_of(seed: int) -> Scenario:
