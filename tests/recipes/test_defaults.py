@@ -252,3 +252,19 @@ def test_a_thousand_tasks_need_few_open_files():
         assert len(set(jaxtrain.TaskLoader(tasks, 1000).batch(0)["task_id"])) == 1000
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_very_long_text_is_tokenized_in_pieces_and_keeps_its_ids(monkeypatch):
+    monkeypatch.setattr("jaxtrain.data.text.passages._LONG_CHARS", 1000)
+    text = " ".join(str(n * n) for n in range(9000))
+    data = prepared([{"text": text}], "tokenizer.vocab_size=400", "data.pack=false")
+    targets = np.concatenate([row["targets"][row["mask"]] for row in data.tasks["a"]])
+    assert targets.tolist() == [*data.tokenizer.encode(text)[1:], data.tokenizer.eot_id]
+
+
+def test_a_model_trained_outside_its_template_chats_outside_it(base, monkeypatch):
+    keys = f"model.pretrained={with_template(base)}", "samples.format=completion"
+    sampler, asked = jaxtrain.TextSampler(data := prepared(sums(9), *keys)), []
+    monkeypatch.setattr(sampler, "bind", lambda _: lambda given, **_: asked.extend(given) or [])
+    list(sampler.chat(None, [{"role": "user", "content": "Hi"}], None))
+    assert data.tokenizer.decode(asked[0].ids) == "Hi\n"
