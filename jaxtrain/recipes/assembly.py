@@ -178,7 +178,7 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
         freeze=config.model.freeze,
     )
     frozen = optax.tree.cast(state.frozen, config.model.frozen_dtype)
-    if config.model.frozen_dtype and "reference" in frozen and same_data.rules_of(config) >= 3:
+    if config.model.frozen_dtype and "reference" in frozen and not same_data.is_format_2(config):
         frozen["reference"] = state.frozen["reference"]  # It must equal the trained weights.
     return state.replace(frozen=frozen)
 

@@ -142,12 +142,16 @@ def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
                 f"model.pretrained is {source.name}, but the recipe {config.recipe} needs a run "
                 "folder."
             )
-        if not (config.model.lora or read_stored(source.folder).model.lora):
-            trainer.load_model(source.folder, source.checkpoint)
-            return _tell_of(source.folder, store.find(source.folder, source.checkpoint))
-        theirs = run_state(source, trainer.mesh)
-        state = fill_state(trainer.state, merged_weights(theirs.model))
-        trainer.state = state.replace(model_state=theirs.model_state)
+        if config.model.lora or read_stored(source.folder).model.lora:
+            theirs = run_state(source, trainer.mesh)
+            state = fill_state(trainer.state, merged_weights(theirs.model))
+            trainer.state = state.replace(model_state=theirs.model_state)
+        else:
+            trainer.state = _read_and_tell(
+                source.folder,
+                source.checkpoint,
+                lambda folder: restore_weights(folder, trainer.state),
+            )
     trainer.callbacks.fire("on_load_model")
 
 
@@ -165,15 +169,20 @@ def _stored(
     def restore(folder: Path) -> TrainState:
         if check:
             check(folder)
-        state = _restored(folder, blank)
-        _tell_of(source, folder)
+        return _restored(folder, blank)
+
+    return _read_and_tell(source, checkpoint, restore)
+
+
+def _read_and_tell(run_dir: Path, checkpoint: int | str, restore: Callable[[Path], Any]) -> Any:
+    """As `store.read`, and says which checkpoint it took."""
+
+    def read(folder: Path) -> Any:
+        state = restore(folder)
+        logger.info("Checkpoint of %s: %s", run_dir, store.describe(run_dir, folder))
         return state
 
-    return store.read(source, checkpoint, restore)
-
-
-def _tell_of(run_dir: Path, folder: Path) -> None:
-    logger.info("Checkpoint of %s: %s", run_dir, store.describe(run_dir, folder))
+    return store.read(run_dir, checkpoint, read)
 
 
 def _restored(folder: Path, blank: Callable[..., TrainState], name: str = "") -> TrainState:

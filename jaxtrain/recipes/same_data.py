@@ -40,6 +40,11 @@ def rules_of(config: Config) -> int:
     return _RULES
 
 
+def is_format_2(config: Config) -> bool:
+    """Whether the config's run reads, splits and trains as the runs of formats 1 and 2 did."""
+    return rules_of(config) < 3
+
+
 def to_store(recipe: Recipe, rules: int) -> Fingerprints:
     """The fingerprints to keep in a checkpoint, with the number of the run's rules."""
     return {**recipe.fingerprints, _RULES_KEY: str(rules)}

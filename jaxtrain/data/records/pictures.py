@@ -11,7 +11,7 @@ from jaxtrain.data.records.fields import as_setting, plain_name
 from jaxtrain.data.records.json_files import decoded
 from jaxtrain.data.records.lines import BadRecord, Misread
 from jaxtrain.data.records.media import PICTURE, PICTURE_TAG, holds_picture
-from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.record import Record, as_two_turns
 from jaxtrain.data.records.shapes import Reading, RecordReader
 
 MAX_PICTURES = 1000
@@ -183,7 +183,7 @@ def _placed(record: Record, pictures: list[str | bytes], caption_prompt: str) ->
             return record
         record = Record("completion", (caption_prompt, record.content))
     if record.format == "completion":
-        record = Record("chat", list(zip(("user", "assistant"), record.content, strict=True)))
+        record = as_two_turns(record)
     turns = list(record.content)
     if any(PICTURE in text for role, text, *_ in turns if role == "assistant"):
         raise BadRecord(f"has a picture, or {PICTURE}, in an answer. Move it to a question.")

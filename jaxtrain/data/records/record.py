@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from jaxtrain.data.records.lines import BadRecord
+
+MAX_EXCHANGE_CHARS = 1 << 21
+"""Of a record that has a prompt. Tokenizing takes hundreds of bytes a character."""
+
 Format = Literal["text", "completion", "chat", "pieces"]
 
 UNSCORED = "unscored"
@@ -80,3 +85,14 @@ class Record(NamedTuple):
     def stored(self) -> tuple[Any, ...]:
         """The text of this side. Its JSON is what a run's fingerprint hashes."""
         return self[:3] if self.tools else self[:2]
+
+
+def as_two_turns(completion: Record) -> Record:
+    """A prompt and its completion as a chat."""
+    return Record("chat", list(zip(("user", "assistant"), completion.content, strict=True)))
+
+
+def check_size(record: Record) -> None:
+    """Raises a BadRecord for one that has a prompt, and is past the limit."""
+    if record.format != "text" and (size := sum(map(len, record.texts))) > MAX_EXCHANGE_CHARS:
+        raise BadRecord(f"has {size:,} characters; the limit is {MAX_EXCHANGE_CHARS:,}. Split it.")

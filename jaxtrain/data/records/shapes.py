@@ -20,16 +20,13 @@ from jaxtrain.data.records.flags import RECORD_FLAGS, record_flag
 from jaxtrain.data.records.lines import BadRecord, NoShape
 from jaxtrain.data.records.media import (
     MEDIA_FIELDS,
-    PICTURE_TAG,
-    holds_picture,
-    refuse_media,
     refuse_media_fields,
 )
 from jaxtrain.data.records.nested import outer_names, reach
-from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.record import Record, check_size
 from jaxtrain.data.records.spellings import respell_turns, with_objects
 from jaxtrain.data.records.turns import TurnReader, is_turns
-from jaxtrain.data.records.unread import holds_text, refuse_unread
+from jaxtrain.data.records.unread import holds_text, refuse_unread, refuse_unseen_pictures
 from jaxtrain.errors import ConfigError
 
 FIELDS_ADVICE = (
@@ -85,9 +82,6 @@ _LATER_SHAPES: list[Shape] = [
     {**_asks("question"), "completion": ["answers.0.text"]},
     {"messages": ["texts"], **_SETTING},
 ]
-MAX_EXCHANGE_CHARS = 1 << 21
-"""Of a record that has a prompt. Tokenizing takes hundreds of bytes a character."""
-
 _OPTIONAL = ("context", "input", *_SETTING)
 _USUAL_NAMES = {name for shape in _MAIN_SHAPES for names in shape.values() for name in names}
 _USUAL_NAMES |= {"id", "task", "label", "category", "source", "target", "response"}
@@ -243,32 +237,14 @@ class RecordReader:
         if record and not self.as_format_2:
             if "objects" in row and (filled := with_objects(record, row["objects"])):
                 record, read, unused = filled, read | {"objects"}, unused - {"objects"}
-            self._check(record, row, shape, read, sees_pictures=pictures is not None)
+            check_size(record)
+            if pictures is None:
+                refuse_unseen_pictures(record, row, read, self.ignore_image)
+            if len(self.shapes) > 1:
+                refuse_unread(record, row, shape, read)
         return Reading(
             task, record, read, unused, "" if record else "no answer is marked as scored"
         )
-
-    def _check(
-        self,
-        record: Record,
-        row: Mapping[Column, Any],
-        shape: Shape,
-        read: frozenset[Column],
-        sees_pictures: bool,
-    ) -> None:
-        """Refuses a record that is too long, or that lacks a picture or a text of its row."""
-        if record.format != "text":
-            if (size := sum(map(len, texts := record.texts))) > MAX_EXCHANGE_CHARS:
-                raise BadRecord(
-                    f"has {size:,} characters; the limit is {MAX_EXCHANGE_CHARS:,}. Split it."
-                )
-            if not sees_pictures and any(map(PICTURE_TAG.search, texts)):
-                refuse_media("image", self.ignore_image)
-        for name in () if sees_pictures else row.keys() - read:
-            if holds_picture(row[name], by_name=False):
-                refuse_media("image", self.ignore_image)
-        if len(self.shapes) > 1:
-            refuse_unread(record, row, shape, read)
 
     @functools.cached_property
     def _unique(self) -> set[Column]:

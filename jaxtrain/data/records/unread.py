@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxtrain.data.records.fields import Column, as_setting, is_prose, shown
 from jaxtrain.data.records.lines import Misread
+from jaxtrain.data.records.media import PICTURE_TAG, holds_picture, refuse_media
 from jaxtrain.data.records.record import Record
 
 # A field whose name ends in one of these words says where a record is from, and is no part of it.
@@ -32,6 +33,15 @@ def holds_text(name: Column, value: Any) -> bool:
     return not _is_about_a_record(name) and is_prose(value)
 
 
+def refuse_unseen_pictures(
+    record: Record, row: Mapping[Column, Any], read: Set[Column], ignore_image: bool
+) -> None:
+    """For a model that sees none: raises `Misread` for one in a tag, or in an unread field."""
+    has_tag = record.format != "text" and any(map(PICTURE_TAG.search, record.texts))
+    if has_tag or any(holds_picture(row[name], by_name=False) for name in row.keys() - read):
+        refuse_media("image", ignore_image)
+
+
 def refuse_unread(
     record: Record, row: Mapping[Column, Any], shape: Mapping[str, Any], read: Set[Column]
 ) -> None:
@@ -49,10 +59,9 @@ def refuse_unread(
                     f"completion: {answer}}}`, or `fields: {{prompt: {asked}, completion: "
                     f"{answer}}}` to leave it out."
                 )
+    texts = record.texts
     for column, value in unread.items():
-        if value and any(
-            f"<{column}>" in text and f"</{column}>" not in text for text in record.texts
-        ):
+        if value and any(f"<{column}>" in text and f"</{column}>" not in text for text in texts):
             raise Misread(
                 f"has the placeholder <{column}>, and a field of that name that would not be read. "
                 "Write its value into the text, or set `fields` to train on the text as it is."

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from jaxtrain.data.records.record import Format, Record
+from jaxtrain.data.records.record import Format, Record, as_two_turns
 from jaxtrain.data.text.passages import END, Passage, Piece
 from jaxtrain.data.text.template_chats import REASONING_ALIASES, Rendered, render_answers
 from jaxtrain.data.tokenizer.chat_template import Message, Tools
@@ -37,7 +37,7 @@ def as_chat(record: Record, tokenizer: Tokenizer) -> Record:
         return record
     if tokenizer.template is None or is_templated(prompt, tokenizer):
         return record
-    return Record("chat", list(zip(("user", "assistant"), record.content, strict=True)))
+    return as_two_turns(record)
 
 
 def is_templated(prompt: str, tokenizer: Tokenizer) -> bool:

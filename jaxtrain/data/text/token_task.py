@@ -114,9 +114,9 @@ def _split_matrix(
         offsets = np.arange(0, columns - 1, seq_len)
         matrix, totals = array.tokens.whole().reshape(count, columns), {}
         targets = _count_targets(matrix, offsets, pad_id)
-        marks = np.fromiter(
-            (mark_of(row[row != pad_id].astype("<i8").data) for row in matrix), MARK
-        )
+        marks = np.zeros(count, MARK)
+        if split.fraction and split.seed is None:  # No other split looks at them.
+            marks[:] = [mark_of(row[row != pad_id].astype("<i8").data) for row in matrix]
         for name, rows in zip(("train", "val"), split.sides(marks), strict=True):
             row, piece = np.nonzero(targets[rows])
             first = rows[row] * columns

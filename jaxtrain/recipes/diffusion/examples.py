@@ -87,7 +87,7 @@ def prepare_examples(config: Config) -> DiffusionData:
         seed=config.seed,
         to_evaluate=config.purpose == "eval",
         encoded=bool(named.autoencoder or named.text_encoder),
-        as_format_2=same_data.rules_of(config) < 3,
+        as_format_2=same_data.is_format_2(config),
     )
     if prepared.embedding_shape:
         return _ready_made(prepared, *prepared.embedding_shape)

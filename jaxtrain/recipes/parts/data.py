@@ -140,7 +140,7 @@ def prepare(
     config = with_model_defaults(config, pictures=layout == "pictures")
     same_data.check_unrecorded_tokenizer(config)
     specs = [] if config.purpose == "load" else _task_specs(config, encode)
-    is_older = same_data.rules_of(config) < 3
+    is_older = same_data.is_format_2(config)
     rows: RowLayout = (Paired if layout == "paired" else Packed)(as_format_2=is_older)
     split: dict[str, Any] = {"val_fraction": config.data.val_fraction, "seed": config.seed}
     if config.purpose == "train":
