@@ -2,11 +2,11 @@
 
 from .config.schema import Config as Config
 from .config.schema import Settings as Settings
+from .core.compile import create_sharded as create_sharded
 from .core.compile import make_eval_step as make_eval_step
 from .core.compile import make_train_step as make_train_step
 from .core.loss import Loss as Loss
 from .core.optimizers import optimizer as optimizer
-from .core.sharding import create_sharded as create_sharded
 from .core.sharding import make_mesh as make_mesh
 from .core.sharding import shard_state as shard_state
 from .core.state import TrainState as TrainState

@@ -86,10 +86,22 @@ def _on_tokens(
 
 def _with_lora(title: str, padded: bool = False) -> Workload:
     config = str(CONFIGS / "finetune_lora.yaml")
-    return Workload(title, config, turn=1, rounds=5, check_steps=4, padded=padded)
+    return Workload(
+        title,
+        config,
+        overrides=("data.seq_len=256",),
+        turn=1,
+        rounds=5,
+        check_steps=4,
+        padded=padded,
+    )
 
 
 _TINY = ("model.d_model=16", "model.num_layers=1", "model.d_ff=16")
+_DEFAULT_BLOCKS = (
+    *("model.dropout=0", "model.positions=rotary", "model.norm=rmsnorm", "model.d_ff=null"),
+    *("model.activation=swiglu", "model.bias=false", "model.tie_embeddings=true"),
+)
 _LLAMA_1B = (
     *("model.pretrained=null", "model.d_model=2048", "model.num_layers=16", "model.d_ff=8192"),
     *("model.num_heads=32", "model.num_kv_heads=8", "model.rope_theta=500000"),
@@ -97,6 +109,7 @@ _LLAMA_1B = (
 
 WORKLOADS = {
     "novel": _on_tokens("Novel model", "novel.yaml", (4, 512, 8000), turn=4),
+    "plain": _on_tokens("Default model", "novel.yaml", (4, 512, 8000), *_DEFAULT_BLOCKS, turn=4),
     "long": _on_tokens(
         "Novel model", "novel.yaml", (4, 4096, 8000), turn=1, rounds=5, check_steps=4
     ),
@@ -135,4 +148,7 @@ WORKLOADS = {
     "novel_gpu": _on_tokens("Novel model", "novel.yaml", (4, 512, 8000), turn=100, rounds=7),
     "tiny": _on_tokens("Tiny", "novel.yaml", (4, 16, 50), *_TINY, turn=2, rounds=2, check_steps=5),
 }
-DEFAULTS = {"cpu": ("novel", "long", "char", "diffusion"), "gpu": ("gpt2", "lora_1b", "novel_gpu")}
+DEFAULTS = {
+    "cpu": ("plain", "novel", "long", "char", "diffusion"),
+    "gpu": ("gpt2", "lora_1b", "novel_gpu"),
+}

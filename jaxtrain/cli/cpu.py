@@ -1,46 +1,67 @@
 """Tuning that only applies to training on a CPU. It runs before JAX starts, so it imports none."""
 
 import ctypes
+import functools
 import os
 import platform
+import threading
+import time
 
 from jaxtrain.cores import usable_cores
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
-# The heap fragments, and ends up holding several copies of a step's buffer. Beyond this size that
-# costs gigabytes, and the step is so long that fresh pages add little to it.
-LARGEST_KEPT_MB = 128
+# Each device repeats the optimizer's work and exchanges all gradients. Fewer tokens do not repay it.
+_DEVICE_TOKENS = 512
 
-# A step of adapters does little arithmetic for each byte of its buffer, so fresh pages would take a
-# third of its time.
-LORA_KEPT_MB = 1200
+_GROWTH = 64 << 20
+_WATCH_SECONDS = 0.1
 
 
-def keep_freed_memory(largest_mb: int = LARGEST_KEPT_MB) -> None:
+@functools.cache
+def keep_freed_memory() -> None:
     """Stops glibc from handing a step's buffers to the kernel, which must zero them for the next.
 
-    Blocks of up to `largest_mb` (below 2,048) are kept. Call it before any thread starts. It does
-    nothing without glibc, or if the user has tuned the allocator through the environment.
+    Fresh pages take up to a third of a step, and more with several devices, whose faults wait for
+    one another. Call it before any thread starts. It does nothing without glibc, or if the user has
+    tuned the allocator through the environment.
     """
     tuned = any(name.startswith("MALLOC_") for name in os.environ)
     if tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     if platform.libc_ver()[0] != "glibc":
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    if not mallopt(_M_MMAP_THRESHOLD, largest_mb << 20):
-        mallopt(_M_MMAP_MAX, 0)  # Older glibc refuses a threshold above 32 MB.
-    mallopt(_M_TRIM_THRESHOLD, -1)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
     # Other arenas are limited to 64 MB a block, and map anything larger afresh each time.
-    mallopt(_M_ARENA_MAX, 1)
+    libc.mallopt(_M_ARENA_MAX, 1)
+    threading.Thread(target=_release_holes, args=[libc], name="jaxtrain-heap", daemon=True).start()
 
 
-def pick_device_count(batch_size: int, accumulation: int = 1) -> int:
-    """The most XLA CPU devices, one a usable core at most, that divide a microbatch evenly."""
+def _release_holes(libc: ctypes.CDLL) -> None:
+    """Each time that the heap has grown, gives the pages of its free blocks back.
+
+    glibc often cannot put an aligned block where one of the same size was. The heap then grows by
+    another copy of a step's buffer, until some holes have merged. They must not stay resident.
+    """
+    libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
+    highest = libc.sbrk(0)
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        if (end := libc.sbrk(0)) > highest + _GROWTH:
+            highest = end
+            libc.malloc_trim(ctypes.c_size_t(2**46))  # The free end of the heap is used first.
+
+
+def pick_device_count(batch_size: int, accumulation: int = 1, seq_len: int | None = None) -> int:
+    """The most XLA CPU devices, one a usable core at most, that divide a microbatch evenly.
+
+    Where rows are known to have `seq_len` tokens, each device must get `_DEVICE_TOKENS`.
+    """
     rows = max(1, batch_size // accumulation)
-    return max(count for count in range(1, usable_cores() + 1) if rows % count == 0)
+    most = min(usable_cores(), max(1, rows * seq_len // _DEVICE_TOKENS) if seq_len else rows)
+    return max(count for count in range(1, most + 1) if rows % count == 0)

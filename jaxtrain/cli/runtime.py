@@ -50,7 +50,7 @@ def tune_cpu(config: Config) -> Config:
     """Applies the CPU tuning if it is due, and gives the config with the device count used."""
     if not config.cpu.tune or not _will_use_cpu():
         return config
-    cpu.keep_freed_memory(cpu.LORA_KEPT_MB if config.model.lora else cpu.LARGEST_KEPT_MB)
+    cpu.keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")
     # Processes may share a machine's cores, so each keeps its one device.
     is_alone = read_launch(os.environ) is None
@@ -63,8 +63,10 @@ def tune_cpu(config: Config) -> Config:
         fixed = config.mesh.fewest_devices
         devices = devices if devices and devices % fixed == 0 else min(fixed, cpu.usable_cores())
     elif devices is None or batch_size % (devices * accumulation):
-        # Each device would hold its own copy of the frozen weights.
-        devices = 1 if config.model.lora else cpu.pick_device_count(batch_size, accumulation)
+        seq_len = config.data.seq_len if config.recipe == "lm" else None
+        devices = cpu.pick_device_count(batch_size, accumulation, seq_len)
+        if config.model.lora:  # Each device would hold its own copy of the frozen weights.
+            devices = 1
     import jax
 
     try:

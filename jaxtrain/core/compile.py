@@ -1,8 +1,10 @@
 """The steps compiled: `jit`, buffer donation and sharding around the pure functions."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -107,8 +109,24 @@ class TrainStep(_CompiledStep):
         self._whole = _jit(functools.partial(pure.train_step, **options), donate, packed)
         self._first_half = _jit(functools.partial(pure.compute_gradients, **options), False)
         self._second_half = _jit(pure.apply_gradients, donate, packed)
+        self._compiling: futures.Future | None = None
+
+    def compile_ahead(self, state: TrainState, batch: Batch) -> None:
+        """Traces the step, and compiles it in a thread. The state may hold bare shapes.
+
+        The first call waits for that, and finds the program in JAX's caches. It also raises any
+        error again, where the trainer's hooks can see it.
+        """
+        with contextlib.suppress(Exception):
+            lowered = self.trace(state, batch).lower()
+            pool = futures.ThreadPoolExecutor(1, "jaxtrain-compile")
+            self._compiling = pool.submit(lowered.compile)
+            pool.shutdown(wait=False)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        if self._compiling is not None:
+            futures.wait([self._compiling])
+            self._compiling = None
         state, batch, mesh = self._place(state, batch)
         return self._whole()(mesh, state, batch)
 
@@ -257,3 +275,15 @@ def _pin(result: Any, layout: TrainState, mesh: Mesh) -> Any:
         return part if sharding is None else jax.lax.with_sharding_constraint(part, sharding)
 
     return jax.tree.map(pin, shardings, result, is_leaf=lambda node: node is None)
+
+
+def create_sharded(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
+    """Runs `create` so that each device only ever holds its own part of the state."""
+
+    def placed() -> TrainState:
+        with use_mesh(mesh):
+            state = create()
+        return jax.lax.with_sharding_constraint(state, state_shardings(state, mesh))
+
+    options = tuning.compiler_options() if trace_state_clean() else None
+    return shard_state(jax.jit(placed, compiler_options=options or None)(), mesh)

@@ -19,6 +19,10 @@ class ScheduledState(NamedTuple):
     moments: optax.OptState
 
 
+class Elementwise(optax.GradientTransformationExtraArgs):
+    """An optimizer that updates arrays of one shape the same, whether they are joined or apart."""
+
+
 def optimizer(
     name: str = "adamw",
     lr: float = 3e-4,
@@ -91,7 +95,7 @@ def optimizer(
         rate = jnp.asarray(rate_at(state.updates if step is None else step))
         return optax.tree.scale(-rate, updates), ScheduledState(state.updates + 1, rate, moments)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return (optax.GradientTransformationExtraArgs if name == "muon" else Elementwise)(init, update)
 
 
 def logged_rates(opt_state: optax.OptState) -> dict[str, jax.Array]:

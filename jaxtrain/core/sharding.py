@@ -151,14 +151,3 @@ def bare_state(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
         shapes,
         state_shardings(shapes, mesh),
     )
-
-
-def create_sharded(create: Callable[[], TrainState], mesh: Mesh) -> TrainState:
-    """Runs `create` so that each device only ever holds its own part of the state."""
-
-    def placed() -> TrainState:
-        with use_mesh(mesh):
-            state = create()
-        return jax.lax.with_sharding_constraint(state, state_shardings(state, mesh))
-
-    return shard_state(jax.jit(placed)(), mesh)

@@ -15,6 +15,7 @@ from jaxtrain.core.accumulation import accumulate, map_microbatches
 from jaxtrain.core.loss import Batch, LossFn, RowSums, to_sums
 from jaxtrain.core.model_def import Parts, Tree
 from jaxtrain.core.optimizers import logged_rates
+from jaxtrain.core.stacking import Stacking
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.tuning import either
 from jaxtrain.core.value_fn import NeedsValueFn, ValueFn, missing_value_fn, to_value_fn
@@ -65,7 +66,7 @@ def train_step(
         the loss's own metrics, and `lr`, or each group's `lr/GROUP`, if the optimizer tells it.
     """
     gradients_of = functools.partial(
-        compute_gradients,
+        _stacked_gradients,
         batch=batch,
         loss_fn=loss_fn,
         accumulation=accumulation,
@@ -75,7 +76,7 @@ def train_step(
     )
     gradients = gradients_of(state)
     try:
-        return apply_gradients(state, gradients)
+        return _apply(state, gradients, _updated)
     except NeedsValueFn:  # The optimizer calls the loss itself, as in a line search.
         value_fn = to_value_fn(lambda params: gradients_of(state.replace(params=params)))
         return _apply(state, gradients, functools.partial(_update, value_fn=value_fn))
@@ -92,6 +93,22 @@ def compute_gradients(
     per_row: bool = False,
 ) -> Gradients:
     """The first half of `train_step`, with the same arguments."""
+    options = accumulation, compute_dtype, axis_name, per_row
+    gradients = _stacked_gradients(state, batch, loss_fn, *options)
+    return gradients._replace(grads=Stacking.of(state).unstack(gradients.grads))
+
+
+def _stacked_gradients(
+    state: TrainState,
+    batch: Batch,
+    loss_fn: LossFn,
+    accumulation: int,
+    compute_dtype: DTypeLike | None,
+    axis_name: str | None,
+    per_row: bool,
+) -> Gradients:
+    """`compute_gradients`, with small gradients joined as `Stacking` does."""
+    stack = Stacking.of(state).stack
     step_key = _key(state, _TRAINING, state.step, axis_name)
     params, frozen = _cast((state.params, state.frozen), compute_dtype)
     model_state = state.model_state
@@ -116,15 +133,18 @@ def compute_gradients(
             return total, (_cast_like(changed, model_state), sums)
 
         grads, (changed, sums) = jax.grad(objective, has_aux=True)(params)
+        grads = stack(_cast_like(grads, state.params))
         # A microbatch or replica of no weight, such as all padding, adds nothing, not even a NaN.
         grads, changed = optax.tree.where(
             sums.sums["loss"][1].sum() == 0,
             (optax.tree.zeros_like(grads), model_state),
             (grads, changed),
         )
-        return _cast_like(grads, state.params), changed, _without_weightless_loss(sums)
+        return grads, changed, _without_weightless_loss(sums)
 
-    grads, model_state, sums = accumulate(microbatch, params, model_state, batch, accumulation)
+    grads, model_state, sums = accumulate(
+        microbatch, stack(params), model_state, batch, accumulation
+    )
     if axis_name is not None:
         grads = jax.lax.psum(grads, axis_name)
         model_state = jax.tree.map(lambda x: _same_on_all_replicas(x, axis_name), model_state)
@@ -143,7 +163,8 @@ def apply_gradients(state: TrainState, gradients: Gradients) -> tuple[TrainState
     A non-finite loss or gradient, or a batch of no weight, advances `step` and leaves the
     parameters, the model's state, the optimizer and the average as they were.
     """
-    return _apply(state, gradients, _updated)
+    grads = Stacking.of(state).stack(gradients.grads)
+    return _apply(state, gradients._replace(grads=grads), _updated)
 
 
 def _apply(
@@ -158,13 +179,16 @@ def _apply(
     streak = jnp.where(empty, state.skip_streak, streak)
 
     metrics = {**metrics, "skipped": ~finite & ~empty, "skip_streak": streak}
-    moving = state.replace(frozen=None)  # Frozen weights stay out, so that nothing copies them.
+    stacking = Stacking.of(state)
+    # Frozen weights stay out, so that nothing copies them.
+    moving = stacking.stack(state.replace(frozen=None, model_state=None))
+    moving = moving.replace(model_state=state.model_state)
     arguments = (moving, grads, model_state, metrics["loss"])
     if logged_rates(state.opt_state):
         # A skipped step has a rate too. The compiler drops the rest of this call.
         rates = logged_rates(update(*arguments).opt_state)
         metrics |= {name: rate * state.lr_scale for name, rate in rates.items()}
-    moved = either(finite & ~empty, update, _unchanged, *arguments)
+    moved = stacking.unstack(either(finite & ~empty, update, _unchanged, *arguments))
     return moved.replace(step=state.step + 1, frozen=state.frozen, skip_streak=streak), metrics
 
 

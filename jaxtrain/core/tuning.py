@@ -1,13 +1,16 @@
 """Every choice in the step and the models that depends on the kind of device.
 
-None of them changes a result by more than rounding. Settings of the whole process, such as the
-number of CPU devices, are in `cli/cpu.py`.
+None of them changes a result by more than rounding. The forms of matrix products are in
+`products.py`, and settings of the whole process, such as the number of CPU devices, in
+`cli/cpu.py`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxtrain.core import kernel_choices, target
@@ -26,6 +29,9 @@ def on_gpu() -> bool:
 
 def compiler_options() -> dict[str, Any]:
     """The options that the steps are compiled with, as `jax.jit` takes them."""
+    if on_cpu():
+        # That pass drops optimization barriers before fusion, where `stored` needs them.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
     if not on_gpu():
         return {}
     options: dict[str, Any] = {
@@ -52,9 +58,9 @@ def has_quick_scatter() -> bool:
     return not (on_gpu() and kernel_choices.is_deterministic())
 
 
-def attention_block() -> int:
+def attention_block(length: int) -> int:
     """How many positions portable attention takes at a time. A CPU wants their scores in cache."""
-    return 128 if on_cpu() else 256
+    return min(max(math.ceil(length / 4), 128), 256) if on_cpu() else 256
 
 
 def logits_per_device() -> int:
@@ -62,27 +68,27 @@ def logits_per_device() -> int:
     return 2**22 if on_cpu() else 2**28
 
 
-def transposed(x: jax.Array) -> jax.Array:
-    """`x.mT`, for the left side of a matrix product.
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, which a CPU writes out once, row by row. So it does with the gradient of `x`.
 
-    XLA would fold the transposition into the product. Its quick CPU kernels do not take that form,
-    and the others need up to twice as long, so there the transpose is written out.
+    XLA would compute `x` again within each operation that reads it, and a loop that holds a
+    transposition and arithmetic too is not vectorised. The added axis fixes the order in memory:
+    `with_layout_constraint` would gather a sharded array under JAX 0.10.
     """
-    return jax.lax.optimization_barrier(x.mT) if on_cpu() else x.mT
+    return jax.lax.optimization_barrier(x[None])[0] if on_cpu() else x
 
 
-def linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x @ kernel`, with a backward pass that suits the device and the mesh.
-
-    On a CPU, the kernel's gradient uses `transposed` unless `x` is the wider side. Under FSDP the
-    kernel is gathered again, where the compiler would keep every layer's from the forward pass.
-    """
-    is_plain_product = x.ndim == 2 and x.dtype == kernel.dtype
-    is_faster = on_cpu() and kernel.shape[0] <= kernel.shape[1]
-    # Under `shard_map`, a hand-written gradient would have to sum over the replicas itself.
-    is_manual = jax.sharding.get_abstract_mesh().manual_axes
-    is_apt = is_plain_product and not is_manual and (is_faster or gathers_weights())
-    return _linear(x, kernel) if is_apt else x @ kernel
+def split_rows(array: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """`array` in pieces of so many rows each. On a CPU, pieces of one size share one kernel."""
+    if not on_cpu():
+        return list(jax.lax.split(array, sizes))
+    # Offsets that the compiler can see would each be compiled into a kernel of their own.
+    starts = jax.lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32)))
+    array = stored(array)
+    return [
+        jax.lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+        for start, size in zip(starts, sizes, strict=True)
+    ]
 
 
 def gathers_weights() -> bool:
@@ -91,23 +97,10 @@ def gathers_weights() -> bool:
     return not on_cpu() and mesh is not None and mesh.shape["fsdp"] > 1
 
 
-@jax.custom_vjp
-def _linear(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return x @ kernel
-
-
-def _linear_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
-    return x @ kernel, (x, kernel)
-
-
-def _linear_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, kernel = saved
-    if gathers_weights():
-        kernel = jax.lax.optimization_barrier(kernel)
-    return d_out @ kernel.T, transposed(x) @ d_out
-
-
-_linear.defvjp(_linear_forward, _linear_backward)
+def stacks_small_arrays() -> bool:
+    """Whether the optimizer joins like arrays. A GPU would launch a kernel to take out each one."""
+    mesh = current_mesh()
+    return on_cpu() and (mesh is None or mesh.size == mesh.shape["data"])
 
 
 def either(which: jax.Array, if_true: Callable, if_false: Callable, *arguments: Any) -> Any:

@@ -110,7 +110,9 @@ class FeedForward:
         activate = ACTIVATIONS[block.config.activation]
         if block.gate is None:
             return block.down(activate(block.up(x)))
-        return block.down(activate(block.gate(x)) * block.up(x))
+        # Only its two inputs are kept for the backward pass, and not three more arrays like them.
+        gated = jax.checkpoint(lambda gate, up: activate(gate) * up)
+        return block.down(gated(block.gate(x), block.up(x)))
 
 
 def make_norm(config: TransformerConfig) -> Norm:

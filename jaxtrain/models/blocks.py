@@ -136,6 +136,8 @@ def run_blocks(
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
         x, _ = jax.lax.scan(run, x, stacked)
         return x
+    if not config.remat and _may_share_a_trace(layers):
+        run = jax.jit(run)
     for number, (block, block_keys) in enumerate(layers, 1):
         if tuning.gathers_weights() and number < len(layers):
             # The next block's weights may be gathered while this one runs, and no sooner.
@@ -144,6 +146,18 @@ def run_blocks(
             x, block = _with_gradients_tied(x, block)
         x, _ = run(x, (block, block_keys))
     return x
+
+
+def _may_share_a_trace(layers: list[tuple[Any, BlockKeys]]) -> bool:
+    """Whether like blocks can be traced and differentiated once for all, as a `jit` of their own.
+
+    That would lose what a block changes in itself, and compile anew at each eager call.
+    """
+    variables = jax.tree.leaves(
+        [block for block, _ in layers], lambda x: isinstance(x, nnx.Variable)
+    )
+    is_compiled = isinstance(jnp.zeros(()), jax.core.Tracer)
+    return is_compiled and all(isinstance(variable, nnx.Param) for variable in variables)
 
 
 @jax.custom_jvp

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxtrain.core import tuning
+from jaxtrain.core.products import linear
 from jaxtrain.models import wide_sums
 from jaxtrain.models.hashed_random import random_bits
 
@@ -63,10 +65,10 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(kernel.shape[1]), tensor_axis=bias_axis) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = tuning.linear(x, self.kernel[...])
+        y = linear(x, self.kernel[...])
         if self.lora_scale:
             a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
-            y += (self.lora_scale * (x @ a)) @ b
+            y += linear(self.lora_scale * linear(x, a), b)
         return y if self.bias is None else wide_sums.add(y, self.bias[...])
 
 
@@ -107,11 +109,12 @@ def make_rotation(
         kept = jnp.clip((turns - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / factor
     angles = positions[:, :, None, None] * frequencies
-    return jnp.cos(angles), jnp.sin(angles)
+    return tuning.stored(jnp.cos(angles)), tuning.stored(jnp.sin(angles))
 
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     """Rotary positions on `[batch, length, heads, head_dim]`, in Hugging Face's half-split form."""
-    cos, sin = rotation
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    cos, sin = (table[..., None, :] for table in rotation)
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    signs = np.array([[-1], [1]], sin.dtype)
+    return (halves * cos + jnp.flip(halves, -2) * (signs * sin)).astype(x.dtype).reshape(x.shape)

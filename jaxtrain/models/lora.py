@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.core import tuning
 from jaxtrain.errors import ConfigError, some_of
 from jaxtrain.models.layers import Linear
 from jaxtrain.models.lm.transformer import Transformer
@@ -81,16 +82,14 @@ def add_lora(
 
     # One draw for all: on a CPU, each call of `jax.random` takes long to compile.
     noise = jax.random.uniform(key, (sum(size.rows for size in sizes.values()), rank), minval=-1)
-    start = 0
-    for path, size in sizes.items():
-        layer = layers[path]
-        lora_a = noise[start : start + size.rows] * size.inputs**-0.5
+    pieces = tuning.split_rows(noise, [size.rows for size in sizes.values()])
+    for (path, size), piece in zip(sizes.items(), pieces, strict=True):
+        layer, lora_a = layers[path], piece * size.inputs**-0.5
         layer.lora_a = nnx.LoRAParam(lora_a.reshape(*size.stack, size.inputs, rank))
         layer.lora_b = nnx.LoRAParam(jnp.zeros((*size.stack, rank, size.outputs)))
         layer.lora_scale = alpha / rank
         # Changing its class, where a wrapper would move the kernel, keeps every parameter's path.
         object.__setattr__(layer, "__class__", _adapted_class(layer.__class__))
-        start += size.rows
     for module in with_new_tokens(model).values():
         shape = len(module.new_tokens), module.config.d_model
         module.lora_tokens = nnx.LoRAParam(jnp.zeros(shape))

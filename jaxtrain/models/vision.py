@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.core import tuning
+from jaxtrain.core.products import linear
 from jaxtrain.models import wide_sums
 from jaxtrain.models.attention.attend import attention
 from jaxtrain.models.block_parts import Attend, make_norm
@@ -54,7 +54,7 @@ class Encoder(nnx.Module):
         pixels = (pixels - jnp.array(shape.mean)) / jnp.array(shape.std)
         patches = pixels.reshape(-1, side, patch, side, patch, 3).transpose(0, 1, 3, 5, 2, 4)
         patches = patches.reshape(-1, 3 * patch**2).astype(weight.dtype)
-        x = tuning.linear(patches, weight.reshape(len(weight), -1).T)
+        x = linear(patches, weight.reshape(len(weight), -1).T)
         x = wide_sums.add(x.reshape(len(tiles), side**2, -1), self.patches.bias[...])
         x = wide_sums.add(x, self.positions.weight[...])
         attend = attend or make_attend(config, causal=False)

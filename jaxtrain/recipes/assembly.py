@@ -14,8 +14,9 @@ from jax.sharding import Mesh
 from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core import target
+from jaxtrain.core.compile import create_sharded, loop_steps
 from jaxtrain.core.optimizers import optimizer
-from jaxtrain.core.sharding import bare_state, check_batch_size, create_sharded
+from jaxtrain.core.sharding import bare_state, check_batch_size
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.data.loader.seeding import seed_globals
@@ -26,6 +27,7 @@ from jaxtrain.recipes.recipe import LOADER_KEYS, Recipe, has_validation, is_load
 from jaxtrain.recipes.run_record import RunRecord
 from jaxtrain.training.callbacks.callback import Callback
 from jaxtrain.training.callbacks.defaults import default_callbacks
+from jaxtrain.training.callbacks.handler import uses_gradients
 from jaxtrain.training.devices import data_parallel_mesh
 from jaxtrain.training.iterables.loader import ENDLESS, Loader, as_loader
 from jaxtrain.training.trackers.logger import TrackerLogger
@@ -46,8 +48,12 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
     step = step_arguments(config, recipe, accumulation)
     if recipe.step_fn:
         step["step_fn"] = _bound_step(config, recipe, accumulation)
-    return Trainer(
-        first_state(config, recipe, mesh),
+    state, early_step = unfilled_state(config, recipe, mesh), None
+    if _can_compile_ahead(config, recipe, callbacks):
+        early_step, _ = loop_steps(recipe.loss_fn, mesh, **step)
+        early_step.compile_ahead(state, loader.batch(0))
+    trainer = Trainer(
+        filled_state(state, config, recipe, mesh),
         recipe.loss_fn if is_validated or not recipe.step_fn else None,
         loader,
         val_loader(config, recipe) if is_validated else None,
@@ -62,6 +68,15 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
         **step,
         **config.train.model_dump(include={"log_every", "eval_every", "max_skipped"}),
     )
+    trainer.train_step = early_step or trainer.train_step
+    return trainer
+
+
+def _can_compile_ahead(config: Config, recipe: Recipe, callbacks: list[Callback]) -> bool:
+    """Whether the first step's program is known before the weights load and validation is tried."""
+    if recipe.step_fn or recipe.batch_fn or is_loader(recipe.tasks) or is_resume(config.run_dir):
+        return False
+    return jax.process_count() == 1 and not uses_gradients(callbacks)
 
 
 def step_arguments(config: Config, recipe: Recipe, accumulation: int) -> dict[str, Any]:
@@ -183,14 +198,25 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
     return state.replace(frozen=frozen)
 
 
-def first_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
-    """The `initial_state` on `mesh`. In a new run, it has been through the `pretrained_fn`."""
+def _is_filled(config: Config, recipe: Recipe) -> bool:
+    """Whether the first state goes through the recipe's `pretrained_fn`."""
+    return bool(config.model.pretrained and recipe.pretrained_fn) and not is_resume(config.run_dir)
+
+
+def unfilled_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """The `initial_state` on `mesh`. Frozen weights that will be loaded are bare shapes."""
     create = functools.partial(initial_state, config, recipe)
-    if not config.model.pretrained or recipe.pretrained_fn is None or is_resume(config.run_dir):
+    if not _is_filled(config, recipe):
         return create_sharded(create, mesh)
     # Drawing weights takes long to compile, so frozen ones are only drawn if nothing replaces them.
     state = create_sharded(lambda: create().replace(frozen=None), mesh)
-    state = state.replace(frozen=bare_state(create, mesh).frozen)
+    return state.replace(frozen=bare_state(create, mesh).frozen)
+
+
+def filled_state(state: TrainState, config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """The `unfilled_state` with any pretrained weights in it."""
+    if recipe.pretrained_fn is None or not _is_filled(config, recipe):
+        return state
     state = recipe.pretrained_fn(state, str(config.model.pretrained))
     if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state.frozen)):
         return state
@@ -198,7 +224,7 @@ def first_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
     def fill(given: Any, drawn: jax.Array) -> Any:
         return drawn if isinstance(given, jax.ShapeDtypeStruct) else given
 
-    drawn = create_sharded(create, mesh).frozen
+    drawn = create_sharded(functools.partial(initial_state, config, recipe), mesh).frozen
     return state.replace(frozen=jax.tree.map(fill, state.frozen, drawn))
 
 

@@ -34,7 +34,7 @@ def test_cpu_tuning_never_applies_to_an_accelerator(monkeypatch):
 def test_a_new_lora_run_takes_one_cpu_device(monkeypatch, lora, stored, devices):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
-    monkeypatch.setattr(cpu, "keep_freed_memory", lambda largest_mb: None)
+    monkeypatch.setattr(cpu, "keep_freed_memory", lambda: None)
     monkeypatch.setattr(cpu, "usable_cores", lambda: 4)
     monkeypatch.setattr(jax.config, "update", lambda name, value: None)
     config = Config(model={"lora": lora}, data={"batch_size": 8}, cpu={"devices": stored})

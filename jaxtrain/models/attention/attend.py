@@ -38,10 +38,10 @@ def attention(
     Returns:
         `[batch, length, heads, head_dim]`.
     """
-    length, block = q.shape[1], block or tuning.attention_block()
+    length, block = q.shape[1], block or tuning.attention_block(q.shape[1])
     if length <= _MAX_BLOCKS_WITH_SAVED_WEIGHTS * block:
-        heads = (_head_major(x, k.shape[2]) for x in (_scaled(q), k, v))
-        return _length_major(by_strips(causal, block, *heads, segment_ids), length)
+        heads = (tuning.stored(_head_major(x, k.shape[2])) for x in (_scaled(q), k, v))
+        return _length_major(tuning.stored(by_strips(causal, block, *heads, segment_ids)), length)
 
     count = math.ceil(length / block)
     size = math.ceil(length / count)
@@ -53,10 +53,10 @@ def attention(
 
     def to_blocks(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [*padding, (0, 0), (0, 0)]).reshape(-1, count, size, *x.shape[2:])
-        return jax.vmap(lambda part: _head_major(part, k.shape[2]), in_axes=1)(x)
+        return tuning.stored(jax.vmap(lambda part: _head_major(part, k.shape[2]), in_axes=1)(x))
 
     out = by_blocks(causal, to_blocks(_scaled(q)), to_blocks(k), to_blocks(v), segment_ids)
-    out = jax.vmap(lambda part: _length_major(part, size), out_axes=1)(out)
+    out = jax.vmap(lambda part: _length_major(part, size), out_axes=1)(tuning.stored(out))
     return out.reshape(-1, count * size, *q.shape[2:])[:, :length]
 
 

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.core.tuning import on_cpu, transposed
+from jaxtrain.core.products import product, times_transpose, transposed
+from jaxtrain.core.tuning import on_cpu, stored
 
 # Finite, so that a block in which a query sees no key gives no NaN.
 _MASKED_SCORE = -1e30
@@ -25,16 +26,21 @@ def scores(q: jax.Array, k: jax.Array, visible: jax.Array | None) -> jax.Array:
     if visible is None:
         return raw
     group = q.shape[2] // visible.shape[1]
-    return jnp.where(jnp.repeat(visible, group, axis=1)[:, None], raw, _MASKED_SCORE)
+    return _masked(raw, jnp.repeat(visible, group, axis=1))
 
 
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum("bhij,bhjk->bhik", a, b, preferred_element_type=jnp.float32)
+def _masked(raw: jax.Array, visible: jax.Array) -> jax.Array:
+    """Scores, with the lowest where `visible`, which lacks the axis of heads, is false."""
+    if (
+        on_cpu()
+    ):  # A sum joins the product and the softmax in one kernel. All layers share its term.
+        return raw + stored(jnp.where(visible, 0, _MASKED_SCORE))[:, None]
+    return jnp.where(visible[:, None], raw, _MASKED_SCORE)
 
 
 def _row_dots(a: jax.Array, b: jax.Array) -> jax.Array:
     """The dot product of each row of `a` with each row of `b`."""
-    return jnp.einsum("bhid,bhjd->bhij", a, b, preferred_element_type=jnp.float32)
+    return times_transpose(b)(a)
 
 
 def _visible(
@@ -82,7 +88,7 @@ def _strips_forward(
         strip = jnp.exp(strip - strip.max(-1, keepdims=True))
         row_sums.append(strip.sum(-1, keepdims=True))
         weights.append(strip.astype(v.dtype))
-        outs.append(_product(weights[-1], v[:, :, :end]) / row_sums[-1])
+        outs.append(product(weights[-1], v[:, :, :end]) / row_sums[-1])
     out = jnp.concatenate(outs, 2).astype(q.dtype)
     return out, (q, k, v, out, weights, jnp.concatenate(row_sums, 2))
 
@@ -96,10 +102,10 @@ def _strips_backward(causal: bool, size: int, saved: tuple, d_out: jax.Array) ->
         d_weights = _row_dots(d_out[:, :, rows], v[:, :, :end])
         d_scores = (strip * (d_weights - mean[:, :, rows])).astype(q.dtype)
         padding = [(0, 0)] * 3 + [(0, k.shape[2] - end)]
-        d_q.append(_product(d_scores, k[:, :, :end]))
-        d_k.append(jnp.pad(_product(transposed(q[:, :, rows]), d_scores), padding))
-        d_v.append(jnp.pad(_product(transposed(d_out[:, :, rows]), strip), padding))
-    sums = (functools.reduce(jnp.add, parts).mT.astype(k.dtype) for parts in (d_k, d_v))
+        d_q.append(product(d_scores, k[:, :, :end]))
+        d_k.append(jnp.pad(product(transposed(q[:, :, rows]), d_scores), padding))
+        d_v.append(jnp.pad(product(transposed(d_out[:, :, rows]), strip), padding))
+    sums = (transposed(functools.reduce(jnp.add, parts)).astype(k.dtype) for parts in (d_k, d_v))
     return jnp.concatenate(d_q, 2).astype(q.dtype), *sums, None
 
 
@@ -164,7 +170,7 @@ def _blocks_forward(
         block = scores(queries, k[j], visible)
         new_max = jnp.maximum(row_max, block.max(-1, keepdims=True))
         weights, rescale = jnp.exp(block - new_max), jnp.exp(row_max - new_max)
-        out = out * rescale + _product(weights.astype(v.dtype), v[j])
+        out = out * rescale + product(weights.astype(v.dtype), v[j])
         return out, new_max, row_sum * rescale + weights.sum(-1, keepdims=True)
 
     def off_diagonal(i: Any, j: Any, queries: jax.Array, sums: tuple, _: None) -> tuple:
@@ -195,17 +201,17 @@ def _blocks_backward(causal: bool, saved: tuple, d_out: jax.Array) -> tuple:
         block = _row_dots(keys, q[i])
         visible = _visible(causal, segments, (i * size, size), (j * size, size))
         if visible is not None:
-            block = jnp.where(jnp.repeat(visible.mT, group, axis=2)[:, None], block, _MASKED_SCORE)
+            block = _masked(block, jnp.repeat(visible.mT, group, axis=2))
         weights = jnp.exp(block - logsumexp[i])
         d_scores = (weights * (_row_dots(values, d_out[i]) - mean[i])).astype(q.dtype)
-        d_k += _product(d_scores, q[i])
-        d_v += _product(weights.astype(v.dtype), d_out[i])
-        return (d_k, d_v), d_q.at[i].add(_product(keys_transposed, d_scores))
+        d_k += product(d_scores, q[i])
+        d_v += product(weights.astype(v.dtype), d_out[i])
+        return (d_k, d_v), d_q.at[i].add(product(keys_transposed, d_scores))
 
     d_q, d_k, d_v = (jnp.zeros_like(x, jnp.float32) for x in (q.mT, k, v))
     spans = numbers if causal else np.zeros_like(numbers), np.full_like(numbers, len(q))
-    (d_k, d_v), d_q = _nested_loops(add_queries, spans, (k, k.mT, v), (d_k, d_v), d_q)
-    return d_q.mT.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    (d_k, d_v), d_q = _nested_loops(add_queries, spans, (k, transposed(k), v), (d_k, d_v), d_q)
+    return transposed(d_q).astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
 
 
 by_blocks.defvjp(_blocks_forward, _blocks_backward)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxtrain.core import tuning
 from jaxtrain.core.loss import Loss
+from jaxtrain.core.products import Product, product, times_transpose, transposed
 from jaxtrain.core.sharding import current_mesh
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.wide_sums import at_positions
@@ -38,7 +39,8 @@ def language_model_loss(
             `[rows]`, where -1 marks a padding row, which is not scored, and `soft_tokens`, as for
             `Transformer.hidden`.
         key: draws the dropout masks.
-        accuracy: adds the metric `accuracy`, each row's number of targets that got the top logit.
+        accuracy: adds the metric `token_accuracy`, each row's number of targets whose logit is
+            above all others.
 
     Returns:
         Each row's summed cross-entropy, `[rows]`, and as its weight the row's number of scored
@@ -82,13 +84,19 @@ def language_model_loss(
     mesh = current_mesh()
     budget = tuning.logits_per_device() * (1 if mesh is None else mesh.size)
     chunk = max(_MIN_CHUNK, budget // (len(mask) * model.config.vocab_size))
-    total, rows, correct = cross_entropy(hidden, model.output_matrix(), targets, weights, chunk)
+    matrix, is_tied = model.output_matrix(), model.config.tie_embeddings
+    total, rows, correct = cross_entropy(hidden, matrix, targets, weights, chunk, is_tied)
     return Loss(rows, weights.sum(1), {"token_accuracy": correct} if accuracy else {}, total)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def cross_entropy(
-    hidden: jax.Array, matrix: jax.Array, targets: jax.Array, weights: jax.Array, chunk: int
+    hidden: jax.Array,
+    matrix: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    chunk: int,
+    is_tied: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Weighted cross-entropy of the logits `hidden @ matrix`, `chunk` positions at a time.
 
@@ -99,11 +107,14 @@ def cross_entropy(
         hidden: `[rows, length, width]`.
         matrix: `[width, vocabulary]`.
         targets, weights: `[rows, length]`. Neither is differentiated.
+        is_tied: whether `matrix` is the transpose of an array, which is then read as it lies.
 
     Returns:
         The scalar sum, the `[rows]` sums, and the `[rows]` weight of targets with the top logit.
     """
-    rows, correct, _ = _score_chunks(hidden, matrix, targets, weights, chunk, (False, False))
+    rows, correct, _ = _score_chunks(
+        hidden, matrix, targets, weights, chunk, is_tied, (False, False)
+    )
     return rows.sum(), rows, correct
 
 
@@ -113,21 +124,22 @@ def _forward(
     targets: CustomVJPPrimal,
     weights: CustomVJPPrimal,
     chunk: int,
+    is_tied: bool,
 ) -> tuple[tuple, tuple]:
     inputs = hidden.value, matrix.value, targets.value, weights.value
     wanted = hidden.perturbed, matrix.perturbed
-    rows, correct, grads = _score_chunks(*inputs, chunk, wanted)
+    rows, correct, grads = _score_chunks(*inputs, chunk, is_tied, wanted)
     return (rows.sum(), rows, correct), (inputs, grads)
 
 
-def _backward(chunk: int, saved: tuple, cotangents: tuple) -> tuple:
+def _backward(chunk: int, is_tied: bool, saved: tuple, cotangents: tuple) -> tuple:
     (hidden, matrix, targets, weights), grads = saved
     d_total, d_rows, _ = cotangents
     scale = 0.0 if isinstance(d_total, SymbolicZero) else d_total
     if not isinstance(d_rows, SymbolicZero):
         weights, scale = weights * (d_rows[:, None] + scale), 1.0
         wanted = grads[0] is not None, grads[1] is not None
-        _, _, grads = _score_chunks(hidden, matrix, targets, weights, chunk, wanted)
+        _, _, grads = _score_chunks(hidden, matrix, targets, weights, chunk, is_tied, wanted)
     d_hidden, d_matrix = (
         None if grad is None else (scale * grad).astype(value.dtype)
         for grad, value in zip(grads, (hidden, matrix), strict=True)
@@ -144,6 +156,7 @@ def _score_chunks(
     targets: jax.Array,
     weights: jax.Array,
     chunk: int,
+    is_tied: bool,
     wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, jax.Array, tuple]:
     """Per-row losses and correct targets, and the `wanted` gradients, of `hidden` and `matrix`."""
@@ -155,8 +168,8 @@ def _score_chunks(
     replicas = 1
     if mesh is not None and rows % mesh.shape["data"] == 0:
         replicas = mesh.shape["data"]
-    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
-    softmax_terms = _softmax_terms_in_one_pass if tuning.on_gpu() else _softmax_terms
+    to_logits, from_logits = _output_products(matrix, is_tied)
+    softmax = _softmax_in_place if tuning.on_cpu() else _softmax_in_one_pass
 
     # Each row's scored positions go first, and the chunks that then hold none are left out. Only
     # on a CPU: in a loop of unknown length, a GPU waits for the host at every turn.
@@ -178,19 +191,18 @@ def _score_chunks(
     def add_chunk(index: jax.Array, sums: tuple) -> tuple:
         row_losses, row_correct, d_hidden, d_matrix = sums
         h, target, weight = (x[index] for x in chunks)
-        logits = product(h, matrix)
-        max_logit, sum_exps, target_logit = softmax_terms(logits, target)
-        exps = jnp.exp(logits - max_logit)
-        losses = max_logit + jnp.log(sum_exps) - target_logit
-        correct = logits.argmax(-1, keepdims=True) == target
+        found = softmax(to_logits(h), target, h.dtype)
+        top = jnp.maximum(found.target, found.rival)
+        total = found.others + jnp.exp(found.target - top)
+        losses = top + jnp.log(total) - found.target
         row_losses += (losses * weight).reshape(rows, size).sum(1)
-        row_correct += (correct * weight).reshape(rows, size).sum(1)
-        is_target = jnp.arange(matrix.shape[1]) == target
-        d_logits = (exps * (weight / sum_exps) - jnp.where(is_target, weight, 0)).astype(h.dtype)
+        row_correct += ((found.target > found.rival) * weight).reshape(rows, size).sum(1)
+        # The logits' gradient is `share * found.slopes`. Its narrow neighbours are scaled instead.
+        share = weight / total
         if d_hidden is not None:
-            d_hidden = d_hidden.at[index].set(product(d_logits, matrix.T))
+            d_hidden = d_hidden.at[index].set(share * from_logits(found.slopes))
         if d_matrix is not None:
-            d_matrix += product(tuning.transposed(h), d_logits)
+            d_matrix += product(transposed((share * h).astype(h.dtype)), found.slopes)
         return row_losses, row_correct, d_hidden, d_matrix
 
     def zeros(*shape: int) -> jax.Array:
@@ -204,18 +216,52 @@ def _score_chunks(
         d_hidden = d_hidden.reshape(count, rows, size, width).swapaxes(0, 1)
         d_hidden = d_hidden.reshape(rows, -1, width)[:, :length]
         d_hidden = d_hidden if order is None else at_positions(d_hidden, jnp.argsort(order, axis=1))
-    return losses, correct, (d_hidden, None if d_matrix is None else d_matrix.sum(0))
+    if d_matrix is not None:
+        d_matrix = transposed(d_matrix.sum(0)).T if is_tied else d_matrix.sum(0)
+    return losses, correct, (d_hidden, d_matrix)
 
 
-def _softmax_terms(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
-    """The top logit, the sum of `exp(logits - top)` and the target's logit, each `[..., 1]`."""
-    top = logits.max(-1, keepdims=True)
-    sum_exps = jnp.exp(logits - top).sum(-1, keepdims=True)
-    return top, sum_exps, jnp.take_along_axis(logits, target, axis=-1)
+def _output_products(matrix: jax.Array, is_tied: bool) -> tuple[Product, Product]:
+    """`x -> x @ matrix` and `x -> x @ matrix.T`, for use in a loop."""
+    if is_tied:
+        table = matrix.T
+        return times_transpose(table), lambda x: product(x, table)
+    return lambda x: product(x, matrix), times_transpose(matrix)
 
 
-def _softmax_terms_in_one_pass(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
-    """The same by Milakov and Gimelshein's online softmax (2018), which reads the logits once."""
+class _Softmax(NamedTuple):
+    """Each position's terms, `[..., 1]`, where `exps` is `exp(logits - the top logit)`.
+
+    Attributes:
+        target: the target's logit; NaN for an id past the vocabulary.
+        rival: the highest of the other logits.
+        others: the sum of the others' `exps`.
+        slopes: `[..., vocabulary]`: the others' `exps`, and `-others` at the target.
+    """
+
+    target: jax.Array
+    rival: jax.Array
+    others: jax.Array
+    slopes: jax.Array
+
+
+def _softmax_in_place(logits: jax.Array, target: jax.Array, dtype: Any) -> _Softmax:
+    """For a CPU, which sets one number a row at next to no cost, and is slow at `argmax`."""
+
+    def with_target(x: jax.Array, value: Any) -> jax.Array:
+        return jnp.put_along_axis(x, target, value, axis=-1, inplace=False)
+
+    target_logit = jnp.take_along_axis(logits, target, axis=-1)
+    logits, target_logit = jax.lax.optimization_barrier((logits, target_logit))  # Or it is copied.
+    logits = with_target(logits, -jnp.inf)
+    rival = logits.max(-1, keepdims=True)
+    exps = jnp.exp(logits - jnp.maximum(rival, target_logit))
+    others = exps.sum(-1, keepdims=True)
+    return _Softmax(target_logit, rival, others, with_target(exps, -others).astype(dtype))
+
+
+def _softmax_in_one_pass(logits: jax.Array, target: jax.Array, dtype: Any) -> _Softmax:
+    """By Milakov and Gimelshein's online softmax (2018), whose sums read the logits once."""
 
     def merge(left: tuple, right: tuple) -> tuple:
         (left_top, left_sum, left_target), (right_top, right_sum, right_target) = left, right
@@ -226,9 +272,18 @@ def _softmax_terms_in_one_pass(logits: jax.Array, target: jax.Array) -> tuple[ja
         )
         return jnp.maximum(left_top, right_top), sum_exps, left_target + right_target
 
-    vocabulary = logits.shape[-1]
-    terms = logits, jnp.ones_like(logits), jnp.where(jnp.arange(vocabulary) == target, logits, 0)
-    nothing = tuple(np.array([jnp.finfo(logits.dtype).min, 0, 0], logits.dtype))
+    vocabulary, lowest = logits.shape[-1], jnp.finfo(logits.dtype).min
+    is_target = jnp.arange(vocabulary) == target
+    terms = (
+        jnp.where(is_target, lowest, logits),
+        (~is_target).astype(logits.dtype),
+        jnp.where(is_target, logits, 0),
+    )
+    nothing = tuple(np.array([lowest, 0, 0], logits.dtype))
     sums = jax.lax.reduce(terms, nothing, merge, [logits.ndim - 1])
-    top, sum_exps, target_logit = (x[..., None] for x in sums)
-    return top, sum_exps, jnp.where((target >= 0) & (target < vocabulary), target_logit, jnp.nan)
+    rival, sum_exps, target_logit = (x[..., None] for x in sums)
+    target_logit = jnp.where((target >= 0) & (target < vocabulary), target_logit, jnp.nan)
+    top = jnp.maximum(rival, target_logit)
+    others = sum_exps * jnp.exp(rival - top)
+    slopes = jnp.where(is_target, -others, jnp.exp(logits - top)).astype(dtype)
+    return _Softmax(target_logit, rival, others, slopes)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxtrain.config.sources import resolve
-from jaxtrain.core.sharding import create_sharded, make_mesh
+from jaxtrain.core.compile import create_sharded
+from jaxtrain.core.sharding import make_mesh
 from jaxtrain.recipes import assembly
 from jaxtrain.tools.checks.outcome import Outcome, verdict
 from jaxtrain.tools.checks.workload import Sizes

@@ -10,9 +10,8 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.sources import resolve
 from jaxtrain.core import tuning
-from jaxtrain.core.compile import make_train_step
+from jaxtrain.core.compile import create_sharded, make_train_step
 from jaxtrain.core.model_def import named_leaves
-from jaxtrain.core.sharding import create_sharded
 from jaxtrain.models.attention.kernels import Shape
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer

@@ -67,6 +67,11 @@ def as_named(function: Callable[..., Any], hook: str) -> Callable[..., Any]:
     return lambda trainer, figures: function(trainer, figures.get(key))
 
 
+def uses_gradients(callbacks: Iterable[Callback]) -> bool:
+    """Whether any of them needs the step to run as its two halves."""
+    return any(implements(callback, hook) for callback in callbacks for hook in GRADIENT_HOOKS)
+
+
 class CallbackHandler:
     """Dispatches hooks to `callbacks`, in their order, with `trainer` as the first argument.
 
@@ -85,7 +90,7 @@ class CallbackHandler:
         self.stateful_calls = 0
         for callback in callbacks:
             self._add(callback)
-        self.uses_gradients = any(self._methods[hook] for hook in GRADIENT_HOOKS)
+        self.uses_gradients = uses_gradients(self)
 
     def _add(self, callback: Callback) -> None:
         if not isinstance(callback, Callback):
