@@ -16,6 +16,7 @@ from jaxtrain.models.attention.attend import masked_attention
 from jaxtrain.models.hashed_random import normal
 from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, rotate
 from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.models.wide_sums import widen
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """Takes q, k and v as `[batch, length, heads, head_dim]`, and gives an array shaped like q."""
@@ -110,8 +111,11 @@ class FeedForward:
         activate = ACTIVATIONS[block.config.activation]
         if block.gate is None:
             return block.down(activate(block.up(x)))
-        # Only its two inputs are kept for the backward pass, and not three more arrays like them.
-        gated = jax.checkpoint(lambda gate, up: activate(gate) * up)
+
+        @jax.checkpoint  # Keeps its two inputs for the backward pass, and not three more like them.
+        def gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+            return (activate(widen(gate)) * up).astype(up.dtype)
+
         return block.down(gated(block.gate(x), block.up(x)))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
@@ -114,7 +113,7 @@ def make_rotation(
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     """Rotary positions on `[batch, length, heads, head_dim]`, in Hugging Face's half-split form."""
-    cos, sin = (table[..., None, :] for table in rotation)
-    halves = x.reshape(*x.shape[:-1], 2, -1)
-    signs = np.array([[-1], [1]], sin.dtype)
-    return (halves * cos + jnp.flip(halves, -2) * (signs * sin)).astype(x.dtype).reshape(x.shape)
+    cos, sin = rotation
+    a, b = jnp.split(wide_sums.widen(tuning.stored(x)), 2, axis=-1)
+    turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    return tuning.stored(turned.astype(x.dtype))
