@@ -40,11 +40,12 @@ class Interval:
 
     def by_steps(self, step: int) -> bool:
         """Whether a count of steps makes it due after `step` steps."""
-        return any(step % count == 0 for count in self.steps)
+        return bool(self.steps) and any(step % count == 0 for count in self.steps)
 
     def by_epochs(self, step: int, steps_per_epoch: int) -> bool:
         """Whether a count of epochs makes it due after `step` steps."""
-        return any(step % (count * steps_per_epoch) == 0 for count in self.epochs)
+        epochs, rest = divmod(step, steps_per_epoch)
+        return rest == 0 and any(epochs % count == 0 for count in self.epochs)
 
     def due(self, step: int, steps_per_epoch: int) -> bool:
         """Whether it is due after `step` steps."""

@@ -14,7 +14,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
-# Each device repeats the optimizer's work and exchanges all gradients. Fewer tokens do not repay it.
+# Each device repeats the optimizer's work and exchanges all gradients. Fewer tokens don't repay it.
 _DEVICE_TOKENS = 512
 
 _GROWTH = 64 << 20

@@ -20,7 +20,14 @@ from jaxtrain.core.custom_step import StepFn, custom_step, ignoring_lr_scale
 from jaxtrain.core.loss import Batch, LossFn, is_scalar, metric_names
 from jaxtrain.core.model_def import Parts, named_leaves
 from jaxtrain.core.packing import pack
-from jaxtrain.core.placement import is_plain, place_batch, place_plain_batch, without_text
+from jaxtrain.core.placement import (
+    array_form,
+    is_plain,
+    needs_no_placing,
+    place_batch,
+    place_plain_batch,
+    without_text,
+)
 from jaxtrain.core.sharding import mesh_of, shard_state, state_shardings, use_mesh
 from jaxtrain.core.state import TrainState, check_state
 from jaxtrain.core.states import States, check_states
@@ -39,6 +46,7 @@ class _CompiledStep:
         self._loss_fn, self._mesh, self._dtype, self._train = loss_fn, mesh, dtype, train
         self._result: Any = None
         self._shapes: set[tuple] = set()
+        self._ready_forms: set[tuple] = set()  # Such batches go to `jit` as they are.
 
     def metric_names(self, state: TrainState, batch: Batch) -> list[str]:
         """The names of the loss's own metrics, found without computing anything."""
@@ -71,8 +79,14 @@ class _CompiledStep:
 
     def _place(self, state: TrainState, batch: Batch) -> tuple[TrainState, Batch, Mesh | None]:
         state, mesh = self._place_state(state)
-        if mesh is not None and is_plain(batch, mesh):
-            batch = place_plain_batch(batch, mesh, maskable=self._is_maskable(state, batch))
+        form = array_form(batch)
+        if (mesh, form) in self._ready_forms:
+            return state, batch, mesh
+        if mesh is not None and form and is_plain(batch, mesh):
+            maskable = self._is_maskable(state, batch)
+            if maskable and needs_no_placing(batch, mesh) and len(self._shapes) <= _MANY_SHAPES:
+                self._ready_forms.add((mesh, form))
+            batch = place_plain_batch(batch, mesh, maskable=maskable)
         else:
             batch = jax.tree.map(_as_array, without_text(batch))
             batch = place_batch(batch, mesh, maskable=self._is_maskable(state, batch))

@@ -14,6 +14,8 @@ from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.sharding import ROW_AXES, row_shards
 from jaxtrain.errors import DataError
 
+_WIDE_INTEGERS = "lLqQ"  # NumPy's codes for those of 64 bits.
+
 
 def without_text(batch: Batch) -> Batch:
     """The batch less the fields that cannot go to a device: strings and other objects."""
@@ -41,7 +43,7 @@ def _is_text(value: Any) -> bool:
 def check_integers(batch: Batch) -> None:
     """Raises a DataError for 64-bit values that a device's 32 bits would turn into others."""
     for leaf in jax.tree.leaves(batch):
-        if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.char not in "lLqQ":
+        if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.char not in _WIDE_INTEGERS:
             continue
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
         if leaf.size and not limits.min <= int(leaf.min()) <= int(leaf.max()) <= limits.max:
@@ -102,11 +104,22 @@ def bare_batch(batch: Batch, mesh: Mesh) -> Batch:
     return jax.tree.map(bare, without_text(batch))
 
 
+def array_form(batch: Batch) -> tuple | None:
+    """The shapes and dtypes of a flat dict of NumPy arrays. None for any other batch."""
+    if type(batch) is not dict:
+        return None
+    form = [(x.shape, x.dtype) for x in batch.values() if type(x) is np.ndarray]
+    return (*batch, *form) if len(form) == len(batch) else None
+
+
+def needs_no_placing(batch: Batch, mesh: Mesh) -> bool:
+    """Whether `jit` can take any batch of this `is_plain` form, whatever its values."""
+    return mesh.size == 1 and not any(x.dtype.char in _WIDE_INTEGERS for x in batch.values())
+
+
 def is_plain(batch: Batch, mesh: Mesh) -> bool:
-    """Whether a batch is a flat dict of NumPy numbers that one process can split evenly."""
-    if mesh.is_multi_process or type(batch) is not dict:
-        return False
-    if not all(type(x) is np.ndarray and x.ndim and not _is_text(x) for x in batch.values()):
+    """Whether a batch that has an `array_form` holds numbers that one process can split evenly."""
+    if mesh.is_multi_process or not all(x.ndim and not _is_text(x) for x in batch.values()):
         return False
     lengths = {len(x) for x in batch.values()}
     return len(lengths) == 1 and lengths.pop() % row_shards(mesh) == 0

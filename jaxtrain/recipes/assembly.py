@@ -16,7 +16,7 @@ from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core import target
 from jaxtrain.core.compile import create_sharded, loop_steps
 from jaxtrain.core.optimizers import optimizer
-from jaxtrain.core.sharding import bare_state, check_batch_size
+from jaxtrain.core.sharding import bare_state, check_batch_size, use_mesh
 from jaxtrain.core.state import TrainState
 from jaxtrain.data.loader.loader import TaskLoader
 from jaxtrain.data.loader.seeding import seed_globals
@@ -48,12 +48,14 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
     step = step_arguments(config, recipe, accumulation)
     if recipe.step_fn:
         step["step_fn"] = _bound_step(config, recipe, accumulation)
-    state, early_step = unfilled_state(config, recipe, mesh), None
+    with use_mesh(mesh):
+        bare = bare_state(functools.partial(initial_state, config, recipe), mesh)
+    early_step = None
     if _can_compile_ahead(config, recipe, callbacks):
         early_step, _ = loop_steps(recipe.loss_fn, mesh, **step)
-        early_step.compile_ahead(state, loader.batch(0))
+        early_step.compile_ahead(bare, loader.batch(0))
     trainer = Trainer(
-        filled_state(state, config, recipe, mesh),
+        first_state(config, recipe, mesh, bare),
         recipe.loss_fn if is_validated or not recipe.step_fn else None,
         loader,
         val_loader(config, recipe) if is_validated else None,
@@ -198,25 +200,20 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
     return state.replace(frozen=frozen)
 
 
-def _is_filled(config: Config, recipe: Recipe) -> bool:
-    """Whether the first state goes through the recipe's `pretrained_fn`."""
-    return bool(config.model.pretrained and recipe.pretrained_fn) and not is_resume(config.run_dir)
+def first_state(config: Config, recipe: Recipe, mesh: Mesh, bare: TrainState) -> TrainState:
+    """The `initial_state` on `mesh`. In a new run, it has been through the `pretrained_fn`.
 
+    It has the very optimizer of `bare`, its bare shapes, so that one program serves both.
+    """
 
-def unfilled_state(config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
-    """The `initial_state` on `mesh`. Frozen weights that will be loaded are bare shapes."""
-    create = functools.partial(initial_state, config, recipe)
-    if not _is_filled(config, recipe):
+    def create() -> TrainState:
+        return initial_state(config, recipe).replace(tx=bare.tx)
+
+    if not config.model.pretrained or recipe.pretrained_fn is None or is_resume(config.run_dir):
         return create_sharded(create, mesh)
     # Drawing weights takes long to compile, so frozen ones are only drawn if nothing replaces them.
     state = create_sharded(lambda: create().replace(frozen=None), mesh)
-    return state.replace(frozen=bare_state(create, mesh).frozen)
-
-
-def filled_state(state: TrainState, config: Config, recipe: Recipe, mesh: Mesh) -> TrainState:
-    """The `unfilled_state` with any pretrained weights in it."""
-    if recipe.pretrained_fn is None or not _is_filled(config, recipe):
-        return state
+    state = state.replace(frozen=bare.frozen)
     state = recipe.pretrained_fn(state, str(config.model.pretrained))
     if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state.frozen)):
         return state
@@ -224,7 +221,7 @@ def filled_state(state: TrainState, config: Config, recipe: Recipe, mesh: Mesh) 
     def fill(given: Any, drawn: jax.Array) -> Any:
         return drawn if isinstance(given, jax.ShapeDtypeStruct) else given
 
-    drawn = create_sharded(functools.partial(initial_state, config, recipe), mesh).frozen
+    drawn = create_sharded(create, mesh).frozen
     return state.replace(frozen=jax.tree.map(fill, state.frozen, drawn))
 
 

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 import ml_dtypes  # noqa: F401 - it teaches NumPy bfloat16.
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxtrain.storage.cache import CacheEntry
 
@@ -118,6 +119,8 @@ class Array:
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`[len(starts), width]` of a flat array, from each start on, with zeros past the end."""
         dtype, size, pieces = self.files[0].dtype, len(self), list[Any]()
+        if len(self.files) == 1 and starts.size and starts.max() + width <= size:
+            return sliding_window_view(self._map(0), width)[starts]
         for start in starts.tolist():
             pieces += self._pieces(start, start + width)
             if start + width > size:

@@ -121,6 +121,13 @@ class TaskSampler(abc.ABC):
     def _places(self, epoch: int, batch: int, rows: int) -> Draw:
         """The arguments of `_rows_at` for one batch."""
 
+    def _in_turns(self, epoch: int, batch: int, rows: int) -> Draw:
+        """`_places`, where tasks take turns row by row."""
+        epoch_rows = self._full_batches * self.batch_size + self._short_rows
+        first = epoch * epoch_rows + batch * self.batch_size
+        places, tasks = np.divmod(np.arange(first, first + rows, dtype=np.int64), len(self.sizes))
+        return tasks, places
+
     def _rows_at(self, tasks: np.ndarray, places: np.ndarray) -> Draw:
         """The rows that come at `places` in each task's own endless order."""
         if self.shuffle:
@@ -212,6 +219,8 @@ class BalancedSampler(TaskSampler):
         return list(map(operator.add, self._full.totals(step - epochs), self._short.totals(epochs)))
 
     def _places(self, epoch: int, batch: int, rows: int) -> Draw:
+        if len(self.sizes) == 1:  # There is nothing to deal out, which takes most of the time.
+            return self._in_turns(epoch, batch, rows)
         step = epoch * self.steps_per_epoch + batch
         before, after = self._drawn_before(step), self._drawn_before(step + 1)
         tasks, ranks = _interleave(tuple(map(operator.sub, after, before)))
@@ -242,10 +251,7 @@ class RoundRobinSampler(TaskSampler):
     strategy = "round_robin"
 
     def _places(self, epoch: int, batch: int, rows: int) -> Draw:
-        epoch_rows = self._full_batches * self.batch_size + self._short_rows
-        first = epoch * epoch_rows + batch * self.batch_size
-        places, tasks = np.divmod(first + np.arange(rows, dtype=np.int64), len(self.sizes))
-        return tasks, places
+        return self._in_turns(epoch, batch, rows)
 
 
 class RandomSampler(TaskSampler):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import logging
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -108,9 +109,10 @@ class ProgressBar(Logger):
         return "  ".join(parts)
 
     def _print(self, trainer: TrainerView, text: str) -> None:
-        if trainer.is_main_process:
-            console = self._bar.console if self._bar else Console(stderr=True)
-            console.out(printable(text), highlight=False)
+        if self._bar:
+            self._bar.console.out(printable(text), highlight=False)
+        elif trainer.is_main_process and sys.stderr:
+            print(printable(text), file=sys.stderr, flush=True)
 
 
 def _loss(trainer: TrainerView, loss: float) -> str:
