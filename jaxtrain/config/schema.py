@@ -98,7 +98,7 @@ class Data(Section):
     temperature: Annotated[Float | None, Mark.FIXED] = None
     batch_size: Annotated[Count, Mark.FIXED] = 8
     seq_len: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.TOKENIZER] = None
-    truncate: Annotated[bool, Topic.TOKENIZER] = True
+    truncate: bool = True
     stride: Annotated[Count | None, Mark.FIXED, Topic.LANGUAGE] = None
     pack: Annotated[bool, Mark.FIXED, Topic.LANGUAGE] = True
     shuffle: Annotated[bool, Mark.FIXED] = True

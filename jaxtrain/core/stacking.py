@@ -9,6 +9,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxtrain.core import tuning
 from jaxtrain.core.model_def import Tree
@@ -82,7 +83,10 @@ class Stacking:
 
 
 def _join(arrays: list[jax.Array]) -> jax.Array:
-    return tuning.stored(jax.lax.concatenate(arrays, 0)) if len(arrays) > 1 else arrays[0]
+    if len(arrays) == 1:
+        return arrays[0]
+    dtype = jnp.result_type(*arrays)  # A hook may have replaced some of the gradients.
+    return tuning.stored(jax.lax.concatenate([jnp.asarray(x, dtype) for x in arrays], 0))
 
 
 def _split(array: jax.Array, count: int) -> list[jax.Array]:

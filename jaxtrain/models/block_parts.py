@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import jax
 from flax import nnx
 
+from jaxtrain.core import tuning
 from jaxtrain.models.attention.attend import masked_attention
 from jaxtrain.models.hashed_random import normal
 from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, rotate
@@ -112,10 +113,12 @@ class FeedForward:
         if block.gate is None:
             return block.down(activate(block.up(x)))
 
-        @jax.checkpoint  # Keeps its two inputs for the backward pass, and not three more like them.
         def gated(gate: jax.Array, up: jax.Array) -> jax.Array:
-            return (activate(widen(gate)) * up).astype(up.dtype)
+            # A CPU would round to 16 bits after each operation, which takes longer than they do.
+            return (activate(widen(gate) if tuning.on_cpu() else gate) * up).astype(up.dtype)
 
+        if not block.config.remat:  # Keeps its two inputs for the backward pass, and nothing more.
+            gated = jax.checkpoint(gated)
         return block.down(gated(block.gate(x), block.up(x)))
 
 

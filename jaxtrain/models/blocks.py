@@ -136,7 +136,7 @@ def run_blocks(
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
         x, _ = jax.lax.scan(run, x, stacked)
         return x
-    if not config.remat and _may_share_a_trace(layers):
+    if not config.remat and _may_share_a_trace(block for block, _ in layers):
         run = jax.jit(run)
     for number, (block, block_keys) in enumerate(layers, 1):
         if tuning.gathers_weights() and number < len(layers):
@@ -148,16 +148,14 @@ def run_blocks(
     return x
 
 
-def _may_share_a_trace(layers: list[tuple[Any, BlockKeys]]) -> bool:
+def _may_share_a_trace(blocks: Iterable[nnx.Module]) -> bool:
     """Whether like blocks can be traced and differentiated once for all, as a `jit` of their own.
 
-    That would lose what a block changes in itself, and compile anew at each eager call.
+    That would compile anew at each eager call, and lose what a user's layer changes in itself.
     """
-    variables = jax.tree.leaves(
-        [block for block, _ in layers], lambda x: isinstance(x, nnx.Variable)
-    )
+    kinds = {type(layer) for block in blocks for _, layer in nnx.iter_modules(block)}
     is_compiled = isinstance(jnp.zeros(()), jax.core.Tracer)
-    return is_compiled and all(isinstance(variable, nnx.Param) for variable in variables)
+    return is_compiled and all(kind.__module__.startswith("jaxtrain.") for kind in kinds)
 
 
 @jax.custom_jvp

@@ -114,6 +114,6 @@ def make_rotation(
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     """Rotary positions on `[batch, length, heads, head_dim]`, in Hugging Face's half-split form."""
     cos, sin = rotation
-    a, b = jnp.split(wide_sums.widen(tuning.stored(x)), 2, axis=-1)
+    a, b = jnp.split(tuning.stored(x), 2, axis=-1)
     turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
     return tuning.stored(turned.astype(x.dtype))

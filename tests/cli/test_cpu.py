@@ -11,16 +11,29 @@ from hypothesis import strategies as st
 from jaxtrain.cli import cpu
 from jaxtrain.recipes.fitting import pick_accumulation
 
-# Prints the page faults caused by filling 64 MB that was in use a moment ago.
+# Prints the page faults caused by filling 256 MB that was in use a moment ago.
 REFILL = """
 import resource, sys
 from jaxtrain.cli.cpu import keep_freed_memory
 keep_freed_memory()
 assert "jax" not in sys.modules
-b"x" * 2**26
+b"x" * 2**28
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-b"x" * 2**26
+b"x" * 2**28
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+# Leaves a hole of 256 MB that the next block does not fit, and waits for its pages to go.
+HOLE = """
+import mmap, pathlib, time
+from jaxtrain.cli.cpu import keep_freed_memory
+keep_freed_memory()
+resident = lambda: int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+start, first, fence = resident(), b"x" * 2**28, b"x" * 2**24
+del first
+second = b"x" * (2**28 + 2**20)
+while resident() - start > 1.5 * 2**28:
+    time.sleep(0.05)
 """
 
 
@@ -30,7 +43,13 @@ def test_freed_memory_is_reused_unless_the_user_tuned_the_allocator():
         env = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")} | variables
         return int(subprocess.check_output([sys.executable, "-c", REFILL], env=env))
 
-    assert faults() < 16 < faults(MALLOC_ARENA_MAX="4")
+    assert faults() < 64 < faults(MALLOC_ARENA_MAX="4")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_hole_that_the_heap_has_outgrown_is_given_back():
+    env = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")}
+    assert subprocess.run([sys.executable, "-c", HOLE], env=env, timeout=60).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -62,6 +81,12 @@ def test_usable_cores_respect_affinity_and_quota(tmp_path, monkeypatch, files, c
 def test_the_most_devices_that_divide_a_microbatch_are_used(batch_size, accumulation, devices):
     with mock.patch.object(cpu, "usable_cores", return_value=8):
         assert cpu.pick_device_count(batch_size, accumulation) == devices
+
+
+@pytest.mark.parametrize(("seq_len", "devices"), [(16, 1), (64, 1), (128, 3), (4096, 6)])
+def test_each_device_gets_enough_tokens_to_repay_its_optimizer(seq_len, devices):
+    with mock.patch.object(cpu, "usable_cores", return_value=8):
+        assert cpu.pick_device_count(12, seq_len=seq_len) == devices
 
 
 def test_long_rows_go_one_at_a_time_and_short_ones_together():

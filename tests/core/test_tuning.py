@@ -1,10 +1,13 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxtrain
-from jaxtrain.core import tuning
+from jaxtrain.core import products, tuning
 from jaxtrain.core.target import building_for
 from tests.targets import CPU, H100
 
@@ -22,10 +25,40 @@ def test_linear_has_the_value_and_gradients_of_a_plain_product(on_cpu, inputs, o
         rng.normal(size=shape).astype("f")
         for shape in ((5, inputs), (inputs, outputs), (5, outputs))
     )
-    out, backward = jax.vjp(tuning.linear, x, kernel)
+    out, backward = jax.vjp(products.linear, x, kernel)
     expected = x @ kernel, d_out @ kernel.T, x.T @ d_out
     for found, wanted in zip((out, *backward(d_out)), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 128), (128, 64)])
+def test_a_cpus_bfloat16_products_have_no_transposed_side(devices, inputs, outputs):
+    def passes(x, kernel, d_out):
+        out, backward = jax.vjp(products.linear, x, kernel)
+        return out, *backward(d_out)
+
+    rng, mesh = np.random.default_rng(0), jaxtrain.make_mesh(devices)
+    x, kernel, d_out = (
+        jax.device_put(rng.normal(size=shape).astype(jnp.bfloat16), NamedSharding(mesh, spec))
+        for shape, spec in [
+            ((256, inputs), PartitionSpec("data")),
+            ((inputs, outputs), PartitionSpec()),
+            ((256, outputs), PartitionSpec("data")),
+        ]
+    )
+    with building_for(CPU):
+        step = jax.jit(passes, compiler_options=tuning.compiler_options())
+        compiled = step.lower(x, kernel, d_out).compile()
+    dots = re.findall(
+        r"= (\w+)\S+ dot\(.*?lhs_contr\w+={(\d)}, rhs_contr\w+={(\d)}", compiled.as_text()
+    )
+    assert dots == [("f32", "1", "0")] * 3
+    assert "opt-barrier" in compiled.as_text() and "all-gather" not in compiled.as_text()
+    found = compiled(x, kernel, d_out)
+    x, kernel, d_out = (np.asarray(array, "f") for array in (x, kernel, d_out))
+    for a, b in zip(found, (x @ kernel, d_out @ kernel.T, x.T @ d_out), strict=True):
+        np.testing.assert_allclose(np.asarray(a, "f"), b, rtol=0.01, atol=0.2)
 
 
 @pytest.mark.parametrize("which", [True, False])

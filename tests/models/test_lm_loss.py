@@ -34,14 +34,15 @@ def make_batch(rows=4, length=16):
     ],
 )
 @pytest.mark.usefixtures("target")
-def test_chunks_give_the_plain_loss_and_gradients(chunk, objective):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_chunks_give_the_plain_loss_and_gradients(chunk, objective, is_tied):
     rng = np.random.default_rng(0)
     hidden, matrix = rng.normal(size=(3, 11, 8)), rng.normal(size=(8, 37))
     batch = make_batch(3, 11)
     targets, weights = batch["targets"], batch["mask"].astype("f")
 
     def chunked(hidden, matrix):
-        return objective(*cross_entropy(hidden, matrix, targets, weights, chunk)[:2])
+        return objective(*cross_entropy(hidden, matrix, targets, weights, chunk, is_tied)[:2])
 
     def plain(hidden, matrix):
         nats = optax.softmax_cross_entropy_with_integer_labels(hidden @ matrix, targets) * weights
@@ -96,6 +97,13 @@ def test_logits_of_any_size_give_the_exact_loss_and_an_id_past_the_vocabulary_no
     rows = cross_entropy(hidden, np.eye(3, dtype="f"), targets, np.ones((5, 1), "f"), 4)[1]
     gap = np.log1p(np.exp(-1))
     np.testing.assert_allclose(rows, [1 + gap, 1000 + gap, np.log(3), np.log(2), np.nan], 1e-4)
+
+
+@pytest.mark.usefixtures("target")
+def test_a_target_that_shares_the_top_logit_is_not_counted_as_right():
+    logits = np.array([[0, 0, 0], [2, 2, 1], [2, 1, 1], [1, 3, 1]], "f")[:, None]
+    given = np.eye(3, dtype="f"), np.zeros((4, 1), int), np.ones((4, 1), "f")
+    np.testing.assert_array_equal(cross_entropy(logits, *given, 4)[2], [0, 0, 1, 0])
 
 
 def test_a_frozen_output_matrix_gets_no_gradient():

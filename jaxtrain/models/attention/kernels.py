@@ -101,16 +101,21 @@ def splash(
     block = next(block for block in (512, 256, 128) if size % block == 0)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     blocks: dict[str, Any] = {f"block_{name}": block for name in names}
-    one_row = splash_attention.make_splash_mha_single_device(
-        splash_attention.MultiHeadMask([mask] * heads),
-        block_sizes=splash_attention.BlockSizes(**blocks),
-        interpret=interpret,
-    )
+
+    def attend(*inputs: Any) -> jax.Array:
+        # Made here, since its mask is traced and a custom gradient cannot close over it.
+        one_row = splash_attention.make_splash_mha_single_device(
+            splash_attention.MultiHeadMask([mask] * heads),
+            block_sizes=splash_attention.BlockSizes(**blocks),
+            interpret=interpret,
+        )
+        return jax.vmap(one_row)(*inputs)
+
     segments = None if ids is None else splash_attention.SegmentIds(ids, ids)
-    attend: Callable[..., Any] = jax.vmap(one_row)
+    kernel: Callable[..., Any] = attend
     if jax.default_matmul_precision.value in ("tensorfloat32", "high", "bfloat16_3x"):
-        attend = _in_full_precision(attend)  # A TPU's kernels have no three-pass products.
-    out = attend(*(x.swapaxes(1, 2) for x in (q, k, v)), segments)
+        kernel = _in_full_precision(attend)  # A TPU's kernels have no three-pass products.
+    out = kernel(*(x.swapaxes(1, 2) for x in (q, k, v)), segments)
     return out.swapaxes(1, 2)[:, :length, :, :head_dim]
 
 

@@ -191,18 +191,21 @@ def _score_chunks(
     def add_chunk(index: jax.Array, sums: tuple) -> tuple:
         row_losses, row_correct, d_hidden, d_matrix = sums
         h, target, weight = (x[index] for x in chunks)
-        found = softmax(to_logits(h), target, h.dtype)
+        found = softmax(to_logits(h), target)
         top = jnp.maximum(found.target, found.rival)
         total = found.others + jnp.exp(found.target - top)
         losses = top + jnp.log(total) - found.target
         row_losses += (losses * weight).reshape(rows, size).sum(1)
         row_correct += ((found.target > found.rival) * weight).reshape(rows, size).sum(1)
-        # The logits' gradient is `share * found.slopes`. Its narrow neighbours are scaled instead.
+        # The logits' gradient is `share * found.slopes`. A CPU saves a pass over them by scaling
+        # the narrow arrays beside them instead.
         share = weight / total
+        wide, narrow = (1, share) if tuning.on_cpu() else (share, 1)
+        slopes = (wide * found.slopes).astype(h.dtype)
         if d_hidden is not None:
-            d_hidden = d_hidden.at[index].set(share * from_logits(found.slopes))
+            d_hidden = d_hidden.at[index].set(narrow * from_logits(slopes))
         if d_matrix is not None:
-            d_matrix += product(transposed((share * h).astype(h.dtype)), found.slopes)
+            d_matrix += product(transposed((narrow * h).astype(h.dtype)), slopes)
         return row_losses, row_correct, d_hidden, d_matrix
 
     def zeros(*shape: int) -> jax.Array:
@@ -245,22 +248,24 @@ class _Softmax(NamedTuple):
     slopes: jax.Array
 
 
-def _softmax_in_place(logits: jax.Array, target: jax.Array, dtype: Any) -> _Softmax:
+def _softmax_in_place(logits: jax.Array, target: jax.Array) -> _Softmax:
     """For a CPU, which sets one number a row at next to no cost, and is slow at `argmax`."""
 
-    def with_target(x: jax.Array, value: Any) -> jax.Array:
-        return jnp.put_along_axis(x, target, value, axis=-1, inplace=False)
+    @jax.vmap
+    @jax.vmap  # Unlike `put_along_axis`, this lets sharded rows stay where they are.
+    def with_target(row: jax.Array, place: jax.Array, value: jax.Array) -> jax.Array:
+        return row.at[place].set(value, unique_indices=True)
 
     target_logit = jnp.take_along_axis(logits, target, axis=-1)
     logits, target_logit = jax.lax.optimization_barrier((logits, target_logit))  # Or it is copied.
-    logits = with_target(logits, -jnp.inf)
+    logits = with_target(logits, target, jnp.full_like(target_logit, -jnp.inf))
     rival = logits.max(-1, keepdims=True)
     exps = jnp.exp(logits - jnp.maximum(rival, target_logit))
     others = exps.sum(-1, keepdims=True)
-    return _Softmax(target_logit, rival, others, with_target(exps, -others).astype(dtype))
+    return _Softmax(target_logit, rival, others, with_target(exps, target, -others))
 
 
-def _softmax_in_one_pass(logits: jax.Array, target: jax.Array, dtype: Any) -> _Softmax:
+def _softmax_in_one_pass(logits: jax.Array, target: jax.Array) -> _Softmax:
     """By Milakov and Gimelshein's online softmax (2018), whose sums read the logits once."""
 
     def merge(left: tuple, right: tuple) -> tuple:
@@ -285,5 +290,5 @@ def _softmax_in_one_pass(logits: jax.Array, target: jax.Array, dtype: Any) -> _S
     target_logit = jnp.where((target >= 0) & (target < vocabulary), target_logit, jnp.nan)
     top = jnp.maximum(rival, target_logit)
     others = sum_exps * jnp.exp(rival - top)
-    slopes = jnp.where(is_target, -others, jnp.exp(logits - top)).astype(dtype)
+    slopes = jnp.where(is_target, -others, jnp.exp(logits - top))
     return _Softmax(target_logit, rival, others, slopes)

@@ -70,7 +70,8 @@ def latent_run(command, home):
     np.save(empty, np.full((3, 5), 0.5, np.float32))
     task = f"data.tasks.z={{layout: channels_first, latent_scale: 0.1, unconditional: {empty}}}"
     more = ["samples.guidance_scale=1.2", "data.val_fraction=0", "checkpoint.keep_best=0"]
-    command("--data", data, *TINY, task, *more, f"run_dir={home / 'latent'}")
+    result = command("--data", data, *TINY, task, *more, f"run_dir={home / 'latent'}")
+    assert "data.truncate" not in result.err
     data.unlink()
     empty.unlink()
     return home / "latent"
