@@ -28,7 +28,7 @@ def test_the_example_of_a_users_own_model_is_checked_and_timed(command, tmp_path
     assert found["loss_gap"] < 1e-5
     ours, theirs = found["sides"]["trainer"], found["sides"]["eager"]
     assert found["speed_over_pytorch"] == theirs["time_over_trainer"]["median"]
-    assert 0 < ours["compile_s"] < ours["cold_start_s"]
+    assert 0 < ours["step_ms"]["low"] < 1000 * ours["cold_start_s"]
 
     out = tmp_path / "runs/benchmarks/mine"
     assert json.loads((out / "results.json").read_text()) == found

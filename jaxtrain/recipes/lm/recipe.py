@@ -28,5 +28,4 @@ def lm_recipe(config: Config) -> Recipe:
 
 
 def _loss(model: Transformer, batch: Any, key: jax.Array | None, train: bool = True) -> Loss:
-    # Accuracy takes another pass over the logits, which training is spared.
     return language_model_loss(model, batch, key, accuracy=not train)

@@ -84,8 +84,6 @@ def measure(
     seconds = {m: np.array([turn["seconds"] for turn in turns[m]]) / job["turn"] for m in sides}
     for mode in sides:
         figures[mode] |= _speed(seconds[mode], seconds["trainer"], job, steps_done)
-        if (first_call_s := figures[mode].pop("first_call_s", None)) is not None:
-            figures[mode]["compile_s"] = max(first_call_s - float(np.median(seconds[mode])), 0)
     best = min(theirs, key=lambda mode: figures[mode]["time_over_trainer"]["median"])
     return {
         "title": workload.title,
@@ -136,12 +134,10 @@ def _start(
             logger.warning("torch.compile is left out. %s", failure)
             continue
         figures[mode] = {"start_s" if mode == "bare" else "cold_start_s": side.first_step_s}
-        if mode in _COMPILING_SIDES:
-            figures[mode]["first_call_s"] = side.first_call_s
-            if not start_once:
-                side.close()
-                side = stack.enter_context(launcher.start(mode))
-                figures[mode]["start_s"] = side.first_step_s
+        if mode in _COMPILING_SIDES and not start_once:
+            side.close()
+            side = stack.enter_context(launcher.start(mode))
+            figures[mode]["start_s"] = side.first_step_s
         sides[mode] = side
     return sides, figures
 

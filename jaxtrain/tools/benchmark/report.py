@@ -32,7 +32,6 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "share_of_ceiling": ("Share of the ceiling", "{:.0%}".format),
     "mfu": ("MFU", "{:.0%}".format),
     "peak_mb": ("Peak MB", "{:,.0f}".format),
-    "compile_s": ("Compiling, s", "{:.1f}".format),
     "cold_start_s": ("First step, cold, s", "{:.1f}".format),
     "start_s": ("First step, cached, s", "{:.1f}".format),
 }

@@ -26,7 +26,6 @@ class Side:
 
     Attributes:
         first_step_s: from the launch until that step's loss was read.
-        first_call_s: the part of it that the step itself took, with any compiling.
     """
 
     def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
@@ -49,7 +48,7 @@ class Side:
         except BaseException:
             self.close()
             raise
-        self.first_loss, self.first_call_s = first["loss"], first["seconds"]
+        self.first_loss = first["loss"]
         self.first_step_s = time.perf_counter() - started
 
     def ask(self, what: str, steps: int = 0) -> dict[str, Any]:
