@@ -1,24 +1,28 @@
 """Tuning that only applies to training on a CPU. It runs before JAX starts, so it imports none."""
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import platform
 import threading
 import time
+from pathlib import Path
 
 from jaxtrain.cores import usable_cores
 
-# From glibc's malloc.h.
+# From glibc's malloc.h and mman.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+_MADV_HUGEPAGE = 14
 
 # Each device repeats the optimizer's work and exchanges all gradients. Fewer tokens don't repay it.
 _DEVICE_TOKENS = 512
 
 _GROWTH = 64 << 20
-_WATCH_SECONDS = 0.1
+_WATCH_SECONDS = 0.05
 
 
 @functools.cache
@@ -39,22 +43,32 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     # Other arenas are limited to 64 MB a block, and map anything larger afresh each time.
     libc.mallopt(_M_ARENA_MAX, 1)
-    threading.Thread(target=_release_holes, args=[libc], name="jaxtrain-heap", daemon=True).start()
+    threading.Thread(target=_tend_heap, args=[libc], name="jaxtrain-heap", daemon=True).start()
 
 
-def _release_holes(libc: ctypes.CDLL) -> None:
-    """Each time that the heap has grown, gives the pages of its free blocks back.
+def _tend_heap(libc: ctypes.CDLL) -> None:
+    """Asks for huge pages as the heap grows, and at each new peak gives its free pages back.
 
-    glibc often cannot put an aligned block where one of the same size was. The heap then grows by
-    another copy of a step's buffer, until some holes have merged. They must not stay resident.
+    Now and then glibc cannot put an aligned block where one of the same size was, and a step's
+    buffer moves. The hole must not stay resident, and the new place should be quick to fill.
     """
     libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
-    highest = libc.sbrk(0)
-    while True:
-        time.sleep(_WATCH_SECONDS)
-        if (end := libc.sbrk(0)) > highest + _GROWTH:
-            highest = end
-            libc.malloc_trim(ctypes.c_size_t(2**46))  # The free end of the heap is used first.
+    libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    start = advised = libc.sbrk(0) & -mmap.PAGESIZE
+    with contextlib.suppress(OSError):  # Without /proc, the heap stays as it is.
+        peak = 0
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            if (end := libc.sbrk(0)) > advised + _GROWTH:
+                libc.madvise(start, end - start, _MADV_HUGEPAGE)
+                advised = end
+            if (resident := _resident_bytes()) > peak + _GROWTH:
+                libc.malloc_trim(ctypes.c_size_t(2**46))  # The heap's free end is used first.
+                peak = max(peak, min(resident, _resident_bytes()))
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def pick_device_count(batch_size: int, accumulation: int = 1, seq_len: int | None = None) -> int:
