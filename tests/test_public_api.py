@@ -25,7 +25,7 @@ INTERNAL = {
     "TransformerConfig": {"check_tensor_axis"},
     "ModelSource": {
         *("architecture", "as_origin", "base", "config_keys", "family", "files", "generation"),
-        *("stored_origin", "unused_settings", "with_weights"),
+        *("stored_origin", "unused_settings", "unused_towers", "wide_layers", "with_weights"),
     },
     "PreparedData": {"questions"},
     "Record": {"sides", "stored"},

@@ -121,6 +121,7 @@ class Lora(Section):
     rank: Annotated[Count, Mark.FIXED] = 8
     alpha: Annotated[Positive, Mark.FIXED] = 16.0
     targets: Annotated[Annotated[list[Text], Field(min_length=1)] | None, Mark.FIXED] = None
+    dropout: Fraction = 0.0
 
 
 class Model(Section):
@@ -134,7 +135,9 @@ class Model(Section):
     max_len: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.LANGUAGE] = None
     positions: Annotated[Literal["rotary", "learned"], Mark.FIXED, Topic.LANGUAGE] = "rotary"
     norm: Annotated[Literal["rmsnorm", "layernorm"], Mark.FIXED] = "rmsnorm"
-    activation: Annotated[Literal["swiglu", "gelu", "gelu_tanh", "relu2"], Mark.FIXED] = "swiglu"
+    activation: Annotated[Literal["swiglu", "geglu", "gelu", "gelu_tanh", "relu2"], Mark.FIXED] = (
+        "swiglu"
+    )
     qk_norm: Annotated[bool, Mark.FIXED] = False
     tie_embeddings: Annotated[bool, Mark.FIXED, Topic.LANGUAGE] = True
     bias: Annotated[bool, Mark.FIXED] = False
@@ -147,10 +150,17 @@ class Model(Section):
     scan_layers: bool = False
     qkv_bias: Annotated[bool, Mark.FIXED] = False
     rope_scaling: Annotated[list[Positive] | None, Mark.FIXED, Topic.LANGUAGE] = None
+    rope_kind: Annotated[Literal["llama3", "linear", "yarn"], Mark.FIXED, Topic.LANGUAGE] = "llama3"
+    window: Annotated[Count | None, Mark.FIXED, Topic.LANGUAGE] = None
+    logit_cap: Annotated[Positive | None, Mark.FIXED, Topic.LANGUAGE] = None
+    variant: Annotated[dict[str, Any] | None, Mark.FIXED, Topic.LANGUAGE] = None
     pretrained: Annotated[Text | None, Mark.PATH_OR_HUB_NAME, Mark.FIXED, Mark.NOT_INHERITED] = None
     lora: Annotated[Lora | None, Mark.FIXED, Mark.NOT_INHERITED] = None
     freeze: Annotated[list[Text], Mark.FIXED, Mark.NOT_INHERITED] = []
-    frozen_dtype: Annotated[Literal["bfloat16"] | None, Mark.FIXED, Mark.NOT_INHERITED] = None
+    frozen_dtype: Annotated[Literal["bfloat16", "nf4"] | None, Mark.FIXED, Mark.NOT_INHERITED] = (
+        None
+    )
+    keep_wide: Annotated[list[Text], Mark.FIXED, Mark.NOT_INHERITED] = []
     patch_size: Annotated[Count | None, Mark.FIXED, Mark.DERIVED, Topic.DENOISING] = None
     text_layers: Annotated[Count, Mark.FIXED, Topic.PICTURES] = 1
 

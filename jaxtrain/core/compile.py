@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax._src.core import trace_state_clean
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
@@ -18,7 +17,7 @@ from jaxtrain.core import step as pure
 from jaxtrain.core import tuning
 from jaxtrain.core.custom_step import StepFn, custom_step, ignoring_lr_scale
 from jaxtrain.core.loss import Batch, LossFn, is_scalar, metric_names
-from jaxtrain.core.model_def import Parts, named_leaves
+from jaxtrain.core.model_def import Parts, cast_floats, named_leaves
 from jaxtrain.core.packing import pack
 from jaxtrain.core.placement import (
     array_form,
@@ -54,7 +53,7 @@ class _CompiledStep:
 
     def _abstract_result(self, state: TrainState, batch: Batch) -> Any:
         def result(state: TrainState, batch: Batch) -> Any:
-            params, frozen = optax.tree.cast((state.params, state.frozen), self._dtype)
+            params, frozen = cast_floats((state.params, state.frozen), self._dtype)
             parts = Parts(params, frozen, state.model_state)
             key = jax.random.key(0)
             return pure.call_loss(state, parts, batch, key, self._loss_fn, train=self._train)[1]

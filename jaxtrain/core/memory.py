@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax.typing import DTypeLike
 
 from jaxtrain.core.loss import Batch, LossFn, to_sums
-from jaxtrain.core.model_def import Parts, Tree
+from jaxtrain.core.model_def import Parts, Tree, cast_floats
 from jaxtrain.core.sharding import state_shardings
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.step import call_loss
@@ -76,7 +75,7 @@ def activation_bytes(
     """
 
     def residuals(state: TrainState, batch: Batch) -> Any:
-        params, frozen = optax.tree.cast((state.params, state.frozen), compute_dtype)
+        params, frozen = cast_floats((state.params, state.frozen), compute_dtype)
 
         def objective(params: Tree) -> jax.Array:
             parts = Parts(params, frozen, state.model_state)

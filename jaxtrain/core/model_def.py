@@ -99,13 +99,26 @@ class ModuleDef:
         values = {}
         for part in parts:
             values.update(nnx.traversals.flatten_mapping(part))
-        for index, (path, is_key, shape) in enumerate(self.streams):
-            if is_key:
-                values[path] = jax.random.split(jax.random.fold_in(key, index), shape)
-            else:
+        for shape in dict.fromkeys(shape for _, _, shape in self.streams):
+            paths = [
+                (n, path) for n, (path, *kind) in enumerate(self.streams) if kind == [True, shape]
+            ]
+            keys = _stream_keys(key, [number for number, _ in paths], shape)
+            values.update(zip((path for _, path in paths), keys, strict=True))
+        for path, is_key, shape in self.streams:
+            if not is_key:
                 values[path] = jax.numpy.zeros(shape, "uint32")
         graph = self.train_graph if train else self.eval_graph
         return nnx.merge(graph, nnx.traversals.unflatten_mapping(values), copy=True)
+
+
+def _stream_keys(key: jax.Array, numbers: list[int], shape: tuple[int, ...]) -> list[jax.Array]:
+    """Keys of `shape` for the streams of these numbers. Drawn apart, they take long to compile."""
+    draw = jax.vmap(lambda number: jax.random.split(jax.random.fold_in(key, number), shape))
+    words = list(jax.random.key_data(draw(jax.numpy.array(numbers, "uint32"))))
+    # The barrier lets like layers share their kernels, which would else each hold an offset.
+    words = jax.lax.optimization_barrier(words)
+    return [jax.random.wrap_key_data(own, impl=jax.random.key_impl(key)) for own in words]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,12 +148,21 @@ def _is_float(leaf: Any) -> bool:
     return jax.numpy.issubdtype(jax.numpy.result_type(leaf), jax.numpy.inexact)
 
 
+def cast_floats(tree: Tree, dtype: Any) -> Tree:
+    """`tree` with its floats in `dtype`, if that is given. Packed weights stay as they are."""
+    if dtype is None:
+        return tree
+    return jax.tree.map(lambda x: jax.numpy.asarray(x, dtype) if _is_float(x) else x, tree)
+
+
 def _describe_module(model: nnx.Module, selected: Callable[[str, Any], bool]) -> ModuleDef:
     kinds, streams, axes = [], [], []
     for path, variable in nnx.to_flat_state(nnx.state(model)):
         name = "/".join(map(str, path))
         if isinstance(variable, nnx.RngState):
             streams.append((path, isinstance(variable, nnx.RngKey), variable.shape))
+        elif isinstance(variable, nnx.Param) and variable.get_metadata().get("is_frozen"):
+            kinds.append((path, "frozen"))
         elif isinstance(variable, nnx.Param) and _is_float(variable.get_value()):
             kinds.append((path, "params" if selected(name, variable) else "frozen"))
             if (axis := variable.get_metadata().get("tensor_axis")) is not None:

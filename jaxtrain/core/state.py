@@ -109,8 +109,12 @@ class TrainState:
     def sizes(self) -> dict[str, int]:
         """How many numbers are `trained`, and how many `frozen`."""
         # Not `optax.tree.size`, which is deprecated for the bare shapes that `inspect` has.
+        numbers = {"uint8": 2, "uint32": 0}  # In a packed weight's codes, and in its scales.
         return {
-            name: sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+            name: sum(
+                math.prod(leaf.shape) * numbers.get(leaf.dtype.name, 1)
+                for leaf in jax.tree.leaves(tree)
+            )
             for name, tree in (("trained", self.params), ("frozen", self.frozen))
         }
 

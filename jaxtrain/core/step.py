@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxtrain.core.accumulation import accumulate, map_microbatches
 from jaxtrain.core.loss import Batch, LossFn, RowSums, to_sums
-from jaxtrain.core.model_def import Parts, Tree
+from jaxtrain.core.model_def import Parts, Tree, cast_floats
 from jaxtrain.core.optimizers import logged_rates
 from jaxtrain.core.stacking import Stacking
 from jaxtrain.core.state import TrainState
@@ -110,7 +110,7 @@ def _stacked_gradients(
     """`compute_gradients`, with small gradients joined as `Stacking` does."""
     stack = Stacking.of(state).stack
     step_key = _key(state, _TRAINING, state.step, axis_name)
-    params, frozen = _cast((state.params, state.frozen), compute_dtype)
+    params, frozen = cast_floats((state.params, state.frozen), compute_dtype)
     model_state = state.model_state
     if axis_name is not None:
         params, model_state = _per_replica((params, model_state), axis_name)
@@ -234,7 +234,7 @@ def eval_step(
     """
     key = _key(state, _EVALUATION, index, axis_name)
     params = state.params if state.ema is None else state.ema
-    params, frozen = _cast((params, state.frozen), compute_dtype)
+    params, frozen = cast_floats((params, state.frozen), compute_dtype)
     parts = Parts(params, frozen, state.model_state)
     if accumulation > 1 and "eval_microbatches" in inspect.signature(loss_fn).parameters:
         loss_fn, accumulation = functools.partial(loss_fn, eval_microbatches=accumulation), 1
@@ -298,10 +298,6 @@ def _average(state: TrainState, params: Tree) -> Tree:
     if state.ema_warmup:
         rate = jnp.maximum(rate, 9 / (10 + state.step))
     return jax.tree.map(lambda mean, new: mean + rate * (new - mean), state.ema, params)
-
-
-def _cast(tree: Tree, dtype: DTypeLike | None) -> Tree:
-    return tree if dtype is None else optax.tree.cast(tree, dtype)
 
 
 def _cast_like(tree: Tree, like: Tree) -> Tree:

@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.core import tuning
 from jaxtrain.models.attention.attend import masked_attention
 from jaxtrain.models.hashed_random import normal
-from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, Rotation, rotate
-from jaxtrain.models.transformer_config import TransformerConfig
+from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, unit_rms
+from jaxtrain.models.mixers import Attend, Attention
+from jaxtrain.models.rotation import Rotation, make_rotation, rotate
+from jaxtrain.models.transformer_config import Rotary, TransformerConfig
 from jaxtrain.models.wide_sums import widen
-
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Takes q, k and v as `[batch, length, heads, head_dim]`, and gives an array shaped like q."""
 
 Layers = dict[str, nnx.Module | None]
 Keys = Iterator[jax.Array]
@@ -34,12 +34,21 @@ class EncoderOutput(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a part may need besides its input, which has `length` positions a row."""
+    """What a part may need besides its input, which has `length` positions a row.
+
+    Attributes:
+        positions: `[batch or 1, length]`, for a layer with a rotation of its own.
+        shared: the keys and values that layers leave for later ones, by name.
+        layer_input: this layer's own embedding of the tokens, `[batch, length, width]`.
+    """
 
     length: int
     attend: Attend
     rotation: Rotation | None
     encoded: EncoderOutput | None
+    positions: jax.Array | None
+    shared: dict[str, tuple[jax.Array, jax.Array]]
+    layer_input: jax.Array | None
 
 
 class BlockPart(Protocol):
@@ -54,20 +63,69 @@ class BlockPart(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class SelfAttention:
-    """Multi-head attention among a row's positions: `q`, `k`, `v`, `out` and any head norms."""
+    """Multi-head attention among a row's positions: `q`, `k`, `v`, `out` and any head norms.
+
+    Attributes:
+        window, rotary, head_dim, kv_heads: this layer's own, in place of the config's.
+        scale: multiplies the scores, in place of `head_dim ** -0.5`.
+        offset_norms: the head norms multiply by `1 + scale`.
+        is_gated: `q` is twice as wide, and each head's second half gates its output.
+        normal_values: values have a root mean square of 1.
+        keys_are_values: there is no `v`; values are the output of `k`.
+        leaves, takes: the name under which it leaves its keys and values for later layers, or
+            under which it finds an earlier layer's, and has none of its own.
+    """
+
+    window: int | None = None
+    rotary: Rotary | None = None
+    head_dim: int | None = None
+    kv_heads: int | None = None
+    scale: float | None = None
+    offset_norms: bool = False
+    is_gated: bool = False
+    normal_values: bool = False
+    keys_are_values: bool = False
+    leaves: str | None = None
+    takes: str | None = None
 
     def build(self, config: TransformerConfig, keys: Keys) -> Layers:
-        norms = {name: _head_norm(config) for name in ("q_norm", "k_norm")}
-        return _attention_layers(config, keys, "") | norms
+        width = self.head_dim or config.head_width
+        heads = {"q": config.num_heads * (1 + self.is_gated)}
+        for name in "" if self.takes else "k" if self.keys_are_values else "kv":
+            heads[name] = self.kv_heads or config.kv_heads
+        layers = _attention_layers(config, keys, "", heads, width)
+        for name in "q" if self.takes else "qk":
+            norm = _head_norm(config, width, self.offset_norms) if config.qk_norm else None
+            layers[f"{name}_norm"] = norm
+        return layers
 
     def __call__(self, block: Any, x: jax.Array, context: Context) -> jax.Array:
-        by_head = (len(x) // context.length, context.length, -1, block.config.head_width)
-        q, k, v = (layer(x).reshape(by_head) for layer in (block.q, block.k, block.v))
-        if block.q_norm is not None:
-            q, k = block.q_norm(q), block.k_norm(k)
-        if context.rotation is not None:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
-        return block.out(context.attend(q, k, v).reshape(len(x), -1))
+        config, rotation = block.config, context.rotation
+        width = self.head_dim or config.head_width
+        if self.rotary and context.positions is not None:
+            rotation = make_rotation(context.positions, *self.rotary)
+
+        def by_head(y: jax.Array, width: int = width) -> jax.Array:
+            return y.reshape(len(x) // context.length, context.length, -1, width)
+
+        def placed(y: jax.Array, name: str) -> jax.Array:
+            y = getattr(block, f"{name}_norm")(y) if config.qk_norm else y
+            return y if rotation is None else rotate(y, rotation)
+
+        q, *gate = jnp.split(
+            by_head(block.q(x), width * (1 + self.is_gated)), 1 + self.is_gated, -1
+        )
+        if self.takes:
+            k, v = context.shared[self.takes]
+        else:
+            k = by_head(block.k(x))
+            v = k if self.keys_are_values else by_head(block.v(x))
+            k, v = placed(k, "k"), unit_rms(v, config.norm_eps) if self.normal_values else v
+        if self.leaves:
+            context.shared[self.leaves] = k, v
+        q = placed(q, "q") if self.scale is None else placed(q, "q") * (self.scale * width**0.5)
+        out = context.attend(Attention(config.attention, self.window or config.window), q, k, v)
+        return block.out((out * jax.nn.sigmoid(*gate) if gate else out).reshape(len(x), -1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +133,8 @@ class CrossAttention:
     """Multi-head attention to an encoder's output: `cross_q`, `cross_k`, `cross_v`, `cross_out`."""
 
     def build(self, config: TransformerConfig, keys: Keys) -> Layers:
-        return _attention_layers(config, keys, "cross_")
+        heads = {"q": config.num_heads, "k": config.kv_heads, "v": config.kv_heads}
+        return _attention_layers(config, keys, "cross_", heads, config.head_width)
 
     def __call__(self, block: Any, x: jax.Array, context: Context) -> jax.Array:
         if context.encoded is None:
@@ -95,18 +154,18 @@ class CrossAttention:
 
 @dataclasses.dataclass(frozen=True)
 class FeedForward:
-    """`up`, the config's activation and `down`; for `swiglu`, a `gate` too."""
+    """`up`, the config's activation, any `gate`, and `down`. `width` replaces `d_ff`."""
+
+    width: int | None = None
 
     def build(self, config: TransformerConfig, keys: Keys) -> Layers:
-        def widening() -> Linear:
-            return _from_residual(config, next(keys), config.d_ff, config.bias)
+        width = self.width or config.d_ff
 
-        gate = widening() if config.activation == "swiglu" else None
-        return {
-            "gate": gate,
-            "up": widening(),
-            "down": _to_residual(config, next(keys), config.d_ff),
-        }
+        def widening() -> Linear:
+            return from_residual(config, next(keys), width, config.bias)
+
+        gate = widening() if config.is_gated else None
+        return {"gate": gate, "up": widening(), "down": to_residual(config, next(keys), width)}
 
     def __call__(self, block: Any, x: jax.Array, context: Context) -> jax.Array:
         activate = ACTIVATIONS[block.config.activation]
@@ -128,6 +187,11 @@ def make_norm(config: TransformerConfig) -> Norm:
     return Norm(config.d_model, centred=centred, bias=centred and config.bias, eps=config.norm_eps)
 
 
+def make_offset_norm(config: TransformerConfig) -> Norm:
+    """RMSNorm over `d_model` that multiplies by `1 + scale`."""
+    return _head_norm(config, config.d_model, offset=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockParts:
     """What a block is made of. The defaults are GPT-2's and Llama's.
@@ -139,6 +203,7 @@ class BlockParts:
         norm: builds each norm over `d_model`.
         norm_place: `before` each part; `around` it, so on its output too, as in Gemma; or `after`
             the sum of its input and its output, as in BART.
+        finish: if given, maps the block's output once more. It is no residual branch.
     """
 
     mixer: BlockPart = SelfAttention()
@@ -146,6 +211,7 @@ class BlockParts:
     cross_attention: BlockPart | None = None
     norm: Callable[[TransformerConfig], nnx.Module] = make_norm
     norm_place: Literal["before", "around", "after"] = "before"
+    finish: BlockPart | None = None
 
     def in_order(self) -> dict[str, BlockPart]:
         """The parts, by what the names of their norms start with, as in `attention_norm`."""
@@ -153,26 +219,27 @@ class BlockParts:
         return {name: part for name, part in parts.items() if part is not None}
 
 
-def _attention_layers(config: TransformerConfig, keys: Keys, prefix: str) -> Layers:
-    q_width, kv_width = (n * config.head_width for n in (config.num_heads, config.kv_heads))
-    bias, widths = config.bias or config.qkv_bias, {"q": q_width, "k": kv_width, "v": kv_width}
+def _attention_layers(
+    config: TransformerConfig, keys: Keys, prefix: str, heads: dict[str, int], width: int
+) -> Layers:
+    bias = config.bias or config.qkv_bias
     layers: Layers = {
-        prefix + name: _from_residual(config, next(keys), width, bias)
-        for name, width in widths.items()
+        prefix + name: from_residual(config, next(keys), count * width, bias)
+        for name, count in heads.items()
     }
-    return layers | {f"{prefix}out": _to_residual(config, next(keys), q_width)}
+    return layers | {f"{prefix}out": to_residual(config, next(keys), config.num_heads * width)}
 
 
-def _head_norm(config: TransformerConfig) -> Norm | None:
-    if not config.qk_norm:
-        return None
-    return Norm(config.head_width, centred=False, bias=False, eps=config.norm_eps)
+def _head_norm(config: TransformerConfig, width: int, offset: bool) -> Norm:
+    return Norm(width, centred=False, bias=False, eps=config.norm_eps, offset=offset)
 
 
-def _from_residual(config: TransformerConfig, key: jax.Array, outputs: int, bias: bool) -> Linear:
+def from_residual(config: TransformerConfig, key: jax.Array, outputs: int, bias: bool) -> Linear:
+    """A new layer that reads the residual stream."""
     return Linear(normal(key, (config.d_model, outputs), config.init_std), bias=bias)
 
 
-def _to_residual(config: TransformerConfig, key: jax.Array, inputs: int) -> Linear:
+def to_residual(config: TransformerConfig, key: jax.Array, inputs: int) -> Linear:
+    """A new layer that writes to it."""
     std = config.init_std / math.sqrt(2 * config.num_layers)
     return Linear(normal(key, (inputs, config.d_model), std), bias=config.bias, tensor_axis=0)

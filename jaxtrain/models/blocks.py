@@ -8,14 +8,13 @@ An encoder needs no vocabulary, causal mask or rotation:
 >>> keys = key_stream(jax.random.key(0))
 >>> blocks = [Block(config, keys) for _ in range(config.num_layers)]
 >>> patches = jnp.ones((1, 4, 8))
->>> run_blocks(config, blocks, patches, make_attend(config, causal=False)).shape
+>>> run_blocks(config, blocks, patches, make_attend(causal=False)).shape
 (1, 4, 8)
 """
 
-import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +22,21 @@ from flax import nnx
 
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import current_mesh, keep_rows_split
-from jaxtrain.models.attention.choice import chosen_attention
-from jaxtrain.models.block_parts import Attend, BlockParts, Context, EncoderOutput, Keys
-from jaxtrain.models.layers import Rotation, dropout
+from jaxtrain.models.block_parts import BlockParts, Context, EncoderOutput, Keys
+from jaxtrain.models.layers import dropout
+from jaxtrain.models.mixers import Attend
+from jaxtrain.models.rotation import Rotation
 from jaxtrain.models.transformer_config import TransformerConfig
 
 BlockKeys = tuple[jax.Array | None, jax.Array | None]
 """The dropout keys of a block's mixer and of its feed-forward layer. None turns one off."""
+
+
+class Sharing(NamedTuple):
+    """A block's input or output, with the keys and values that earlier blocks have left."""
+
+    x: jax.Array
+    shared: dict[str, tuple[jax.Array, jax.Array]]
 
 
 class Block(nnx.Module):
@@ -45,25 +52,33 @@ class Block(nnx.Module):
         self.config, self.parts = config, parts or BlockParts()
         norms = ["norm", "output_norm"] if self.parts.norm_place == "around" else ["norm"]
         for name, part in self.parts.in_order().items():
-            own_norms = {f"{name}_{norm}": self.parts.norm(config) for norm in norms}
-            for attribute, layer in (own_norms | part.build(config, keys)).items():
-                if hasattr(self, attribute):
-                    raise ValueError(f"Two parts of a block have a layer named {attribute}.")
-                setattr(self, attribute, layer)
+            self._add({f"{name}_{norm}": self.parts.norm(config) for norm in norms})
+            self._add(part.build(config, keys))
+        if self.parts.finish:
+            self._add(self.parts.finish.build(config, keys))
+
+    def _add(self, layers: Mapping[str, nnx.Module | None]) -> None:
+        for attribute, layer in layers.items():
+            if hasattr(self, attribute):
+                raise ValueError(f"Two parts of a block have a layer named {attribute}.")
+            setattr(self, attribute, layer)
 
     def __call__(
         self,
-        x: jax.Array,
+        stream: jax.Array | Sharing,
         attend: Attend,
         rotation: Rotation | None = None,
         encoded: EncoderOutput | None = None,
+        positions: jax.Array | None = None,
         *,
         keys: BlockKeys = (None, None),
         dtype: Any = None,
-    ) -> jax.Array:
+        layer_input: jax.Array | None = None,
+    ) -> Any:
         """Maps `[batch, length, d_model]` to the same shape. The parts compute in `dtype`."""
-        batch, length, width = x.shape
-        context, place = Context(length, attend, rotation, encoded), self.parts.norm_place
+        x, shared = stream if isinstance(stream, Sharing) else (stream, {})
+        (batch, length, width), place = x.shape, self.parts.norm_place
+        context = Context(length, attend, rotation, encoded, positions, dict(shared), layer_input)
         # XLA's CPU backend is much quicker on matrices than on arrays with more axes.
         x = x.reshape(batch * length, width)
         for name, part in self.parts.in_order().items():
@@ -74,7 +89,10 @@ class Block(nnx.Module):
             x += dropout(change, self.config.dropout, _dropout_key(name, *keys))
             if place == "after":
                 x = norm(x)
-        return keep_rows_split(x.reshape(batch, length, width))
+        if self.parts.finish:
+            x = self.parts.finish(self, x, context)
+        x = keep_rows_split(x.reshape(batch, length, width))
+        return Sharing(x, context.shared) if isinstance(stream, Sharing) else x
 
 
 def _dropout_key(part: str, mixer_key: Any, mlp_key: Any) -> jax.Array | None:
@@ -89,16 +107,9 @@ def check_mesh(config: TransformerConfig) -> None:
         config.check_tensor_axis(mesh.shape["tensor"])
 
 
-def make_attend(
-    config: TransformerConfig, *, causal: bool, segment_ids: jax.Array | None = None
-) -> Attend:
-    """Attention by the config's kernel, which on an accelerator is first tried on these shapes.
-
-    With `segment_ids [batch, length]`, a position sees only its own segment.
-    """
-    return functools.partial(
-        chosen_attention, config.attention, causal=causal, segment_ids=segment_ids
-    )
+def make_attend(*, causal: bool, segment_ids: jax.Array | None = None) -> Attend:
+    """Mixes whole rows. With `segment_ids [batch, length]`, a position sees only its segment."""
+    return lambda mixer, *inputs: mixer.whole(inputs, causal, segment_ids)
 
 
 def dropout_keys(config: TransformerConfig, key: jax.Array | None) -> Iterator[jax.Array | None]:
@@ -111,21 +122,26 @@ def dropout_keys(config: TransformerConfig, key: jax.Array | None) -> Iterator[j
 def run_blocks(
     config: TransformerConfig,
     blocks: Iterable[Any],
-    x: jax.Array,
+    x: Any,
     *inputs: Any,
     keys: Iterator[jax.Array | None] | None = None,
-) -> jax.Array:
+    own: Sequence[Mapping[str, Any]] = (),
+) -> Any:
     """`x = block(x, *inputs, keys=...)` for each block, honouring `remat` and `scan_layers`.
 
-    `x` is `[batch, length, d_model]`. Each block takes two of `keys`, from `dropout_keys`.
+    `x` is `[batch, length, d_model]`, or a `Sharing`. Each block takes two of `keys`, from
+    `dropout_keys`, and any arguments that are its `own`.
     """
 
-    def run(x: jax.Array, layer: tuple[Any, BlockKeys]) -> tuple[jax.Array, None]:
-        block, block_keys = layer
-        return block(x, *inputs, keys=block_keys), None
+    def run(x: Any, layer: tuple[Any, Mapping[str, Any]]) -> tuple[Any, None]:
+        block, arguments = layer
+        return block(x, *inputs, **arguments), None
 
     keys = keys or itertools.repeat(None)
-    layers = [(block, (next(keys), next(keys))) for block in blocks]
+    layers = [
+        (block, {"keys": (next(keys), next(keys)), **(own[number] if own else {})})
+        for number, block in enumerate(blocks)
+    ]
     # A scan would copy the frozen weights at every step, which takes the memory that LoRA saves.
     is_scanned = config.scan_layers and not any(_has_adapter(block) for block, _ in layers)
     is_scanned = is_scanned and len(set(map(jax.tree.structure, layers))) == 1  # Alike parts.
@@ -138,13 +154,13 @@ def run_blocks(
         return x
     if not config.remat and _may_share_a_trace(block for block, _ in layers):
         run = jax.jit(run)
-    for number, (block, block_keys) in enumerate(layers, 1):
+    for number, (block, arguments) in enumerate(layers, 1):
         if tuning.gathers_weights() and number < len(layers):
             # The next block's weights may be gathered while this one runs, and no sooner.
             x, layers[number] = _ready_together((x, layers[number]))
         if config.remat and _has_adapter(block):
             x, block = _with_gradients_tied(x, block)
-        x, _ = run(x, (block, block_keys))
+        x, _ = run(x, (block, arguments))
     return x
 
 

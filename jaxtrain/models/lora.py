@@ -13,7 +13,8 @@ from flax import nnx
 
 from jaxtrain.core import tuning
 from jaxtrain.errors import ConfigError, some_of
-from jaxtrain.models.layers import Linear
+from jaxtrain.models.hashed_random import key_stream
+from jaxtrain.models.layers import AdapterDropout, Linear
 from jaxtrain.models.lm.transformer import Transformer
 
 Model = TypeVar("Model")
@@ -32,6 +33,7 @@ def add_lora(
     rank: int = 8,
     alpha: float = 16,
     targets: Sequence[str] | None = None,
+    dropout: float = 0.0,
 ) -> Model:
     """Adds `alpha / rank * x @ lora_a @ lora_b` to linear layers of `model`, and returns `model`.
 
@@ -50,6 +52,7 @@ def add_lora(
         key: draws `lora_a`.
         targets: the last names of layers' paths, such as `q` or `down`, or glob patterns over whole
             paths, such as `blocks/[0-3]/q`. By default, every linear layer.
+        dropout: the share of each adapter's input that is zeroed in training mode, as in PEFT.
 
     Raises:
         ConfigError: `model` is no NNX module, has adapters already or has no layer to adapt, or a
@@ -68,6 +71,10 @@ def add_lora(
         raise ConfigError(f"model.lora.rank is {rank}, but it must be 1 or more.")
     if not 0 < alpha < math.inf:
         raise ConfigError(f"model.lora.alpha is {alpha}, but it must be a number above 0.")
+    if not 0 <= dropout < 1:
+        raise ConfigError(
+            f"model.lora.dropout is {dropout}, but it must be at least 0 and below 1."
+        )
     if not isinstance(model, nnx.Module):
         raise ConfigError(
             f"model.lora needs an NNX module, but the model is a {type(model).__name__}. "
@@ -79,6 +86,12 @@ def add_lora(
         )
     layers = linear_layers(model)
     sizes = _adaptable(layers, _match(layers, targets))
+    if dropout and (own := [path for path in sizes if _has_own_call(type(layers[path]))]):
+        raise ConfigError(
+            f"model.lora.dropout cannot reach the input of {some_of(own, 8)}, whose class has a "
+            "call of its own. Leave it out, or choose other model.lora.targets."
+        )
+    dropout_keys = key_stream(jax.random.fold_in(key, 1))
 
     # One draw for all: on a CPU, each call of `jax.random` takes long to compile.
     noise = jax.random.uniform(key, (sum(size.rows for size in sizes.values()), rank), minval=-1)
@@ -88,6 +101,10 @@ def add_lora(
         layer.lora_a = nnx.LoRAParam(lora_a.reshape(*size.stack, size.inputs, rank))
         layer.lora_b = nnx.LoRAParam(jnp.zeros((*size.stack, rank, size.outputs)))
         layer.lora_scale = alpha / rank
+        if dropout:
+            own_key = next(dropout_keys)
+            own_keys = jax.random.split(own_key, size.stack) if size.stack else own_key
+            layer.lora_dropout = AdapterDropout(dropout, own_keys)
         # Changing its class, where a wrapper would move the kernel, keeps every parameter's path.
         object.__setattr__(layer, "__class__", _adapted_class(layer.__class__))
     for module in with_new_tokens(model).values():
@@ -177,7 +194,7 @@ def _size(layer: Any) -> _Size | None:
     """None if the layer's kernel cannot be seen that way."""
     if isinstance(layer, nnx.Einsum) or getattr(layer, "batch_axis", None):
         return None
-    shape = tuple(layer.kernel.shape)
+    shape = getattr(layer, "packed_shape", None) or tuple(layer.kernel.shape)
     if isinstance(layer, nnx.LinearGeneral):
         inputs, outputs = layer.in_features, layer.out_features
     elif isinstance(layer, nnx.Linear):
@@ -205,6 +222,10 @@ def _adaptable(layers: dict[str, Any], chosen: list[str]) -> dict[str, _Size]:
     return sizes
 
 
+def _has_own_call(kind: Any) -> bool:
+    return kind.__call__ not in (Linear.__call__, nnx.Linear.__call__, nnx.LinearGeneral.__call__)
+
+
 @functools.cache  # One class for each, so that equal models have equal graphs and compile once.
 def _adapted_class(original: Any) -> type:
     """A class like `original` whose call applies the adapter."""
@@ -216,6 +237,7 @@ def _adapted_class(original: Any) -> type:
         axes = self.axis if isinstance(self, nnx.LinearGeneral) else (-1,)
         x = jnp.moveaxis(inputs, sorted(a % inputs.ndim for a in axes), range(-len(axes), 0))
         x = x.reshape(*x.shape[: -len(axes)], -1).astype(y.dtype)
+        x = self.lora_dropout(x) if hasattr(self, "lora_dropout") else x
         a, b = self.lora_a[...].astype(y.dtype), self.lora_b[...].astype(y.dtype)
         return y + ((self.lora_scale * (x @ a)) @ b).reshape(y.shape)
 
@@ -229,6 +251,5 @@ def _adapted_class(original: Any) -> type:
 
     # Two thin products are quicker than a new kernel. But a subclass with a call of its own may do
     # anything before and after its product, and only a new kernel is right whatever that is.
-    is_flax_call = original.__call__ in (nnx.Linear.__call__, nnx.LinearGeneral.__call__)
-    call = add_to_output if is_flax_call else add_to_kernel
+    call = add_to_kernel if _has_own_call(original) else add_to_output
     return type(f"{original.__name__}WithLoRA", (original,), {"__call__": call})

@@ -1,10 +1,37 @@
 """The shape of a transformer, and the checks that its sizes fit each other and the mesh."""
 
 import dataclasses
+import json
 import math
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from jaxtrain.errors import ConfigError
+
+_SCALINGS = {
+    "llama3": "factor, low, high, length",
+    "linear": "factor",
+    "yarn": "factor, low, high, length, gain",
+}
+
+
+class Rotary(NamedTuple):
+    """How the first `width` features of a head are rotated. See `TransformerConfig.rope_scaling`.
+
+    If `turning` is given, only so many of their frequencies, the highest, are not zero.
+    """
+
+    width: int
+    theta: float
+    scaling: tuple[float, ...] | None = None
+    kind: str = "llama3"
+    turning: int | None = None
+
+
+class Variant(dict[str, Any]):
+    """Settings that only one family reads. It hashes by content, so it must not be changed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self, sort_keys=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +49,8 @@ class TransformerConfig:
         head_dim: the width of one head. Default: `d_model / num_heads`.
         positions: `rotary` rotates queries and keys; `learned` adds a `[max_len, d_model]` table.
         norm: before attention, before the MLP and after the last block.
-        activation: the MLP's. `gelu` is exact; `gelu_tanh` is GPT-2's approximation.
+        activation: the MLP's. `gelu` is exact, and `gelu_tanh` GPT-2's approximation. `swiglu`
+            and `geglu` have a gate, of SiLU and of `gelu_tanh`.
         qk_norm: RMSNorm on each head's queries and keys, before rotation.
         tie_embeddings: the output matrix is the transposed token table.
         bias: biases in the blocks' linear layers and in LayerNorm. The output has none.
@@ -31,12 +59,18 @@ class TransformerConfig:
         rope_theta: the base of the rotary frequencies.
         init_std: of the initial weights; residual outputs get `init_std / sqrt(2 * num_layers)`.
         qkv_bias: biases on queries, keys and values even without `bias`, as in Qwen2.
-        rope_scaling: Llama 3's `(factor, low, high, trained length)`. Frequencies that turn fewer
-            than `low` times in that length are slowed by `factor`; those above `high` are kept.
+        rope_scaling: for Llama 3, `(factor, low, high, trained length)`. Frequencies that turn
+            fewer than `low` times in that length are slowed by `factor`; those above `high` are
+            kept. For `linear`, `(factor,)`, which slows all. For `yarn`, Llama 3's four and a gain
+            on queries and keys.
         attention: the kernel. `auto` takes the fastest that passes a trial on the device.
         remat: keeps only each block's input for the backward pass, and computes the rest again.
         scan_layers: compiles one block for all layers, unless they have LoRA adapters. The stored
             weights are the same.
+        rope_kind: which of those `rope_scaling` is.
+        window: a position sees only so many positions, itself included.
+        logit_cap: the logits are `logit_cap * tanh(x / logit_cap)`.
+        variant: what a pretrained family whose layers differ, such as Gemma, builds them from.
 
     Raises:
         ConfigError: a value is out of range or does not fit another.
@@ -56,7 +90,7 @@ class TransformerConfig:
     head_dim: int | None = None
     positions: Literal["rotary", "learned"] = "rotary"
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
-    activation: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
+    activation: Literal["swiglu", "geglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
     qk_norm: bool = False
     tie_embeddings: bool = True
     bias: bool = False
@@ -69,6 +103,20 @@ class TransformerConfig:
     attention: Literal["auto", "portable", "cudnn", "splash"] = "auto"
     remat: bool = False
     scan_layers: bool = False
+    rope_kind: Literal["llama3", "linear", "yarn"] = "llama3"
+    window: int | None = None
+    logit_cap: float | None = None
+    variant: dict[str, Any] | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the MLP has a gate."""
+        return self.activation in ("swiglu", "geglu")
+
+    @property
+    def rotary(self) -> Rotary:
+        """The rotation of a layer that has none of its own."""
+        return Rotary(self.head_width, self.rope_theta, self.rope_scaling, self.rope_kind)
 
     @property
     def kv_heads(self) -> int:
@@ -91,25 +139,34 @@ class TransformerConfig:
 
     def __post_init__(self) -> None:
         sizes = ["vocab_size", "max_len", "d_model", "num_heads", "num_layers", "d_ff"]
-        sizes += [name for name in ("num_kv_heads", "head_dim") if getattr(self, name) is not None]
+        optional = ("num_kv_heads", "head_dim", "window")
+        sizes += [name for name in optional if getattr(self, name) is not None]
         for name in sizes:
             self._require(getattr(self, name) >= 1, name, "it must be 1 or more")
-        for name in ("norm_eps", "rope_theta", "init_std"):
+        capped = ["logit_cap"] if self.logit_cap is not None else []
+        for name in ("norm_eps", "rope_theta", "init_std", *capped):
             self._require(0 < getattr(self, name) < math.inf, name, "it must be a number above 0")
-        if (scaling := self.rope_scaling) is not None:
-            object.__setattr__(self, "rope_scaling", tuple(scaling))  # JSON gives a list.
-            is_valid = len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]
-            self._require(
-                is_valid, "rope_scaling", "it must be [factor, low, high, length], with low < high"
-            )
         self._require(0 <= self.dropout < 1, "dropout", "it must be at least 0 and below 1")
-        for name in ("positions", "norm", "activation", "attention"):
+        for name in ("positions", "norm", "activation", "attention", "rope_kind"):
             choices = get_args(TransformerConfig.__annotations__[name])
             self._require(
                 getattr(self, name) in choices, name, f"the choices are {', '.join(choices)}"
             )
-
+        if self.variant is not None:
+            object.__setattr__(self, "variant", Variant(self.variant))
+        self._check_scaling()
         self._check_heads()
+
+    def _check_scaling(self) -> None:
+        if (scaling := self.rope_scaling) is None:
+            return
+        object.__setattr__(self, "rope_scaling", tuple(scaling))  # JSON gives a list.
+        form = _SCALINGS[self.rope_kind]
+        advice = f"it must be [{form}]" + (", with low < high" if "low" in form else "")
+        self._require(
+            len(scaling) == len(form.split()) and min(scaling) > 0, "rope_scaling", advice
+        )
+        self._require(len(scaling) == 1 or scaling[1] < scaling[2], "rope_scaling", advice)
 
     def _check_heads(self) -> None:
         is_rotary = self.positions == "rotary"

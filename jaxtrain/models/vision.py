@@ -1,6 +1,5 @@
 """An encoder of tiles and a connector, whose vectors stand among a language model's tokens."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from flax import nnx
 from jaxtrain.core.products import linear
 from jaxtrain.models import wide_sums
 from jaxtrain.models.attention.attend import attention
-from jaxtrain.models.block_parts import Attend, make_norm
+from jaxtrain.models.block_parts import make_norm
 from jaxtrain.models.blocks import (
     Block,
     check_mesh,
@@ -18,17 +17,10 @@ from jaxtrain.models.blocks import (
     run_blocks,
 )
 from jaxtrain.models.hashed_random import key_stream, normal
-from jaxtrain.models.layers import Linear
+from jaxtrain.models.layers import Linear, Table
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.mixers import Attend
 from jaxtrain.models.transformer_config import VisionShape
-
-
-class Table(nnx.Module):
-    """A `weight` in PyTorch's own layout, and perhaps a bias for each of its rows."""
-
-    def __init__(self, weight: jax.Array, *, bias: bool) -> None:
-        self.weight = nnx.Param(weight)
-        self.bias = nnx.Param(jnp.zeros(len(weight))) if bias else None
 
 
 class Encoder(nnx.Module):
@@ -57,14 +49,14 @@ class Encoder(nnx.Module):
         x = linear(patches, weight.reshape(len(weight), -1).T)
         x = wide_sums.add(x.reshape(len(tiles), side**2, -1), self.patches.bias[...])
         x = wide_sums.add(x, self.positions.weight[...])
-        attend = attend or make_attend(config, causal=False)
+        attend = attend or make_attend(causal=False)
         return self.final_norm(run_blocks(config, self.blocks, x, attend))
 
     def portably(self, tiles: jax.Array) -> jax.Array:
         """The same for a few tiles, with no fused kernel, whose choice needs all processes."""
         # Taking a tile's scores whole is nearly three times as quick on a CPU as in blocks.
         patches = (self.shape.tile // self.shape.patch) ** 2
-        return self(tiles, functools.partial(attention, causal=False, block=patches))
+        return self(tiles, lambda _, *qkv: attention(*qkv, causal=False, block=patches))
 
 
 class Connector(nnx.Module):
@@ -101,7 +93,7 @@ class VisionLanguageModel(nnx.Module):
         """
         soft = self.connector(self.encode(tiles))
         hidden = self.language.hidden(self.numbered(tokens), soft_tokens=soft)
-        return hidden @ self.language.output_matrix()
+        return self.language.logits(hidden)
 
     def encode(self, tiles: jax.Array) -> jax.Array:
         """Maps `uint8[rows, count, tile, tile, 3]` to `[rows, count, patches, width]`."""

@@ -1,5 +1,6 @@
 """A model's weights as host arrays by path, fetched one at a time."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,28 +13,46 @@ from jax.experimental import multihost_utils
 from jaxtrain.core.model_def import named_leaves, path_name
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.lora import adapted_layers, is_adapter, with_new_tokens
+from jaxtrain.models import nf4
+from jaxtrain.models.lora import adapted_layers, is_adapter, linear_layers, with_new_tokens
 
 Read = Callable[[str], np.ndarray]
 """Gives the parameter at a path."""
 
+_SCALES = "_scales"  # Follows the path of a packed kernel.
+
 
 def shapes_in(model: nnx.Module) -> dict[str, tuple[int, ...]]:
-    """The paths and shapes of any model's parameters, without its adapters."""
-    return {path: leaf.shape for path, leaf in _arrays(model).items() if not is_adapter(path)}
+    """The paths and shapes of any model's parameters, unpacked and without its adapters."""
+    packed = packed_shapes(model)
+    scales = {path + _SCALES for path in packed}
+    return {
+        path: packed.get(path, leaf.shape)
+        for path, leaf in _arrays(model).items()
+        if not is_adapter(path) and path not in scales
+    }
+
+
+def packed_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    """The shapes of the kernels that are held at 4 bits, by path."""
+    shapes = {path: getattr(x, "packed_shape", None) for path, x in linear_layers(model).items()}
+    return {f"{path}/kernel": shape for path, shape in shapes.items() if shape}
 
 
 def _arrays(model: nnx.Module) -> dict[str, Any]:
-    return named_leaves(nnx.to_pure_dict(nnx.state(model)))
+    return named_leaves(nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState))))
 
 
 def stored_weights(model: nnx.Module) -> Read:
     """Any model's parameters in float32, adapters among them. The model may be sharded."""
-    arrays = _arrays(model)
+    arrays, packed = _arrays(model), packed_shapes(model)
 
     def read(path: str) -> np.ndarray:
         if path not in arrays:
             raise ConfigError(f"The pretrained model has no {path}, which this model needs.")
+        if path in packed:
+            codes, scales = on_host(arrays[path]), on_host(arrays[path + _SCALES])
+            return np.array(nf4.unpack(packed[path], codes, scales, np.float32)).T
         return on_host(arrays[path]).astype(np.float32)
 
     return read
@@ -121,10 +140,19 @@ def fill_state(
 
 def fill_tree(tree: Any, read: Read, adapters: Mapping[str, np.ndarray] | None = None) -> Any:
     """As `fill_state`, for one of a state's trees."""
+    names = set(named_leaves(tree))
+    packed = functools.lru_cache(1)(lambda name: jax.device_get(nf4.quantize(read(name))))
+
+    def value_of(name: str) -> np.ndarray | None:
+        if is_adapter(name):
+            return (adapters or {}).get(name)
+        if (kernel := name.removesuffix(_SCALES)).endswith("kernel") and kernel + _SCALES in names:
+            return packed(kernel)[name != kernel]
+        return read(name)
 
     def fill(path: Any, old: Any) -> Any:
         name = path_name(path)
-        value = (adapters or {}).get(name) if is_adapter(name) else read(name)
+        value = value_of(name)
         if value is None:
             return old
         if name == "embed_positions":  # A shorter context uses the first positions.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.pretrained import hub
+from jaxtrain.pretrained import hub, towers
 from jaxtrain.pretrained.families import Architecture
 from jaxtrain.pretrained.family import Tensor
 from jaxtrain.pretrained.tensor_files import (
@@ -21,9 +21,10 @@ from jaxtrain.pretrained.tensor_files import (
     write_tensors,
 )
 
+_PEFT = "base_model.model."
 _READ = (
     "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "base_model_name_or_path",
-    "revision", "trainable_token_indices",
+    "revision", "trainable_token_indices", "lora_dropout",
     # These chose the layers, which the stored tensors show.
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
     # These change no output, or only count beside an option that is refused.
@@ -61,6 +62,7 @@ class Adapter:
     layers: Mapping[str, Factors]
     new_tokens: Sequence[int] = ()
     token_rows: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    dropout: float = 0.0
 
     @property
     def scale(self) -> float:
@@ -69,7 +71,7 @@ class Adapter:
 
 
 def unused_options(folder: Path) -> dict[str, Any]:
-    """The options that only say how PEFT trains, and unknown ones that are off.
+    """The options that are unknown, but off.
 
     Raises:
         ConfigError: for any other option that is not implemented.
@@ -78,9 +80,7 @@ def unused_options(folder: Path) -> dict[str, Any]:
     for key, value in hub.read_json(folder / hub.ADAPTER_CONFIG).items():
         if key in _READ or value in _IMPLEMENTED.get(key, (None, {}, [])):
             continue
-        if key == "lora_dropout":
-            unused |= {key: value} if value else {}
-        elif value is False:
+        if value is False:
             unused[key] = value
         else:
             raise ConfigError(
@@ -118,15 +118,21 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
             "adapter again with save_pretrained from PEFT."
         )
     with open_tensors(file) as tensors:
-        unread = set(tensors.keys())
+        own = {name: name.removeprefix(_PEFT) for name in tensors.keys()}  # noqa: SIM118
+    stored = {
+        _PEFT + towers.text_name(x): name for name, x in own.items() if not towers.tower_of(x)
+    }
+    unread = set(stored)
     rank, scale = _rank_and_scale(folder, options, "")
     layers = {}
     for module, tensor in _modules(model).items():
         if not unread.issuperset(names := _factor_names(module)):
             continue
         unread -= set(names)
-        a, b = (read_tensor(file, name).astype(np.float32).T for name in names)
-        own_rank, own_scale = _rank_and_scale(folder, options, module)
+        a, b = (read_tensor(file, stored[name]).astype(np.float32).T for name in names)
+        own_rank, own_scale = _rank_and_scale(
+            folder, options, stored[names[0]].removeprefix(_PEFT).rsplit(".", 2)[0]
+        )
         has_rank = a.shape[1:] == (own_rank,) == b.shape[:-1]
         if not has_rank or b.shape[1] % len(tensor.parts):
             raise DataError(f"{file} holds {module} in a shape that its config does not describe.")
@@ -139,7 +145,7 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     for path, name in _token_tensors(model).items() if ids else ():
         if name in unread:
             unread.remove(name)
-            rows[path] = read_tensor(file, name).astype(np.float32)
+            rows[path] = read_tensor(file, stored[name]).astype(np.float32)
             if rows[path].shape != (len(ids), model.shape.d_model):
                 raise DataError(
                     f"{file} holds {name} in a shape that its config does not describe."
@@ -153,7 +159,9 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
             "PEFT's merge_and_unload, and give that model."
         )
     rank = max(rank, *(len(factors.b) for factors in layers.values()))
-    return Adapter(rank, round(scale * rank, 12), layers, ids, rows)
+    return Adapter(
+        rank, round(scale * rank, 12), layers, ids, rows, options.get("lora_dropout") or 0.0
+    )
 
 
 def _rank_and_scale(folder: Path, options: Mapping[str, Any], module: str) -> tuple[int, float]:
@@ -191,10 +199,19 @@ def targets_of(adapter: Adapter, model: Architecture) -> list[str]:
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, model: Architecture, base: hub.Source, dtype: str
+    folder: Path,
+    adapter: Adapter,
+    model: Architecture,
+    base: hub.Source,
+    dtype: str,
+    prefix: str = "model.",
 ) -> None:
-    """Writes what PEFT loads onto `base`, which is like `model`."""
-    modules = _modules(model)
+    """Writes what PEFT loads onto `base`, which is like `model`, or holds it under `prefix`."""
+
+    def placed(name: str) -> str:
+        return re.sub(rf"^({_PEFT})?model\.", rf"\1{prefix}", name)
+
+    modules = {placed(module): tensor for module, tensor in _modules(model).items()}
     tensors: dict[str, np.ndarray] = {}
     ranks = {}
     for module, tensor in modules.items():
@@ -208,7 +225,7 @@ def write_adapter(
     for path, name in _token_tensors(model).items():
         if path in adapter.token_rows:
             tables[name.split(".")[-3]] = list(adapter.new_tokens)
-            tensors[name] = adapter.token_rows[path]
+            tensors[placed(name)] = adapter.token_rows[path]
     tensors = {name: finite_as(name, value, dtype) for name, value in tensors.items()}
     other_ranks = {module: rank for module, rank in ranks.items() if rank != adapter.rank}
     options = {
@@ -220,9 +237,10 @@ def write_adapter(
         "lora_alpha": adapter.alpha,
         "rank_pattern": other_ranks,
         "alpha_pattern": {module: adapter.scale * rank for module, rank in other_ranks.items()},
-        "target_modules": _target_modules(ranks, modules),
+        # A tower's layers may have the same last names.
+        "target_modules": _target_modules(ranks, modules) if prefix == "model." else sorted(ranks),
         "fan_in_fan_out": not any(tensor.transposed for tensor in modules.values()),
-        "lora_dropout": 0.0,
+        "lora_dropout": adapter.dropout,
         "bias": "none",
         "inference_mode": True,
         **({"trainable_token_indices": tables} if tables else {}),
@@ -260,10 +278,10 @@ def _token_tensors(model: Architecture) -> dict[str, str]:
     tensors = model.family.tensors(model.prefix + table for table in tables)
     delta = "token_adapter.trainable_tokens_delta"
     return {
-        path: f"base_model.model.{name.removesuffix('weight')}{delta}"
+        path: f"{_PEFT}{name.removesuffix('weight')}{delta}"
         for name, ([path], _) in tensors.items()
     }
 
 
 def _factor_names(module: str) -> tuple[str, str]:
-    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+    return f"{_PEFT}{module}.lora_A.weight", f"{_PEFT}{module}.lora_B.weight"

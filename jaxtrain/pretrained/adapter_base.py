@@ -8,7 +8,8 @@ from flax import nnx
 
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.weights import Read, shapes_in, stored_weights, token_tables
+from jaxtrain.models import nf4
+from jaxtrain.models.weights import Read, packed_shapes, shapes_in, stored_weights, token_tables
 from jaxtrain.pretrained import hub, own
 from jaxtrain.pretrained.families import Architecture
 from jaxtrain.pretrained.source import open_source
@@ -50,7 +51,7 @@ def verified_base(
 def _require_same_weights(config: Config, model: nnx.Module, read_base: Read, name: str) -> None:
     """Refuses a model that differs from its base in more than its adapters and new tokens."""
     read, frozen_dtype = stored_weights(model), config.model.frozen_dtype
-    tables = token_tables(model)
+    tables, packed = token_tables(model), packed_shapes(model)
     for path in shapes_in(model):
         held = read(path)
         # A shorter context holds the first positions alone.
@@ -58,9 +59,11 @@ def _require_same_weights(config: Config, model: nnx.Module, read_base: Read, na
         if table := tables.get(path):
             old = np.setdiff1d(np.arange(len(table.by_token(original))), table.ids)
             held, original = table.by_token(held)[old], table.by_token(original)[old]
-        if np.array_equal(held, original):
+        if np.array_equal(held, nf4.rounded(original) if path in packed else original):
             continue
-        if frozen_dtype and np.array_equal(held, original.astype(frozen_dtype)):
+        if frozen_dtype and np.array_equal(held, original.astype("bfloat16")):
+            if frozen_dtype == "nf4":  # Beside 4 bits, this rounding is nothing.
+                continue
             _refuse(f"model.frozen_dtype rounded the weights of {name}, such as {path}")
         _refuse(
             f"the run's {path} is not that of {name}. Either the base has changed since, or the "

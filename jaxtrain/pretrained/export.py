@@ -13,8 +13,14 @@ from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import adapted_layers
-from jaxtrain.models.weights import merged_weights, shapes_in, stored_weights, token_tables
-from jaxtrain.pretrained import hub, own, qwen2
+from jaxtrain.models.weights import (
+    merged_weights,
+    packed_shapes,
+    shapes_in,
+    stored_weights,
+    token_tables,
+)
+from jaxtrain.pretrained import hub, own, qwen2, towers
 from jaxtrain.pretrained.adapter import Adapter, Factors, write_adapter
 from jaxtrain.pretrained.adapter_base import verified_base
 from jaxtrain.pretrained.families import Architecture
@@ -65,13 +71,22 @@ class Exporter:
                 "Leave --adapter out to export the whole model."
             )
         adapter, base = adapter_of(model), verified_base(self.config, origin, architecture, model)
-        write_adapter(folder, adapter, architecture, base, dtype)
+        settings, source = self.config.model, open_source(base.name, revision=base.revision)
+        adapter = dataclasses.replace(
+            adapter, dropout=settings.lora.dropout if settings.lora else 0
+        )
+        wrapper = source.files["config.json"].get(towers.WRAPPER, "")
+        prefix = dict(architecture.family.wrappers).get(wrapper, "model.")
+        write_adapter(folder, adapter, architecture, base, dtype, prefix)
         files = {name: x for name, x in architecture.files.items() if name != "config.json"}
-        files[hub.ADAPTER_RECORD] = self._own_keys()
+        packing = {"jaxtrain_keep_wide": settings.keep_wide} if packed_shapes(model) else {}
+        files[hub.ADAPTER_RECORD] = self._own_keys() | packing
         files["generation_config.json"] = self._generation(origin)
         self._write_texts(folder, architecture, files)
         size = architecture.shape.vocab_size
         resize = f", after resize_token_embeddings({size})" if adapter.new_tokens else ""
+        if packing and source.wide_layers is None:
+            resize += "; for the run's own values, load that base in 4 bits, as nf4"
         if is_remote(base.name):
             return f"it is an adapter of {base.name}, which PEFT needs a local copy of{resize}"
         return f"PEFT opens it as an adapter of {base.name}{resize}"
@@ -92,10 +107,9 @@ class Exporter:
         built_in = architecture.bare_model()
         if extra := sorted(shapes_in(model).keys() - shapes_in(built_in).keys()):
             raise ConfigError(f"The export would lose the model's {', '.join(extra[:6])}. {advice}")
-        blocks = zip(
-            language.blocks, (built_in.language if has_vision else built_in).blocks, strict=True
-        )
-        if type(model) is not type(built_in) or any(a.parts != b.parts for a, b in blocks):
+        usual = built_in.language if has_vision else built_in
+        ours, theirs = ([x.embedding, *(b.parts for b in x.blocks)] for x in (language, usual))
+        if type(model) is not type(built_in) or ours != theirs:
             raise ConfigError(f"The recipe's model does not compute what its family does. {advice}")
         return architecture
 

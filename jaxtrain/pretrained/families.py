@@ -1,26 +1,65 @@
 """The list of families, and a model's `Architecture`: its family and its shape. Imports no JAX."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain.data.preparation.pictured import Tiling
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.transformer_config import TransformerConfig, VisionShape
-from jaxtrain.pretrained import gpt2, idefics3, llama, own, qwen2, qwen3
-from jaxtrain.pretrained.family import IMPLEMENTED, Family, Files, PictureLimits
+from jaxtrain.pretrained import (
+    gemma3,
+    gemma4,
+    gpt2,
+    idefics3,
+    llama,
+    mistral,
+    own,
+    quantized,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smolvlm,
+    towers,
+)
+from jaxtrain.pretrained.family import IMPLEMENTED, Family, Files, PictureLimits, usual_layers
 
-FAMILIES = (gpt2.FAMILY, llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, idefics3.FAMILY, own.FAMILY)
+FAMILIES = tuple(
+    module.FAMILY
+    for module in (
+        gpt2,
+        llama,
+        mistral,
+        qwen2,
+        qwen3,
+        qwen3_5,
+        gemma3,
+        gemma4,
+        idefics3,
+        smolvlm,
+        own,
+    )
+)
 """A model that began as none of them is written in the first that can store it. The last can."""
 
-_BLOCK_LAYERS = ("q", "k", "v", "out", "gate", "up", "down")
+SAMPLING_KEYS = (
+    "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty",
+    "no_repeat_ngram_size", "num_beams", "length_penalty", "max_length", "max_new_tokens",
+)  # fmt: skip
+"""Older models have these in `config.json`."""
 # Keys of a `config.json` that are checked but never written, or that change no output.
 _UNDERSTOOD = (
     "model_type", "attention_bias", "mlp_bias", "layer_types", "rope_parameters", "sliding_window",
     "max_window_layers", "dtype", "torch_dtype", "transformers_version", "transformers.js_config",
     "initializer_range", "pretraining_tp", "is_llama_config", "n_ctx", "id2label", "label2id",
-    "task_specific_params", "reorder_and_upcast_attn",
+    "task_specific_params", "reorder_and_upcast_attn", "quantization_config", "use_cache",
+    "original_max_position_embeddings", "output_hidden_states", "output_attentions", "output_past",
+    "return_dict", "gradient_checkpointing", "tokenizer_class", "name_or_path", "n_special",
+    "predict_special_tokens", "is_decoder", "problem_type", *SAMPLING_KEYS,
 )  # fmt: skip
+_NOTES = re.compile(r"(_|summary_|jaxtrain_|unsloth).*|.*_(version|token_id|token_index)")
+_DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +88,7 @@ class Architecture:
         """
         family = family_named(files["config.json"].get("model_type"), name)
         try:
+            quantized.is_nf4(files["config.json"])
             shape = family.read_config(files["config.json"])
             if (vision := family.vision) is None:
                 return cls(shape, family)
@@ -82,7 +122,8 @@ class Architecture:
         from jaxtrain.models.lm.transformer import Transformer
         from jaxtrain.models.vision import VisionLanguageModel
 
-        language = Transformer(self.shape, key, self.family.block_parts(self.shape))
+        shape, family = self.shape, self.family
+        language = Transformer(shape, key, family.block_parts(shape), family.embedding(shape))
         if new_tokens:
             language.new_tokens = new_tokens
         return VisionLanguageModel(language, self.vision, key) if self.vision else language
@@ -96,16 +137,11 @@ class Architecture:
 
     def linear_layers(self) -> list[str]:
         """The paths of the layers that can have an adapter."""
-        stacks, others = {f"{self.prefix}blocks": self.shape}, []
-        if self.vision:
-            stacks["encoder/blocks"], others = self.vision.blocks, ["connector/projection"]
-        return others + [
-            f"{stack}/{number}/{name}"
-            for stack, shape in stacks.items()
-            for number in range(shape.num_layers)
-            for name in _BLOCK_LAYERS
-            if name != "gate" or shape.activation == "swiglu"
-        ]
+        paths = [self.prefix + path for path in self.family.linear_layers(self.shape)]
+        if self.vision is None:
+            return paths
+        encoder = [f"encoder/{path}" for path in usual_layers(self.vision.blocks)]
+        return ["connector/projection", *paths, *encoder]
 
     def config_files(self) -> dict[str, dict[str, Any]]:
         """Its `config.json`, and any files of its processor."""
@@ -121,18 +157,38 @@ def family_named(model_type: object, name: str) -> Family:
     for family in FAMILIES:
         if family.model_type == model_type:
             return family
+    if "moe" in str(model_type) or model_type == "mixtral":
+        raise ConfigError(
+            f"{name} has model_type {model_type!r}, a mixture of experts, which jaxtrain does not "
+            "implement. Choose a dense model."
+        )
     known = ", ".join(family.model_type for family in FAMILIES if family is not own.FAMILY)
     raise ConfigError(f"{name} has model_type {model_type!r}. jaxtrain opens: {known}.")
 
 
-def unread_settings(source: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a text model's `config.json` that are on and that no shape holds."""
-    family = family_named(source.get("model_type"), "The model")
-    read = {*family.write_config(family.read_config(source)), *IMPLEMENTED, *_UNDERSTOOD}
-    return {
-        key: value
-        for key, value in source.items()
-        if value
-        and (key not in read or key.endswith("_pdrop"))
-        and not key.startswith(("_", "summary_", "jaxtrain_"))
-    }
+def without_towers(config: dict[str, Any]) -> dict[str, Any]:
+    """A `config.json`, or that of its language model if jaxtrain opens no more of it than that."""
+    for family in FAMILIES:
+        if any(config.get("model_type") == wrapper for wrapper, _ in family.wrappers):
+            return towers.text_config(config, family.model_type)
+    return config
+
+
+def check_known_settings(source: Mapping[str, Any], name: str) -> None:
+    """Refuses the settings of a text model's `config.json` that are on, and that nothing reads."""
+    family = family_named(source.get("model_type"), name)
+    known = {*family.write_config(family.read_config(source)), *family.known_keys}
+    known |= {*IMPLEMENTED, *_UNDERSTOOD, *_DROPOUTS}
+    if unknown := [
+        k for k, x in source.items() if x and k not in known and not _NOTES.fullmatch(k)
+    ]:
+        listed = ", ".join(f"{key} to {source[key]!r:.30}" for key in unknown)
+        raise ConfigError(
+            f"{name}: config.json sets {listed:.400}, which jaxtrain does not compute. If that "
+            "changes nothing in the model, remove it from a local copy of the file."
+        )
+
+
+def unused_dropouts(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The rates of dropout in a `config.json`. A run has its own `model.dropout`."""
+    return {key: value for key, value in source.items() if value and key in _DROPOUTS}

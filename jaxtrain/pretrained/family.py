@@ -43,6 +43,17 @@ class Vision:
     capped: Callable[[Files, PictureLimits], Files]
 
 
+def layer_paths(names_by_block: Iterable[Iterable[str]]) -> list[str]:
+    """Paths such as `blocks/0/q`, from the names of each block's layers."""
+    return [f"blocks/{n}/{name}" for n, names in enumerate(names_by_block) for name in names]
+
+
+def usual_layers(shape: TransformerConfig) -> list[str]:
+    """The linear layers of a shape's own blocks."""
+    names = ["q", "k", "v", "out", *["gate"] * shape.is_gated, "up", "down"]
+    return layer_paths([names] * shape.num_layers)
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """How the models of one `model_type` are built and stored. A shape is a language model's.
@@ -59,6 +70,12 @@ class Family:
         ignored_suffixes: the ends of the names of stored tensors that are no parameters.
         stored_shape: the shape whose parameters are written; those that a model lacks are zero.
         block_parts: the `BlockParts` of each layer, where they are not the shape's own.
+        embedding: likewise, the `Embedding`.
+        linear_layers: the paths of a language model's layers that can have an adapter.
+        spare_tensors: the names of stored tensors that a model of that shape does not use.
+        known_keys: keys of `config.json` that are never written, but are checked or change nothing.
+        wrappers: the `model_type`s of models that hold this one beside a tower, each with what
+            PEFT's names of its layers then start with.
         vision: for a family that sees pictures.
     """
 
@@ -71,6 +88,11 @@ class Family:
     ignored_suffixes: tuple[str, ...] = ()
     stored_shape: Callable[[TransformerConfig], TransformerConfig] = lambda shape: shape
     block_parts: Callable[[TransformerConfig], Sequence[Any] | None] = lambda shape: None
+    embedding: Callable[[TransformerConfig], Any] = lambda shape: None
+    linear_layers: Callable[[TransformerConfig], list[str]] = usual_layers
+    spare_tensors: Callable[[TransformerConfig], Iterable[str]] = lambda shape: ()
+    known_keys: tuple[str, ...] = ()
+    wrappers: tuple[tuple[str, str], ...] = ()
     vision: Vision | None = None
 
 
@@ -85,7 +107,7 @@ IMPLEMENTED = {
     "rope_interleaved": False,
     "use_mrope": False,
     "is_causal": True,
-    "quantization_config": None,
+    "enable_moe_block": False,
     "auto_map": None,
 }
 
@@ -102,6 +124,11 @@ def check_common_settings(source: Mapping[str, Any]) -> None:
     """Refuses the settings of a `config.json` that are implemented for no family."""
     for key, implemented in IMPLEMENTED.items():
         require(source.get(key) in (None, implemented), key, source.get(key))
+
+
+def is_plain(shape: TransformerConfig) -> bool:
+    """Whether a shape has none of what only some families compute."""
+    return not (shape.window or shape.logit_cap or shape.variant)
 
 
 def torch_name(path: str, modules: Mapping[str, str]) -> str:

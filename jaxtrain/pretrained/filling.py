@@ -9,6 +9,7 @@ import numpy as np
 from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError, DataError
 from jaxtrain.models.lora import adapted_layers
+from jaxtrain.models.packed_layers import packed_paths, with_rounding
 from jaxtrain.models.weights import Read, fill_state, shapes_in, token_tables, with_new_rows
 from jaxtrain.pretrained import hub
 from jaxtrain.pretrained.adapter import Adapter, read_adapter
@@ -25,8 +26,14 @@ def fill_from_folder(state: TrainState, source: ModelSource) -> TrainState:
     if unused := source.unused_settings():
         listed = ", ".join(f"{key}={value!r:.30}" for key, value in unused.items())
         logger.warning("jaxtrain does not use these settings of the model: %.600s", listed)
+    if parts := source.unused_towers:
+        logger.warning("Only the language model is used, and not: %s", ", ".join(parts))
     if not source.is_adapter:
         return fill(state, source, base)
+    if source.wide_layers is not None:  # The adapter was trained on the base's 4-bit values.
+        base = with_rounding(
+            base, packed_paths(source.architecture.linear_layers(), source.wide_layers)
+        )
     adapter = read_adapter(source.folder, source.architecture)
     shapes = shapes_in(source.architecture.bare_model())
     for path, (a, b) in adapter.layers.items():

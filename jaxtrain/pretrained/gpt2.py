@@ -9,6 +9,7 @@ from jaxtrain.pretrained.family import (
     Family,
     Tensor,
     check_common_settings,
+    is_plain,
     require,
     torch_name,
 )
@@ -53,7 +54,8 @@ _MODULES = {
 
 def _can_store(shape: TransformerConfig) -> bool:
     return (
-        shape.positions == "learned"
+        is_plain(shape)
+        and shape.positions == "learned"
         and shape.norm == "layernorm"
         and shape.activation in _WRITTEN_ACTIVATIONS
         and shape.kv_heads == shape.num_heads

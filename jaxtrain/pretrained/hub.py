@@ -27,7 +27,7 @@ ALL_FILES = (*SMALL_FILES, "model*.safetensors", INDEX)
 CONFIGS = ("config.json", ADAPTER_CONFIG)
 """A folder opens only if it has one of these."""
 HEAD = "lm_head.weight"
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+TOKEN_IDS: tuple[str, ...] = ("bos_token_id", "eos_token_id", "pad_token_id")
 _SIGNS = [
     f"{'*/' * depth}{name}"
     for depth in range(3)

@@ -1,5 +1,6 @@
 """Llama: rotary positions, RMSNorm and SwiGLU. Families that vary it use the public functions."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,9 +9,11 @@ from jaxtrain.pretrained.family import (
     Family,
     Tensor,
     check_common_settings,
+    is_plain,
     require,
     torch_name,
 )
+from jaxtrain.pretrained.rotary import read_rotary, rotary_settings, write_scaling
 
 _KEYS = {
     "vocab_size": "vocab_size",
@@ -32,8 +35,6 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
 }
-# In the order of `TransformerConfig.rope_scaling`.
-_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 MODULES = {
     "embed_tokens": "model.embed_tokens",
     "blocks": "model.layers",
@@ -54,7 +55,8 @@ MODULES = {
 def is_llama_like(shape: TransformerConfig) -> bool:
     """Whether a shape is Llama's, leaving biases and `qk_norm` aside."""
     return (
-        shape.positions == "rotary"
+        is_plain(shape)
+        and shape.positions == "rotary"
         and shape.norm == "rmsnorm"
         and shape.activation == "swiglu"
         # `transformers` insists on this even where `head_dim` is given.
@@ -62,53 +64,53 @@ def is_llama_like(shape: TransformerConfig) -> bool:
     )
 
 
-def read_common(source: Mapping[str, Any], **own_fields: Any) -> TransformerConfig:
+def read_sizes(source: Mapping[str, Any], **own_fields: Any) -> TransformerConfig:
     """The shape from the keys that all such families have, and from a family's `own_fields`."""
-    check_common_settings(source)
     given: dict[str, Any] = {**_DEFAULTS, **source}
-    fields = {ours: given[theirs] for ours, theirs in _KEYS.items()}
-    layers = set(source.get("layer_types") or ())
-    require(layers <= {"full_attention"}, "layer_types", sorted(layers))
-    bias = bool(source.get("attention_bias"))
-    require(bias == bool(source.get("mlp_bias")), "attention_bias, unlike mlp_bias,", bias)
-
-    # transformers 5 moved these settings from the top level and `rope_scaling`.
-    rope = {**source, **(source.get("rope_scaling") or source.get("rope_parameters") or {})}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    require(kind in ("default", "llama3"), "rope_scaling's rope_type", kind)
-    share = rope.get("partial_rotary_factor")
-    require(share in (None, 1), "partial_rotary_factor", share)
     return TransformerConfig(
-        **fields,
-        **own_fields,
-        bias=bias,
-        rope_theta=float(rope.get("rope_theta", 10000)),
-        rope_scaling=tuple(float(rope[key]) for key in _ROPE_KEYS) if kind == "llama3" else None,
+        **{ours: given[theirs] for ours, theirs in _KEYS.items()}, **own_fields
     )
 
 
-def write_common(shape: TransformerConfig, architecture: str) -> dict[str, Any]:
-    """The keys that all such families have. `architecture` is the class in `transformers`."""
-    scaling = None
-    if shape.rope_scaling:
-        factor, low, high, trained_length = shape.rope_scaling
-        values = (factor, low, high, int(trained_length))
-        scaling = {"rope_type": "llama3", **dict(zip(_ROPE_KEYS, values, strict=True))}
+def write_sizes(shape: TransformerConfig, architecture: str) -> dict[str, Any]:
+    """Those keys. `architecture` is the class in `transformers`."""
     return {
         "architectures": [architecture],
         **{theirs: getattr(shape, ours) for ours, theirs in _KEYS.items()},
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_width,
-        "hidden_act": "silu",
-        "rope_theta": shape.rope_theta,
-        "rope_scaling": scaling,
     }
+
+
+def read_common(source: Mapping[str, Any], **own_fields: Any) -> TransformerConfig:
+    """`read_sizes`, with the biases and the rotation of a family whose layers are all alike."""
+    check_common_settings(source)
+    layers = set(source.get("layer_types") or ())
+    require(layers <= {"full_attention"}, "layer_types", sorted(layers))
+    bias = bool(source.get("attention_bias"))
+    require(bias == bool(source.get("mlp_bias")), "attention_bias, unlike mlp_bias,", bias)
+    shape = read_sizes(source, bias=bias, **own_fields)
+    own = source.get("rope_scaling") or source.get("rope_parameters")
+    settings = rotary_settings({**_DEFAULTS, **source}, own)
+    share = settings.get("partial_rotary_factor", 1)
+    require(share == 1, "partial_rotary_factor", share)
+    rotary: Any = read_rotary(settings, shape.head_width)
+    return dataclasses.replace(
+        shape, rope_theta=rotary.theta, rope_scaling=rotary.scaling, rope_kind=rotary.kind
+    )
+
+
+def write_common(shape: TransformerConfig, architecture: str) -> dict[str, Any]:
+    """The keys that `read_common` reads, but for the biases."""
+    rotation = {"rope_theta": shape.rope_theta, "rope_scaling": write_scaling(shape.rotary)}
+    return write_sizes(shape, architecture) | {"hidden_act": "silu"} | rotation
 
 
 def tensors(paths: Iterable[str], modules: Mapping[str, str] = MODULES) -> dict[str, Tensor]:
     """One tensor a parameter. An `nn.Linear` stores `[out, in]`, where we store `[in, out]`."""
     return {
-        torch_name(path, modules): Tensor([path], transposed=path.endswith("/kernel"))
+        # A name that ends in `!` is that of a bare parameter, and of no module with a weight.
+        torch_name(path, modules).removesuffix("!.weight"): Tensor([path], path.endswith("/kernel"))
         for path in paths
     }
 

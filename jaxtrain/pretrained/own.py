@@ -12,7 +12,8 @@ RUN_SETTINGS = ("dropout", "init_std", "attention", "remat", "scan_layers")
 
 def shape_keys(shape: TransformerConfig) -> dict[str, Any]:
     """The fields that decide what a model computes."""
-    return {key: x for key, x in dataclasses.asdict(shape).items() if key not in RUN_SETTINGS}
+    keys = dataclasses.asdict(shape) | {"variant": shape.variant and dict(shape.variant)}
+    return {key: value for key, value in keys.items() if key not in RUN_SETTINGS}
 
 
 FAMILY = Family(

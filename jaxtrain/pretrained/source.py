@@ -11,8 +11,15 @@ import numpy as np
 from jaxtrain.config.schema import Config
 from jaxtrain.config.sources import resolve
 from jaxtrain.errors import ConfigError, as_given
-from jaxtrain.pretrained import adapter, hub, own
-from jaxtrain.pretrained.families import Architecture, family_named, unread_settings
+from jaxtrain.pretrained import adapter, hub, own, quantized, towers
+from jaxtrain.pretrained.families import (
+    SAMPLING_KEYS,
+    Architecture,
+    check_known_settings,
+    family_named,
+    unused_dropouts,
+    without_towers,
+)
 from jaxtrain.pretrained.family import Family, Files
 from jaxtrain.pretrained.tensor_files import find_tensors, read_tensor, weight_files
 from jaxtrain.storage.paths import PathLike, as_path, is_remote
@@ -25,11 +32,6 @@ VISION = "vision.json"
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _LONGEST_ROW, _LONGEST_ROW_WITH_PICTURES = 512, 2048
-# Older models have these in `config.json`.
-_SAMPLING = (
-    "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty",
-    "no_repeat_ngram_size", "num_beams", "length_penalty", "max_length", "max_new_tokens",
-)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +74,16 @@ class ModelSource:
         """The config under which `recipe` opens a model's folder. An adapter counts as merged."""
         samples = {"format": self._exported_keys.get("jaxtrain_format")}
         config = resolve({"recipe": recipe, **self.config_keys(), "samples": samples})
+        if not self.is_adapter and (wide := self.wide_layers) is not None:
+            keys = {"frozen_dtype": "nf4", "keep_wide": wide, "freeze": ["*blocks/*/kernel"]}
+            config = config.changed(model=keys)
         return config.changed(data={"truncate": False})
 
     def config_keys(self) -> dict[str, Any]:
         """The shape and the length of a row that a model's folder brings."""
         shape = self.architecture.shape
+        if not self.has_vision:
+            check_known_settings(self.files["config.json"], self.name)
         longest = _LONGEST_ROW_WITH_PICTURES if self.has_vision else _LONGEST_ROW
         seq_len = self._exported_keys.get("jaxtrain_seq_len") or min(shape.max_len, longest)
         return {"model": own.shape_keys(shape), "data": {"seq_len": seq_len}}
@@ -108,7 +115,7 @@ class ModelSource:
         """Its `config.json` and its processor's files. A run keeps them only with a processor."""
         if self.is_run:
             return hub.read_json(self.folder / VISION)
-        files = {"config.json": hub.read_json(self.base.folder / "config.json")}
+        files = {"config.json": without_towers(hub.read_json(self.base.folder / "config.json"))}
         for name in _PROCESSOR_FILES if "vision_config" in files["config.json"] else ():
             files[name] = hub.read_json(self.folder / name) or hub.read_json(
                 self.base.folder / name
@@ -142,6 +149,24 @@ class ModelSource:
         return found.with_shape(vocab_size=max([found.shape.vocab_size, *sizes]))
 
     @property
+    def wide_layers(self) -> list[str] | None:
+        """If its blocks are at 4 bits, or an adapter's were: the layers that are not. Else None."""
+        if self.is_run:
+            return None
+        if not quantized.is_nf4(self.files["config.json"]):
+            return self._exported_keys.get("jaxtrain_keep_wide")
+        model, stored = self.architecture, find_tensors(self.base.with_weights().folder, "", ())
+        tensors = model.family.tensors(f"{path}/kernel" for path in model.linear_layers())
+        wide = (tensor for name, tensor in tensors.items() if name + quantized.STATE not in stored)
+        return [path.removesuffix("/kernel") for tensor in wide for path in tensor.parts]
+
+    @property
+    def unused_towers(self) -> list[str]:
+        """The parts of its weights that lie outside the language model."""
+        names = find_tensors(self.base.with_weights().folder, "", ())
+        return sorted(set(filter(None, map(towers.tower_of, names))))
+
+    @property
     def stored_origin(self) -> dict[str, Any]:
         """What a run keeps of its own source."""
         return hub.read_json(self.folder / ORIGIN) if self.is_run else {}
@@ -161,7 +186,9 @@ class ModelSource:
             return self.stored_origin.get("generation", {})
         config, file = self.files["config.json"], "generation_config.json"
         stated = hub.read_json(self.folder / file) or hub.read_json(self.base.folder / file)
-        settings = {key: config.get(key) for key in hub.TOKEN_IDS + (() if stated else _SAMPLING)}
+        settings = {
+            key: config.get(key) for key in hub.TOKEN_IDS + (() if stated else SAMPLING_KEYS)
+        }
         settings = {key: x for key, x in [*settings.items(), *stated.items()] if x is not None}
         # With the first, `transformers` would take the file for a mere copy of `config.json`.
         for key in ("_from_model_config", "transformers_version"):
@@ -170,8 +197,7 @@ class ModelSource:
 
     def unused_settings(self) -> dict[str, Any]:
         """The settings of a model or an adapter that jaxtrain neither follows nor refuses."""
-        unused = {} if self.has_vision else unread_settings(self.files["config.json"])
-        unused |= self.generation
+        unused = unused_dropouts(self.files["config.json"]) | self.generation
         unused = {key: x for key, x in unused.items() if key not in (*hub.TOKEN_IDS, "use_cache")}
         return unused | adapter.unused_options(self.folder)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.pretrained import hub
+from jaxtrain.pretrained import hub, towers
 
 Place = tuple[Path, str]
 """A tensor's file, and its name there."""
@@ -30,7 +30,9 @@ def read_tensor(file: Path, name: str) -> np.ndarray:
     with open_tensors(file) as tensors:
         kind = tensors.get_slice(name).get_dtype()
         if kind not in ("F64", "F32", "F16", "BF16"):
-            raise DataError(f"{file} holds {name} as {kind}. Quantised weights cannot be read.")
+            raise DataError(
+                f"{file} holds {name} as {kind}. The only quantisation that is read is NF4."
+            )
         return tensors.get_tensor(name)
 
 
@@ -64,10 +66,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def find_tensors(folder: Path, prefix: str, wanted: Container[str]) -> dict[str, Place]:
-    """Where each tensor of a model is. Some checkpoints leave the model's `prefix` out."""
+    """Where each tensor of a model is. Some checkpoints leave the model's `prefix` out.
+
+    A language model's tensors go by the names that they would have without any towers beside them.
+    """
     stored = {}
     for file in weight_files(folder):
         with open_tensors(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118 - it is no dict.
-                stored[prefix + name if prefix + name in wanted else name] = (file, name)
+                own = towers.text_name(name)
+                stored[prefix + own if prefix + own in wanted else own] = (file, name)
     return stored

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxtrain.errors import DataError
 from jaxtrain.models.weights import Read, shapes_in
-from jaxtrain.pretrained import hub
+from jaxtrain.pretrained import hub, quantized, towers
 from jaxtrain.pretrained.families import Architecture
 from jaxtrain.pretrained.family import Tensor
 from jaxtrain.pretrained.source import ModelSource
@@ -47,7 +47,12 @@ def read_model(source: ModelSource) -> Read:
     if model.shape.tie_embeddings and hub.HEAD in stored:  # It may have either name, or both.
         [embedding] = family.tensors([f"{model.prefix}embed_tokens"])
         stored.setdefault(embedding, stored.pop(hub.HEAD))
-    kept = {name: at for name, at in stored.items() if not name.endswith(family.ignored_suffixes)}
+    spare = set(family.spare_tensors(model.shape))
+    kept = {
+        name: place
+        for name, place in stored.items()
+        if not (name.endswith(family.ignored_suffixes) or name in spare or towers.tower_of(name))
+    }
     return reader(folder, kept, wanted, shapes)
 
 
@@ -61,7 +66,9 @@ def reader(
             "model again with save_pretrained from transformers."
         )
     missing = sorted(wanted.keys() - stored.keys())
-    unused = [name for name in stored if name not in wanted]
+    unused = [
+        name for name in stored if name not in wanted and not name.endswith(quantized.COMPANIONS)
+    ]
     if missing or unused:
         problem = "lacks" if missing else "also holds"
         names = ", ".join((missing or unused)[:6])
@@ -71,8 +78,10 @@ def reader(
     def read(path: str) -> np.ndarray:
         parts, transposed = wanted[tensor_of[path]]
         file, name = stored[tensor_of[path]]
-        value = read_tensor(file, name)
-        value = value.T if transposed else value
+        if tensor_of[path] + quantized.STATE in stored:
+            value = quantized.read_matrix(stored, tensor_of[path]).T
+        else:
+            value = read_tensor(file, name).T if transposed else read_tensor(file, name)
         if value.shape != (*shapes[path][:-1], shapes[path][-1] * len(parts)):
             raise DataError(
                 f"{file} holds {name} in a shape that its config.json does not describe."
@@ -97,7 +106,8 @@ def write_model(
     shapes = shapes_in(model.with_shape(family.stored_shape(model.shape)).bare_model())
     write_weights(folder, family.tensors(shapes), shapes, or_zeros(read, model, shapes), kind)
     files = model.config_files()
-    files["config.json"].pop("torch_dtype", None)
+    for key in ("torch_dtype", "quantization_config"):
+        files["config.json"].pop(key, None)
     files["config.json"] |= {"dtype": kind.name, **(extra or {})}
     for name, content in files.items():
         hub.write_text(folder / name, json.dumps(content, indent=2))

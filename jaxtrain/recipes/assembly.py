@@ -15,6 +15,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.targets import call_target, import_target
 from jaxtrain.core import target
 from jaxtrain.core.compile import create_sharded, loop_steps
+from jaxtrain.core.model_def import cast_floats
 from jaxtrain.core.optimizers import optimizer
 from jaxtrain.core.sharding import bare_state, check_batch_size, use_mesh
 from jaxtrain.core.state import TrainState
@@ -194,10 +195,18 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
         trainable=recipe.trainable,
         freeze=config.model.freeze,
     )
-    frozen = optax.tree.cast(state.frozen, config.model.frozen_dtype)
+    frozen = jax.tree.map(functools.partial(_as_frozen, config), state.frozen)
     if config.model.frozen_dtype and "reference" in frozen and not same_data.is_format_2(config):
         frozen["reference"] = state.frozen["reference"]  # It must equal the trained weights.
     return state.replace(frozen=frozen)
+
+
+def _as_frozen(config: Config, array: jax.Array) -> jax.Array:
+    """A frozen array in the dtype that `model.frozen_dtype` stores it in."""
+    model = config.model
+    # Vectors take no room, and Qwen3.5 keeps some in float32. Stored runs round a plain model's.
+    is_exact = array.ndim < 2 and (model.variant or model.frozen_dtype == "nf4")
+    return cast_floats(array, "bfloat16" if model.frozen_dtype and not is_exact else None)
 
 
 def first_state(config: Config, recipe: Recipe, mesh: Mesh, bare: TrainState) -> TrainState:

@@ -17,6 +17,7 @@ from jaxtrain.core.target import shapes_of
 from jaxtrain.data.loader.seeding import seed_globals
 from jaxtrain.errors import CheckpointError, ConfigError, one_line
 from jaxtrain.models.lora import ADAPTERS, add_lora, is_adapter
+from jaxtrain.models.packed_layers import pack_frozen_layers
 from jaxtrain.recipes.own_settings import own_settings
 from jaxtrain.recipes.recipe import LOADER_KEYS, Recipe, is_loader
 from jaxtrain.recipes.registry import target_of
@@ -67,7 +68,24 @@ def warn_of_unread_keys(config: Config, recipe: Recipe) -> None:
 
 
 def with_adapters(config: Config, recipe: Recipe) -> Recipe:
-    """`recipe` with the adapters of `model.lora` added, unless its model has adapters already."""
+    """`recipe` with the adapters of `model.lora` and any 4-bit layers, unless it has them."""
+    adapted = _with_lora(config, recipe)
+    if config.model.frozen_dtype != "nf4":
+        if config.model.keep_wide:
+            raise ConfigError(
+                "model.keep_wide is for model.frozen_dtype=nf4. Set both, or neither."
+            )
+        return adapted
+
+    def init_model(key: jax.Array) -> Any:
+        model = adapted.init_model(key)
+        pack_frozen_layers(model, adapted.trainable, config.model.freeze, config.model.keep_wide)
+        return model
+
+    return dataclasses.replace(adapted, init_model=init_model)
+
+
+def _with_lora(config: Config, recipe: Recipe) -> Recipe:
     lora = config.model.lora
     if lora is None or _has_adapters(recipe):
         return recipe

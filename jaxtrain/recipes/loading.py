@@ -142,7 +142,8 @@ def start_from(trainer: Trainer, config: Config, recipe: Recipe) -> None:
                 f"model.pretrained is {source.name}, but the recipe {config.recipe} needs a run "
                 "folder."
             )
-        if config.model.lora or read_stored(source.folder).model.lora:
+        models = config.model, read_stored(source.folder).model
+        if any(model.lora or model.frozen_dtype == "nf4" for model in models):
             theirs = run_state(source, trainer.mesh)
             state = fill_state(trainer.state, merged_weights(theirs.model))
             trainer.state = state.replace(model_state=theirs.model_state)

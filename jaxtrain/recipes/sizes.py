@@ -14,4 +14,4 @@ def mlp_width(config: Config) -> int:
     """`model.d_ff`, or its default."""
     model = config.model
     # A gated layer has three matrices, not two, so a narrower one holds as many weights.
-    return model.d_ff or (3 if model.activation == "swiglu" else 4) * model.d_model
+    return model.d_ff or (3 if model.activation in ("swiglu", "geglu") else 4) * model.d_model

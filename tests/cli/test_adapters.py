@@ -93,12 +93,12 @@ def test_an_adapter_comes_from_peft_is_trained_and_goes_back(
     train(f"model.pretrained={adapter}", "optimizer.lr=0", name="still")
     gaps.append(gap(tmp_path / "still", before))
 
-    said = train(f"model.pretrained={adapter}", "optimizer.lr=0.02").err
-    assert ("lora_dropout=0.1" in said) == ("lora_dropout" in options)
+    train(f"model.pretrained={adapter}", "optimizer.lr=0.02")
     shutil.rmtree(adapter)
     if family == "llama":
         train(f"model.pretrained={adapter}", "optimizer.lr=0.02", "train.steps=3")
     assert f"adapter of {base}" in command("export", run, "--out", out, "--adapter").out
+    assert peft.LoraConfig.from_pretrained(out).lora_dropout == options.get("lora_dropout", 0)
     after = their_logits(out, peft.AutoPeftModelForCausalLM)
     assert np.abs(after - before).max() > 0.01
     gaps += [gap(run, after), gap(out, after)]
@@ -256,8 +256,10 @@ def test_generation_settings_outlive_the_base_and_unused_ones_are_named(command,
     settings["eos_token_id"] = [10, 33]
     edit(base / "generation_config.json", **settings)
     edit(base / "config.json", new_setting=2)
+    assert "sets new_setting to 2" in train(f"model.pretrained={base}", status=2).err
+    edit(base / "config.json", new_setting=None, unsloth_version="1")
     said = train(f"model.pretrained={base}").err
-    assert "attention_dropout=0.1, new_setting=2, " in said and "top_p=0.9" in said
+    assert "attention_dropout=0.1, " in said and "top_p=0.9" in said
     shutil.rmtree(base)
     command("export", tmp_path / "run", "--out", out)
     kept = transformers.AutoModelForCausalLM.from_pretrained(out).generation_config

@@ -47,7 +47,7 @@ def test_an_encoder_block_agrees_with_numpy():
 
     @jax.jit
     def encode(block, x):
-        return run_blocks(config, [block], x, make_attend(config, causal=False))
+        return run_blocks(config, [block], x, make_attend(causal=False))
 
     np.testing.assert_allclose(encode(block, patches), x + linear("down", h), atol=1e-4)
 
@@ -76,7 +76,7 @@ def test_a_block_that_attends_to_an_encoder_agrees_with_pytorchs_decoder_layer()
     mask = np.arange(7) < [[7], [3]]
     later, padding = torch.ones(5, 5, dtype=bool).triu(1), torch.tensor(~mask)
     expected = layer(torch.tensor(x), torch.tensor(encoded), later, None, None, padding)
-    found = block(x, make_attend(config, causal=True), encoded=EncoderOutput(encoded, mask))
+    found = block(x, make_attend(causal=True), encoded=EncoderOutput(encoded, mask))
     np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 

@@ -20,6 +20,7 @@ from jaxtrain.models.weights import fill_state, merged_weights, shapes_in
 from jaxtrain.pretrained import families
 from jaxtrain.pretrained.families import Architecture
 from jaxtrain.pretrained.weights import read_model, write_model
+from tests.families import MODELS
 
 TOKENS = np.random.default_rng(0).integers(0, 64, (4, 24))
 LLAMA = {
@@ -39,6 +40,14 @@ LLAMA3 = {
     "high_freq_factor": 2.0,
     "original_max_position_embeddings": 16,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 2.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 2.0,
+    "beta_slow": 0.25,
+}
 FAMILIES = {
     "gpt2": (
         "gpt2",
@@ -49,7 +58,8 @@ FAMILIES = {
         {**LLAMA, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     ),
     "llama3": ("llama", {**LLAMA, "rope_parameters": LLAMA3}),
-    "qwen2": ("qwen2", LLAMA),
+    "linear": ("llama", {**LLAMA, "rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "qwen2": ("qwen2", {**LLAMA, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {**LLAMA, "head_dim": 16}),
 }
 
@@ -193,20 +203,26 @@ def test_a_shape_with_no_class_in_transformers_opens_again(tmp_path):
 
 
 def test_every_family_is_compared_with_transformers():
-    compared = {model_type for model_type, _ in FAMILIES.values()} | {
-        "jaxtrain",
-        "idefics3",
-    }  # See recipes/vlm.
+    compared = {model_type for model_type, _ in [*FAMILIES.values(), *MODELS.values()]}
+    compared |= {"jaxtrain", "idefics3", "smolvlm"}  # See recipes/vlm.
+    compared -= {wrapper for family in families.FAMILIES for wrapper, _ in family.wrappers}
     assert {family.model_type for family in families.FAMILIES} == compared
 
 
 @pytest.mark.parametrize(
     "change, named",
     [
-        ({"model_type": "mistral"}, "'mistral'.*gpt2, llama, qwen2"),
+        ({"model_type": "phi3"}, "'phi3'.*gpt2, llama, mistral, qwen2"),
+        ({"model_type": "qwen3_5_moe"}, "mixture of experts"),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, "enable_moe_block"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["mamba"] * 2}, "layer_types"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "truncate"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

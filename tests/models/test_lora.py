@@ -171,3 +171,28 @@ def test_layers_that_cannot_be_adapted_are_named_in_one_warning():
 def test_what_cannot_work_is_refused(build, options, message):
     with pytest.raises(jaxtrain.ConfigError, match=message):
         adapted_paths(build, **options)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_dropout_zeroes_only_the_adapters_input_anew_at_each_step_and_call(is_ours):
+    from jaxtrain.models.layers import Linear
+
+    layer = Linear(jnp.zeros((1, 1)), bias=False) if is_ours else nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    model = add_lora(nnx.Sequential(layer), jax.random.key(0), rank=1, alpha=1, dropout=0.25)
+    layer.kernel[...], layer.lora_a[...], layer.lora_b[...] = jnp.ones((3, 1, 1))
+    state = jaxtrain.TrainState.create(model, optax.sgd(0.0), trainable=nnx.LoRAParam)
+    ones = np.ones((4000, 1), "f")
+
+    def loss_fn(model, batch, key):
+        return model(batch)[:, 0], {"again": model(batch)[:, 0]}
+
+    step = jaxtrain.make_train_step(loss_fn, donate=False, per_row=True)
+    outputs = [
+        np.asarray(step(state.replace(step=number), ones)[1]["rows"].sums[name][0])
+        for number, name in [(0, "loss"), (0, "loss"), (0, "again"), (1, "loss")]
+    ]
+    np.testing.assert_allclose(np.unique(outputs[0]), [1, 1 + 4 / 3], 1e-6)
+    assert np.mean(outputs[0] == 1) == pytest.approx(0.25, abs=0.03)
+    agreements = [np.mean(outputs[0] == other) for other in outputs[1:]]
+    assert agreements == pytest.approx([1, 10 / 16, 10 / 16], abs=0.03)
+    np.testing.assert_array_equal(state.model(ones), 2)

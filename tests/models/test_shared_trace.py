@@ -15,7 +15,7 @@ def test_like_blocks_are_traced_once():
     model, traced = Transformer(SHAPE, jax.random.key(0)), []
     model = jax.tree.map(lambda x: x.astype("float32"), model)  # A weak type is traced apart.
 
-    def attend(q, k, v):
+    def attend(mixer, q, k, v):
         traced.append(q.shape)
         return v
 

@@ -214,7 +214,7 @@ def _open(
             f"{suffixes}"
         )
     if kind == "text":
-        return TextTask(spec, files, val_files, val_fraction)
+        return TextTask(spec, files, val_files, val_fraction, with_start=not layout.as_format_2)
     return TokenTask(spec, files, val_files, split)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,14 +50,23 @@ _SAMPLES, _SAMPLE_CHARS = 16, 1 << 14
 
 
 class TextTask:
-    """Text files, separated by end-of-text. Without `val_files`, their tail is held out."""
+    """Text files, separated by end-of-text. Without `val_files`, their tail is held out.
+
+    With `with_start`, a tokenizer's start token goes before each file and each window.
+    """
 
     largest_id = None
 
     def __init__(
-        self, spec: TaskSpec, files: Sequence[Path], val_files: Sequence[Path], val_fraction: float
+        self,
+        spec: TaskSpec,
+        files: Sequence[Path],
+        val_files: Sequence[Path],
+        val_fraction: float,
+        *,
+        with_start: bool = True,
     ) -> None:
-        self._name, self._files = spec.name, files
+        self._name, self._files, self._with_start = spec.name, files, with_start
         corpus = open_corpus(files, spec.encoding)
         if val_files:
             self._corpora = corpus, open_corpus(val_files, spec.encoding)
@@ -86,8 +96,9 @@ class TextTask:
             )
         if tokenizer.eot_id is None and len(self._files) > 1:
             logger.warning("The tokenizer has no end-of-text token, so nothing separates the files")
-        part = _tokenize(train, tokenizer, seq_len)
-        return {self._name: Parts(part, _tokenize(val, tokenizer, seq_len) if val else None)}
+        opening = tokenizer.encode(tokenizer.prefix)[:1] if self._with_start else []
+        tokenize = partial(_tokenize, tokenizer=tokenizer, seq_len=seq_len, opening=opening)
+        return {self._name: Parts(tokenize(train), tokenize(val) if val else None)}
 
     def check_trainable(self, train: Part) -> None:
         """Raises a DataError if the training part is too small to train on."""
@@ -105,10 +116,14 @@ def _record_suffix(start: str) -> str | None:
     return None
 
 
-def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
-    """Each document of a shard follows an end-of-text token, of which the very first is skipped."""
+def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int, opening: list[int]) -> Part:
+    """Each document follows an end-of-text token and the `opening`, a start token or nothing.
+
+    The very first end-of-text token is skipped, unless it is the start token too.
+    """
     dtype = np.dtype(token_dtype(tokenizer.vocab_size))
-    separator = np.array([] if tokenizer.eot_id is None else [tokenizer.eot_id], dtype)
+    marks = dict.fromkeys(id_ for id_ in [tokenizer.eot_id, *opening] if id_ is not None)
+    separator = np.array(list(marks), dtype)
     groups = in_groups(corpus, lambda document: (document.sha256, document.stop - document.start))
     threads = min(thread_count(), len(groups))
 
@@ -129,7 +144,9 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
         characters = sum(document.stop - document.start for document in documents)
         logger.info("Tokenizing %s characters, for %s", f"{characters:,}", need)
 
-    keys = (["text", corpus_fingerprint(group), tokenizer.fingerprint] for group in groups)
+    keys = (
+        ["text", corpus_fingerprint(group), tokenizer.fingerprint, *opening] for group in groups
+    )
     shards = [
         Shard(key, writing_arrays(partial(build, group)))
         for key, group in zip(keys, groups, strict=True)
@@ -143,8 +160,14 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> Part:
             suffix,
         )
     tokens = Array.of(entries, "ids")
-    start = min(len(separator), len(tokens))
-    return windows(tokens, start, len(tokens), seq_len, corpus_fingerprint(corpus))
+    start = min(len(separator) - len(opening), len(tokens))
+    part = windows(tokens, start, len(tokens), seq_len, corpus_fingerprint(corpus))
+    if not opening:
+        return part
+    rows = replace(part.rows, start_id=opening[0], scores_start=opening[0] == tokenizer.eot_id)
+    return replace(
+        part, rows=rows, targets=part.targets - (len(marks) - 1) * max(len(corpus) - 1, 0)
+    )
 
 
 def _estimated_tokens(documents: Corpus, tokenizer: Tokenizer) -> float:

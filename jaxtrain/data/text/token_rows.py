@@ -21,6 +21,7 @@ class TokenRows(MappedRows):
     first is a target once. Otherwise `spans` has each row's start and stop, `[n, 2]`.
     With a `stride` below `seq_len`, whole windows start that many tokens apart, and overlap.
     A short row is padded. Padding, and targets equal to `pad_id`, are masked out.
+    A `start_id` replaces each window's first input. It is no target, unless `scores_start`.
     `segmented` rows are one segment each, so that they can share a batch with packed records: they
     add `segment_ids` (0 is padding) and `positions`, also int32.
     """
@@ -33,6 +34,8 @@ class TokenRows(MappedRows):
     pad_id: int | None = None
     stride: int | None = None
     segmented: bool = False
+    start_id: int | None = None
+    scores_start: bool = False
 
     def __len__(self) -> int:
         if self.spans is not None:
@@ -51,6 +54,9 @@ class TokenRows(MappedRows):
         window = self.tokens.windows(starts, self.seq_len + 1).astype(np.int32)
         window[~real] = self.pad_id or 0
         scored = real if self.pad_id is None else real & (window != self.pad_id)
+        if self.start_id is not None:
+            window[:, 0] = self.start_id
+            scored = scored & (self.scores_start | (window != self.start_id))
         rows = {
             "inputs": window[:, :-1].copy(),
             "targets": window[:, 1:].copy(),

@@ -16,7 +16,7 @@ from jaxtrain.models.attention.passes import by_blocks, by_strips, scores
 _MAX_BLOCKS_WITH_SAVED_WEIGHTS = 4
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "block"))  # Traced once for all layers.
+@functools.partial(jax.jit, static_argnames=("causal", "window", "block"))
 def attention(
     q: jax.Array,
     k: jax.Array,
@@ -24,6 +24,7 @@ def attention(
     *,
     causal: bool,
     segment_ids: jax.Array | None = None,
+    window: int | None = None,
     block: int | None = None,
 ) -> jax.Array:
     """Self-attention over one sequence a row. Softmax statistics are float32 for any dtype.
@@ -33,6 +34,7 @@ def attention(
         k, v: `[batch, length, kv_heads, head_dim]`; `kv_heads` divides `heads`.
         causal: whether a position sees only itself and earlier ones.
         segment_ids: `[batch, length]`, not negative. A position sees only its own segment.
+        window: a causal position sees only so many positions, itself included.
         block: how many positions are taken at a time. The default suits the device.
 
     Returns:
@@ -41,7 +43,9 @@ def attention(
     length, block = q.shape[1], block or tuning.attention_block(q.shape[1])
     if length <= _MAX_BLOCKS_WITH_SAVED_WEIGHTS * block:
         heads = (tuning.stored(_head_major(x, k.shape[2])) for x in (_scaled(q), k, v))
-        return _length_major(tuning.stored(by_strips(causal, block, *heads, segment_ids)), length)
+        return _length_major(
+            tuning.stored(by_strips(causal, window, block, *heads, segment_ids)), length
+        )
 
     count = math.ceil(length / block)
     size = math.ceil(length / count)
@@ -55,7 +59,7 @@ def attention(
         x = jnp.pad(x, [*padding, (0, 0), (0, 0)]).reshape(-1, count, size, *x.shape[2:])
         return tuning.stored(jax.vmap(lambda part: _head_major(part, k.shape[2]), in_axes=1)(x))
 
-    out = by_blocks(causal, to_blocks(_scaled(q)), to_blocks(k), to_blocks(v), segment_ids)
+    out = by_blocks(causal, window, to_blocks(_scaled(q)), to_blocks(k), to_blocks(v), segment_ids)
     out = jax.vmap(lambda part: _length_major(part, size), out_axes=1)(tuning.stored(out))
     return out.reshape(-1, count * size, *q.shape[2:])[:, :length]
 

@@ -11,7 +11,7 @@ from jaxtrain.core.sharding import ROW_AXES, current_mesh, row_shards
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.attention import trial
 from jaxtrain.models.attention.attend import attention
-from jaxtrain.models.attention.kernels import Kernel, Shape
+from jaxtrain.models.attention.kernels import Kernel, Shape, with_window
 from jaxtrain.models.attention.trial import PORTABLE, Trial
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ def chosen_attention(
     *,
     causal: bool,
     segment_ids: jax.Array | None = None,
+    window: int | None = None,
 ) -> jax.Array:
     """As the portable `attention`, by the kernel named `wanted`, which may be `auto`."""
     rows, length, heads, head_dim = q.shape
@@ -42,13 +43,14 @@ def chosen_attention(
         dtype=q.dtype.name,
         causal=causal,
         packed=segment_ids is not None,
+        window=window if window and window < length else None,
     )
     kernel = choose_kernel(wanted, shape)
     if kernel is PORTABLE:
-        return attention(q, k, v, causal=causal, segment_ids=segment_ids)
+        return attention(q, k, v, causal=causal, segment_ids=segment_ids, window=shape.window)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None) -> jax.Array:
-        return kernel.attend(q, k, v, causal=causal, segment_ids=ids)
+        return with_window(kernel.attend, shape.window)(q, k, v, causal=causal, segment_ids=ids)
 
     if mesh is None or mesh.size == 1:
         return attend(q, k, v, segment_ids)

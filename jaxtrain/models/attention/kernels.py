@@ -1,6 +1,7 @@
 """Fused attention on one accelerator, and the shapes that each kernel takes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -27,12 +28,14 @@ class Shape:
     dtype: str
     causal: bool = True
     packed: bool = False
+    window: int | None = None
 
     def __str__(self) -> str:
         """Checkpoints name a shape by these words."""
         return (
             f"{self.rows} x {self.length}, {self.heads}/{self.kv_heads} heads of {self.head_dim}, "
             f"{self.dtype}{', causal' if self.causal else ''}{', packed' if self.packed else ''}"
+            + (f", window {self.window}" if self.window else "")
         )
 
 
@@ -41,7 +44,8 @@ class Kernel:
     """A way to compute attention on one device.
 
     Attributes:
-        attend: takes `(q, k, v, *, causal, segment_ids)`, as the portable `attention` does.
+        attend: takes `(q, k, v, *, causal, segment_ids)`, as the portable `attention` does,
+            and a `window` if the shape has one.
         needs: what a shape lacks for this kernel, or None.
     """
 
@@ -49,18 +53,40 @@ class Kernel:
     needs: Callable[[Shape], str | None] = lambda shape: None
 
 
+@functools.cache  # The same function each time, so that what is compiled for it is found again.
+def with_window(attend: Callable[..., jax.Array], window: int | None) -> Callable[..., jax.Array]:
+    """A kernel's `attend`, for a shape with that window."""
+    return functools.partial(attend, window=window) if window else attend
+
+
 def cudnn(
-    q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool, segment_ids: jax.Array | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    causal: bool,
+    segment_ids: jax.Array | None,
+    window: int | None = None,
 ) -> jax.Array:
-    """cuDNN's flash attention."""
+    """cuDNN's flash attention. It takes a window or a mask, so with packed rows one holds both."""
     _, length, _, head_dim = q.shape
     q, k, v, ids = _padded(q, k, v, segment_ids, causal, length_unit=2, width_unit=8)
     mask = None if ids is None else (ids[:, :, None] == ids[:, None, :])[:, None]
+    if window and mask is not None:
+        mask, window = mask & ~jnp.tri(q.shape[1], k=-window, dtype=bool), None
+    local: Any = {"local_window_size": (window - 1, 0)} if window else {}
     # JAX 0.10 passes the mask as a bias and always asks for its gradient, for which cuDNN takes
     # `rows x heads x length²` more. It has no argument against that. JAX 0.12 does not ask.
     with mock.patch.object(jax_cudnn, "should_export_dbias", lambda *_: False, create=True):
         out = jax.nn.dot_product_attention(
-            q, k, v, mask=mask, scale=head_dim**-0.5, is_causal=causal, implementation="cudnn"
+            q,
+            k,
+            v,
+            mask=mask,
+            scale=head_dim**-0.5,
+            is_causal=causal,
+            implementation="cudnn",
+            **local,
         )
     return out[:, :length, :, :head_dim]
 
@@ -88,6 +114,7 @@ def splash(
     *,
     causal: bool,
     segment_ids: jax.Array | None,
+    window: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """The TPU's splash attention. `interpret` runs it, slowly, on any device."""
@@ -97,7 +124,9 @@ def splash(
     q = q * head_dim**-0.5
     q, k, v, ids = _padded(q, k, v, segment_ids, causal, length_unit=128, width_unit=64)
     size = q.shape[1]
-    mask = (splash_attention.CausalMask if causal else splash_attention.FullMask)((size, size))
+    mask: Any = (splash_attention.CausalMask if causal else splash_attention.FullMask)((size, size))
+    if window:
+        mask = splash_attention.LocalMask((size, size), (window - 1, 0), offset=0)
     block = next(block for block in (512, 256, 128) if size % block == 0)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
     blocks: dict[str, Any] = {f"block_{name}": block for name in names}

@@ -85,10 +85,11 @@ def try_kernel(kernel: Kernel, shape: Shape, *, timed: bool = True) -> Trial:
 
 def _run_trial(kernel: Kernel, shape: Shape, precision: str | None, timed: bool) -> Trial:
     inputs, segments = _random_inputs(shape), _random_segments(shape)
-    run = functools.partial(_both_passes, kernel.attend, shape.causal, segments)
+    attend, standard = (kernels.with_window(f, shape.window) for f in (kernel.attend, attention))
+    run = functools.partial(_both_passes, attend, shape.causal, segments)
     with jax.default_matmul_precision(precision):
         found = run(*inputs)
-        errors = np.asarray(_errors(attention, shape.causal, segments, inputs, found))
+        errors = np.asarray(_errors(standard, shape.causal, segments, inputs, found))
         trial = Trial(
             output_error=float(errors[0]),
             gradient_error=float(errors[1:].max()),

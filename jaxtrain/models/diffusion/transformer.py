@@ -14,7 +14,6 @@ from jaxtrain.core import tuning
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import wide_sums
-from jaxtrain.models.block_parts import Attend
 from jaxtrain.models.blocks import (
     Block,
     BlockKeys,
@@ -24,8 +23,10 @@ from jaxtrain.models.blocks import (
     run_blocks,
 )
 from jaxtrain.models.hashed_random import key_stream, normal
-from jaxtrain.models.layers import Linear, Norm, Rotation, make_rotation
+from jaxtrain.models.layers import Linear, Norm
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.mixers import Attend
+from jaxtrain.models.rotation import Rotation, make_rotation
 from jaxtrain.models.transformer_config import TransformerConfig
 
 _TIME_FREQUENCIES = np.geomspace(1, 200, 32, dtype=np.float32)
@@ -161,7 +162,7 @@ class DiffusionTransformer(nnx.Module):
         # Padding is a segment of its own, which the rest cannot see.
         segments = jnp.pad(mask, [(0, 0), (rows * columns, 0)], constant_values=True)
         rotation = _grid_rotation(rows, columns, mask.shape[1], self.config.head_width)
-        attend = make_attend(self.config, causal=False, segment_ids=segments.astype(jnp.int32))
+        attend = make_attend(causal=False, segment_ids=segments.astype(jnp.int32))
         h = run_blocks(self.config, self.blocks, h, condition, attend, rotation, keys=keys)
 
         scale, shift = _modulation(self.final_modulation, condition, 2)

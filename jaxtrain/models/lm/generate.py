@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,11 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtrain.errors import ConfigError, DataError
-from jaxtrain.models.attention.attend import attention, masked_attention
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.mixers import Mixer
 
-# For each layer, keys and values as `[rows, capacity, kv_heads, head_dim]`.
-Cache = list[tuple[jax.Array, jax.Array]]
+Cache = list[Any]
+"""The state of each layer's mixer."""
 
 _MIN_BUCKET = 64
 # A cache has room for about this many new tokens at most, and grows when they are used up.
@@ -156,10 +157,6 @@ def _padded(contexts: list[list[int]], max_len: int) -> tuple[np.ndarray, np.nda
     return np.array(tokens, np.int32), np.array([len(c) - 1 for c in contexts], np.int32)
 
 
-def _logits(model: Transformer, hidden: jax.Array) -> jax.Array:
-    return jnp.matmul(hidden, model.output_matrix(), preferred_element_type=jnp.float32)
-
-
 @functools.partial(jax.jit, static_argnames=("static", "capacity"))
 def _prefill(
     static: _StaticModel,
@@ -172,14 +169,14 @@ def _prefill(
     """The logits after `tokens[row, last[row]]`, and a new cache."""
     model = static.merge(arrays)
     cache: Cache = []
-    padding = [(0, 0), (0, capacity - tokens.shape[1]), (0, 0), (0, 0)]
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        cache.append((jnp.pad(k, padding), jnp.pad(v, padding)))
-        return attention(q, k, v, causal=True)
+    def attend(mixer: Mixer, *inputs: jax.Array) -> jax.Array:
+        out, state = mixer.prefill(inputs, last, capacity)
+        cache.append(state)
+        return out
 
     hidden = model.hidden(tokens, attends=[attend] * model.config.num_layers, **soft)
-    return _logits(model, hidden[jnp.arange(len(last)), last]), cache
+    return model.logits(hidden[jnp.arange(len(last)), last], jnp.float32), cache
 
 
 @functools.partial(jax.jit, static_argnames="static", donate_argnames="cache")
@@ -193,16 +190,15 @@ def _decode(
     """Adds one token a row to the cache, and gives the logits after it."""
     model = static.merge(arrays)
     updated: Cache = []
-    slots = jnp.arange(len(tokens)), positions
 
-    def attend(old: tuple, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        k, v = old[0].at[slots].set(k[:, 0]), old[1].at[slots].set(v[:, 0])
-        updated.append((k, v))
-        return masked_attention(q, k, v, jnp.arange(k.shape[1]) <= positions[:, None, None])
+    def attend(old: Any, mixer: Mixer, *inputs: jax.Array) -> jax.Array:
+        out, state = mixer.decode(inputs, old, positions)
+        updated.append(state)
+        return out
 
     attends = [functools.partial(attend, layer) for layer in cache]
     hidden = model.hidden(tokens[:, None], positions=positions[:, None], attends=attends)
-    return _logits(model, hidden[:, 0]), updated
+    return model.logits(hidden[:, 0], jnp.float32), updated
 
 
 @functools.partial(jax.jit, static_argnames=("top_k", "limit", "sharding"))

@@ -84,12 +84,12 @@ def language_model_loss(
     mesh = current_mesh()
     budget = tuning.logits_per_device() * (1 if mesh is None else mesh.size)
     chunk = max(_MIN_CHUNK, budget // (len(mask) * model.config.vocab_size))
-    matrix, is_tied = model.output_matrix(), model.config.tie_embeddings
-    total, rows, correct = cross_entropy(hidden, matrix, targets, weights, chunk, is_tied)
+    how = chunk, model.config.tie_embeddings, model.config.logit_cap
+    total, rows, correct = cross_entropy(hidden, model.output_matrix(), targets, weights, *how)
     return Loss(rows, weights.sum(1), {"token_accuracy": correct} if accuracy else {}, total)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
 def cross_entropy(
     hidden: jax.Array,
     matrix: jax.Array,
@@ -97,6 +97,7 @@ def cross_entropy(
     weights: jax.Array,
     chunk: int,
     is_tied: bool = False,
+    cap: float | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Weighted cross-entropy of the logits `hidden @ matrix`, `chunk` positions at a time.
 
@@ -108,12 +109,13 @@ def cross_entropy(
         matrix: `[width, vocabulary]`.
         targets, weights: `[rows, length]`. Neither is differentiated.
         is_tied: whether `matrix` is the transpose of an array, which is then read as it lies.
+        cap: as `TransformerConfig.logit_cap`.
 
     Returns:
         The scalar sum, the `[rows]` sums, and the `[rows]` weight of targets with the top logit.
     """
     rows, correct, _ = _score_chunks(
-        hidden, matrix, targets, weights, chunk, is_tied, (False, False)
+        hidden, matrix, targets, weights, chunk, is_tied, cap, (False, False)
     )
     return rows.sum(), rows, correct
 
@@ -125,21 +127,24 @@ def _forward(
     weights: CustomVJPPrimal,
     chunk: int,
     is_tied: bool,
+    cap: float | None,
 ) -> tuple[tuple, tuple]:
     inputs = hidden.value, matrix.value, targets.value, weights.value
     wanted = hidden.perturbed, matrix.perturbed
-    rows, correct, grads = _score_chunks(*inputs, chunk, is_tied, wanted)
+    rows, correct, grads = _score_chunks(*inputs, chunk, is_tied, cap, wanted)
     return (rows.sum(), rows, correct), (inputs, grads)
 
 
-def _backward(chunk: int, is_tied: bool, saved: tuple, cotangents: tuple) -> tuple:
+def _backward(
+    chunk: int, is_tied: bool, cap: float | None, saved: tuple, cotangents: tuple
+) -> tuple:
     (hidden, matrix, targets, weights), grads = saved
     d_total, d_rows, _ = cotangents
     scale = 0.0 if isinstance(d_total, SymbolicZero) else d_total
     if not isinstance(d_rows, SymbolicZero):
         weights, scale = weights * (d_rows[:, None] + scale), 1.0
         wanted = grads[0] is not None, grads[1] is not None
-        _, _, grads = _score_chunks(hidden, matrix, targets, weights, chunk, is_tied, wanted)
+        _, _, grads = _score_chunks(hidden, matrix, targets, weights, chunk, is_tied, cap, wanted)
     d_hidden, d_matrix = (
         None if grad is None else (scale * grad).astype(value.dtype)
         for grad, value in zip(grads, (hidden, matrix), strict=True)
@@ -157,6 +162,7 @@ def _score_chunks(
     weights: jax.Array,
     chunk: int,
     is_tied: bool,
+    cap: float | None,
     wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, jax.Array, tuple]:
     """Per-row losses and correct targets, and the `wanted` gradients, of `hidden` and `matrix`."""
@@ -191,7 +197,8 @@ def _score_chunks(
     def add_chunk(index: jax.Array, sums: tuple) -> tuple:
         row_losses, row_correct, d_hidden, d_matrix = sums
         h, target, weight = (x[index] for x in chunks)
-        found = softmax(to_logits(h), target)
+        raw = to_logits(h)
+        found = softmax(cap * jnp.tanh(raw / cap) if cap else raw, target)
         top = jnp.maximum(found.target, found.rival)
         total = found.others + jnp.exp(found.target - top)
         losses = top + jnp.log(total) - found.target
@@ -201,6 +208,7 @@ def _score_chunks(
         # the narrow arrays beside them instead.
         share = weight / total
         wide, narrow = (1, share) if tuning.on_cpu() else (share, 1)
+        wide = wide * (1 - jnp.tanh(raw / cap) ** 2) if cap else wide
         slopes = (wide * found.slopes).astype(h.dtype)
         if d_hidden is not None:
             d_hidden = d_hidden.at[index].set(narrow * from_logits(slopes))

@@ -9,6 +9,7 @@ import jax
 from jaxtrain.models.blocks import make_attend
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.mixers import Mixer
 from jaxtrain.models.wide_sums import at_positions
 
 
@@ -23,7 +24,7 @@ def answer_logprobs(
     """
     pairs, _, length = batch["inputs"].shape
     origins, places = batch["origins"], batch["places"].reshape(pairs, -1)
-    causal = make_attend(model.config, causal=True)
+    causal = make_attend(causal=True)
 
     def by_side(x: jax.Array) -> jax.Array:
         return x.reshape(2 * pairs, -1, *x.shape[2:])
@@ -31,9 +32,9 @@ def answer_logprobs(
     def merged(x: jax.Array) -> jax.Array:
         return at_positions(x.reshape(pairs, 2 * length, *x.shape[2:]), origins)
 
-    def attend(*qkv: jax.Array) -> jax.Array:
-        """Splits the merged row into its two sides for attention, so neither sees the other."""
-        return merged(causal(*(by_side(at_positions(x, places)) for x in qkv)))
+    def attend(mixer: Mixer, *inputs: jax.Array) -> jax.Array:
+        """Splits the merged row into its two sides to mix them, so neither sees the other."""
+        return merged(causal(mixer, *(by_side(at_positions(x, places)) for x in inputs)))
 
     tokens = merged(batch["inputs"].reshape(-1, length))
     hidden = model.hidden(tokens, positions=origins % length, key=key, attends=attend)

@@ -1,6 +1,7 @@
 """One causal transformer that can be GPT-2-shaped, Llama-shaped or anything between."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,20 @@ from flax import nnx
 from jaxtrain.core.sharding import keep_rows_split
 from jaxtrain.errors import ConfigError
 from jaxtrain.models import wide_sums
-from jaxtrain.models.block_parts import Attend, BlockParts
+from jaxtrain.models.block_parts import BlockParts
 from jaxtrain.models.blocks import (
     Block,
+    Sharing,
     check_mesh,
     dropout_keys,
     make_attend,
     run_blocks,
 )
 from jaxtrain.models.hashed_random import key_stream, normal
-from jaxtrain.models.layers import Linear, dropout, make_rotation
+from jaxtrain.models.layer_inputs import Embedding, LayerEmbeddings
+from jaxtrain.models.layers import Linear, dropout
+from jaxtrain.models.mixers import Attend
+from jaxtrain.models.rotation import make_rotation
 from jaxtrain.models.transformer_config import TransformerConfig
 
 
@@ -27,7 +32,7 @@ class Transformer(nnx.Module):
     """A decoder-only language model that computes in the dtype of its parameters.
 
     A call maps tokens `[batch, length]` to logits `[batch, length, vocab_size]`, which are
-    `hidden(tokens) @ output_matrix()`. It holds no random state: dropout is drawn from the `key`
+    `hidden(tokens) @ output_matrix()`, under any `logit_cap`. Its dropout is drawn from the `key`
     of a call, and is off without one or after `eval()`.
 
     The parameters, by the paths that `freeze` and `lora.targets` match:
@@ -48,6 +53,7 @@ class Transformer(nnx.Module):
         config: the model's shape, kept as `model.config`.
         key: draws the initial weights, in float32.
         parts: what each block is made of, where a family differs from the config's own blocks.
+        embedding: likewise, how its tokens become vectors.
 
     Example:
         >>> config = TransformerConfig(256, 64, d_model=32, num_heads=2, num_layers=2, d_ff=64)
@@ -60,13 +66,22 @@ class Transformer(nnx.Module):
     lora_head: nnx.LoRAParam
 
     def __init__(
-        self, config: TransformerConfig, key: jax.Array, parts: Sequence[BlockParts] | None = None
+        self,
+        config: TransformerConfig,
+        key: jax.Array,
+        parts: Sequence[BlockParts] | None = None,
+        embedding: Embedding | None = None,
     ) -> None:
         check_mesh(config)
+        if config.variant and not parts:
+            raise ConfigError(
+                "model.variant describes layers that only their family builds. Leave that key to "
+                "model.pretrained; from Python, get the model with jaxtrain.load."
+            )
         parts = parts or [BlockParts()] * config.num_layers
         if len(parts) != config.num_layers:
             raise ConfigError(f"The model has {config.num_layers} layers, but {len(parts)} parts.")
-        self.config = config
+        self.config, self.embedding = config, embedding or Embedding()
         self.deterministic = False
         keys = key_stream(key)
 
@@ -86,6 +101,8 @@ class Transformer(nnx.Module):
             if config.tie_embeddings
             else Linear(matrix(config.d_model, config.vocab_size), bias=False)
         )
+        width = self.embedding.layer_width
+        self.layer_embeddings = LayerEmbeddings(config, keys, width) if width else None
 
     def __call__(
         self,
@@ -104,7 +121,13 @@ class Transformer(nnx.Module):
             key: draws the dropout masks.
         """
         hidden = self.hidden(tokens, segment_ids=segment_ids, positions=positions, key=key)
-        return hidden @ self.output_matrix()
+        return self.logits(hidden)
+
+    def logits(self, hidden: jax.Array, dtype: Any = None) -> jax.Array:
+        """`[..., vocab_size]` from `hidden`, `[..., d_model]`, in that dtype or in `dtype`."""
+        logits = jnp.matmul(hidden, self.output_matrix(), preferred_element_type=dtype)
+        cap = self.config.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def hidden(
         self,
@@ -118,7 +141,7 @@ class Transformer(nnx.Module):
     ) -> jax.Array:
         """The `[batch, length, d_model]` input of `output_matrix`. Arguments are as in a call.
 
-        `attends` replaces causal attention, with one function for all layers or with one a layer.
+        `attends` runs the layers' mixers, with one function for all layers or with one a layer.
         A KV cache enters here. With `soft_tokens`, `[batch, count, d_model]`, the ids -1, -2 and so
         on stand for a row's first, second and further vectors, such as those of a picture.
         """
@@ -140,20 +163,22 @@ class Transformer(nnx.Module):
             x = jnp.where(tokens[..., None] < 0, soft.astype(x.dtype), x)
         rotation = None
         if self.embed_positions is None:
-            rotation = make_rotation(
-                positions, config.head_width, config.rope_theta, config.rope_scaling
-            )
+            rotation = make_rotation(positions, *config.rotary)
         else:
             x = wide_sums.add(x, wide_sums.lookup(self.embed_positions[...], positions))
         x = keep_rows_split(dropout(x, config.dropout, next(keys)))
-        if attends is None:
-            attends = make_attend(config, causal=True, segment_ids=segment_ids)
+        layer_inputs = self.layer_embeddings(tokens, x) if self.layer_embeddings else ()
+        own: list[Any] = [{"layer_input": each} for each in layer_inputs] or [
+            {}
+        ] * config.num_layers
+        attends = attends or make_attend(causal=True, segment_ids=segment_ids)
+        stream, inputs = Sharing(x, {}), (rotation, None, positions)
         if callable(attends):
-            x = run_blocks(config, self.blocks, x, attends, rotation, keys=keys)
+            stream = run_blocks(config, self.blocks, stream, attends, *inputs, keys=keys, own=own)
         else:
-            for block, attend in zip(self.blocks, attends, strict=True):
-                x = block(x, attend, rotation, keys=(next(keys), next(keys)))
-        return self.final_norm(x)
+            for block, attend, more in zip(self.blocks, attends, own, strict=True):
+                stream = block(stream, attend, *inputs, keys=(next(keys), next(keys)), **more)
+        return self.final_norm(stream.x)
 
     def output_matrix(self) -> jax.Array:
         """`[d_model, vocab_size]`, which turns `hidden` into logits."""
@@ -169,4 +194,5 @@ class Transformer(nnx.Module):
         if hasattr(self, "lora_tokens"):
             is_token = tokens[..., None] == np.array(self.new_tokens)
             x += is_token.astype(x.dtype) @ self.lora_tokens[...].astype(x.dtype)
-        return x
+        # The factor is rounded to the dtype of `x`, as it was when Gemma was trained.
+        return x * self.config.d_model**0.5 if self.embedding.is_scaled else x

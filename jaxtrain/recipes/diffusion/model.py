@@ -19,6 +19,7 @@ from jaxtrain.recipes.diffusion.export_config import SIZES_FILE, is_export
 from jaxtrain.storage.paths import as_path
 
 _TEXT_ONLY = {"vocab_size", "max_len", "positions", "tie_embeddings", "rope_theta", "rope_scaling"}
+_TEXT_ONLY |= {"rope_kind", "window", "logit_cap", "variant"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ from flax import nnx
 from jaxtrain.core.state import TrainState
 from jaxtrain.core.target import shapes_of
 from jaxtrain.errors import ConfigError
+from jaxtrain.models.layers import AdapterDropout
 from jaxtrain.recipes.building import with_adapters
 from jaxtrain.recipes.recipe import Recipe
 
@@ -79,6 +80,9 @@ def reference_of(model: Any) -> Any:
     variables = _variables(reference)
     for name, first in model.reference.items():
         variables[name].set_value(first[...])
+    for _, module in nnx.iter_modules(reference):
+        if isinstance(module, AdapterDropout):
+            module.eval()
     return reference
 
 

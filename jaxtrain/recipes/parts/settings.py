@@ -1,6 +1,7 @@
 """What a config takes from the model that it starts from. Imports no JAX."""
 
-from jaxtrain.config.schema import Config, Lora
+from jaxtrain.config.schema import Config
+from jaxtrain.config.sources import resolve
 from jaxtrain.data.tokenizer.new_tokens import spelled_out
 from jaxtrain.errors import ConfigError
 from jaxtrain.pretrained.adapter import read_adapter, targets_of
@@ -38,6 +39,10 @@ def with_model_defaults(config: Config, *, pictures: bool = False) -> Config:
             reason = str(error).removeprefix("model.pretrained: ")
             raise ConfigError(f"model.pretrained: {reason}") from None
         config = with_pretrained_keys(config, keys)
+        if config.model.lora and (wide := source.wide_layers) is not None:
+            config = config.with_defaults(model={"frozen_dtype": "nf4"})
+            if config.model.frozen_dtype == "nf4":
+                config = config.with_defaults(model={"keep_wide": wide})
     elif pictures and not has_own_weights(config):
         raise ConfigError(
             "A model that sees pictures is tuned, not trained from scratch. Set model.pretrained, "
@@ -75,4 +80,5 @@ def _with_adapter(config: Config, source: ModelSource) -> Config:
     targets = targets_of(adapter, source.architecture)
     if any(target.startswith("encoder/") for target in targets):
         config = config.with_defaults(vlm={"train_encoder": True})
-    return config.changed(model={"lora": Lora.model_validate(sizes | {"targets": targets} | given)})
+    own = sizes | {"targets": targets, "dropout": adapter.dropout}
+    return config.changed(model={"lora": resolve({"model": {"lora": own | given}}).model.lora})

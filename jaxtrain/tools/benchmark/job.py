@@ -19,6 +19,7 @@ from jaxtrain.core.state import TrainState
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.lm.transformer import Transformer
+from jaxtrain.models.weights import shapes_in
 from jaxtrain.recipes.assembly import compute_dtype
 from jaxtrain.tools.benchmark import denoising, models
 from jaxtrain.tools.benchmark.own_model import adopt_own_model
@@ -42,6 +43,11 @@ def export(trainer: Trainer, folder: Path) -> list[Batch]:
     first, platform = trainer.loader.batch(0), jax.default_backend()
     is_denoiser = isinstance(model, DiffusionTransformer)
     _require_counterpart(model, first, platform, has_own_model=bool(job["torch"]))
+
+    if config.model.lora and config.model.lora.dropout:
+        raise ConfigError(
+            "PyTorch's side has no dropout in its adapters. Set model.lora.dropout=0."
+        )
 
     length = _denoiser_length(model) if is_denoiser else first["inputs"].shape[1]
     tokens = config.data.batch_size * length
@@ -132,9 +138,11 @@ def _flops_per_token(state: TrainState, length: int) -> float:
     """Model FLOPs: products above the diagonal, done twice or for a frozen weight do not count."""
     shape, trained = state.model.config, named_leaves(state.params)
     in_blocks = sum(
-        (6 if name in trained else 4) * weight.size
-        for name, weight in (trained | named_leaves(state.frozen)).items()
-        if name.startswith("blocks/") and weight.ndim == 2 and "modulation" not in name
+        (6 if name in trained else 4) * math.prod(sizes)
+        for name, sizes in (
+            shapes_in(state.model) | {n: x.shape for n, x in trained.items()}
+        ).items()
+        if name.startswith("blocks/") and len(sizes) == 2 and "modulation" not in name
     )
     if isinstance(state.model, DiffusionTransformer):
         return in_blocks + 12 * shape.d_model * shape.num_layers * length

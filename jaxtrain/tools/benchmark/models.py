@@ -12,14 +12,16 @@ from flax import nnx
 from jaxtrain.config.schema import Config
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.core.state import TrainState
+from jaxtrain.errors import ConfigError
 from jaxtrain.models.diffusion.transformer import DiffusionTransformer
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import adapted_layers
-from jaxtrain.models.weights import stored_weights
+from jaxtrain.models.weights import packed_shapes, stored_weights
 from jaxtrain.pretrained import hub, own
 from jaxtrain.pretrained.adapter import write_adapter
 from jaxtrain.pretrained.export import adapter_of
 from jaxtrain.pretrained.families import Architecture
+from jaxtrain.pretrained.family import is_plain
 from jaxtrain.pretrained.source import open_source
 from jaxtrain.pretrained.weights import write_model
 
@@ -61,8 +63,10 @@ def _base_folder(config: Config, model: Transformer, spare: Path) -> Path:
         if not (source.is_run or source.is_adapter):
             return source.folder
     spare.mkdir()
-    dtype = config.model.frozen_dtype if config.model.lora else None
-    write_model(spare, Architecture(model.config), stored_weights(model), dtype or "float32")
+    dtype = (
+        "bfloat16" if config.model.frozen_dtype == "bfloat16" and config.model.lora else "float32"
+    )
+    write_model(spare, Architecture(model.config), stored_weights(model), dtype)
     return spare
 
 
@@ -75,6 +79,13 @@ def named_weights(model: nnx.Module) -> dict[str, np.ndarray]:
 def for_hand_written(state: TrainState, folder: Path) -> dict[str, Any]:
     """The model as arrays by name, with what the arrays alone do not say."""
     model = state.model
+    shape = model.config
+    is_new = shape.activation == "geglu" or shape.rope_kind != "llama3" or packed_shapes(model)
+    if is_new or not is_plain(shape):
+        raise ConfigError(
+            "Only transformers has this model for PyTorch's side. Leave out model.dropout, "
+            "model.freeze and tokenizer.add, and keep to the shape of a family that it has."
+        )
     np.savez(folder / "weights.npz", allow_pickle=False, **named_weights(model))
     training = {
         "frozen": [path.replace("/", ".") for path in named_leaves(state.frozen)],

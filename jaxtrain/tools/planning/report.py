@@ -130,7 +130,7 @@ def _remedies(steps: BareSteps) -> Iterator[tuple[dict[str, dict[str, Any]], int
     if not config.model.remat:
         model = {"remat": True}
         yield {"model": model}, cards
-    if any(leaf.dtype == "float32" for leaf in jax.tree.leaves(steps.state.frozen)):
+    if not config.model.frozen_dtype and jax.tree.leaves(steps.state.frozen):
         model = model | {"frozen_dtype": "bfloat16"}
         yield {"model": model}, cards
     tensor = steps.mesh.shape["tensor"]

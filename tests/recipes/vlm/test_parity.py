@@ -110,3 +110,20 @@ def test_what_is_not_implemented_is_refused(tiny_vlm, tmp_path, file, section, c
     (folder / file).write_text(json.dumps(content))
     with pytest.raises(jaxtrain.ConfigError, match=message):
         jaxtrain.load(folder)
+
+
+def test_smolvlm2_agrees_and_exports_as_itself(tiny_vlm, command, tmp_path):
+    torch = pytest.importorskip("torch")
+    folder = shutil.copytree(tiny_vlm, tmp_path / "second")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "smolvlm", "architectures": ["SmolVLMForConditionalGeneration"]}
+    config["vision_config"]["model_type"] = "smolvlm_vision"
+    (folder / "config.json").write_text(json.dumps(config))
+    command("export", folder, "--out", tmp_path / "out")
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    assert type(theirs).__name__ == "SmolVLMForConditionalGeneration"
+    ids = np.array([[5, *[config["image_token_id"]] * 4, 6, 7]])
+    tiles = np.random.default_rng(0).integers(0, 256, (1, 1, 16, 16, 3), np.uint8)
+    pixels = torch.tensor((tiles / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).float()
+    expected = theirs(torch.tensor(ids), pixel_values=pixels.permute(0, 1, 4, 2, 3)).logits
+    np.testing.assert_allclose(jaxtrain.load(folder)(ids, tiles), expected.detach(), atol=1e-4)

@@ -1,0 +1,58 @@
+"""What passes information along a row, in training and with a cache.
+
+A block's part hands its mixer and that mixer's inputs to an `Attend`, which its caller chose. So
+packing, pairs of answers and generation each serve every kind of mixer.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.models.attention.attend import attention, masked_attention
+from jaxtrain.models.attention.choice import chosen_attention
+
+Attend = Callable[..., jax.Array]
+"""`attend(mixer, *inputs)` gives the mixer's output. All arrays are `[batch, length, ...]`."""
+
+
+class Mixer(Protocol):
+    """`inputs` and outputs are `[batch, length, ...]`. A state is a pytree of `[batch, ...]`."""
+
+    def whole(self, inputs: tuple, causal: bool, segment_ids: jax.Array | None) -> jax.Array:
+        """The output for whole rows, in which a position sees only its own segment."""
+
+    def prefill(self, inputs: tuple, last: jax.Array, capacity: int) -> tuple[jax.Array, Any]:
+        """The output, and the state after each row's `last` position, to go on to `capacity`."""
+
+    def decode(self, inputs: tuple, state: Any, positions: jax.Array) -> tuple[jax.Array, Any]:
+        """The output for one more position a row, and the next state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Takes q, k and v. Its state is a ring of keys and values, no longer than the window."""
+
+    kernel: str
+    window: int | None = None
+
+    def whole(self, inputs: tuple, causal: bool, segment_ids: jax.Array | None) -> jax.Array:
+        options: dict[str, Any] = {"segment_ids": segment_ids, "window": self.window}
+        return chosen_attention(self.kernel, *inputs, causal=causal, **options)
+
+    def prefill(self, inputs: tuple, last: jax.Array, capacity: int) -> tuple[jax.Array, Any]:
+        q, k, v = inputs
+        size = min(self.window or capacity, capacity)
+        # Each slot takes the latest position that falls on it. One that has none is never seen.
+        latest = jnp.maximum(last[:, None] - (last[:, None] - jnp.arange(size)) % size, 0)
+        rings = tuple(jnp.take_along_axis(x, latest[..., None, None], axis=1) for x in (k, v))
+        return attention(q, k, v, causal=True, window=self.window), rings
+
+    def decode(self, inputs: tuple, state: Any, positions: jax.Array) -> tuple[jax.Array, Any]:
+        size = state[0].shape[1]
+        slots = jnp.arange(len(positions)), positions % size
+        k, v = (ring.at[slots].set(x[:, 0]) for ring, x in zip(state, inputs[1:], strict=True))
+        is_filled = jnp.arange(size) <= positions[:, None, None]
+        return masked_attention(inputs[0], k, v, is_filled), (k, v)
