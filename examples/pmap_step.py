@@ -24,7 +24,8 @@ def main():
     for _ in range(50):
         x = random.normal(size=(jax.local_device_count(), 16, 4)).astype(np.float32)
         state, metrics = step(state, {"x": x, "y": x.sum(-1, keepdims=True)})
-    print(f"loss {metrics['loss'][0]:.2e} on {jax.local_device_count()} device(s)")
+        loss = float(metrics["loss"][0])  # With many steps queued, XLA's CPU devices can deadlock.
+    print(f"loss {loss:.2e} on {jax.local_device_count()} device(s)")
     return jax_utils.unreplicate(state).model
 
 

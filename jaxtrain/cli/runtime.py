@@ -63,8 +63,7 @@ def tune_cpu(config: Config) -> Config:
         fixed = config.mesh.fewest_devices
         devices = devices if devices and devices % fixed == 0 else min(fixed, cpu.usable_cores())
     elif devices is None or batch_size % (devices * accumulation):
-        seq_len = config.data.seq_len if config.recipe == "lm" else None
-        devices = cpu.pick_device_count(batch_size, accumulation, seq_len)
+        devices = cpu.pick_device_count(batch_size, accumulation, config.data.seq_len)
         if config.model.lora:  # Each device would hold its own copy of the frozen weights.
             devices = 1
     import jax

@@ -107,7 +107,6 @@ IMPLEMENTED = {
     "rope_interleaved": False,
     "use_mrope": False,
     "is_causal": True,
-    "enable_moe_block": False,
     "auto_map": None,
 }
 

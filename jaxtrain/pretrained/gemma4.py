@@ -49,6 +49,7 @@ class _Layer(NamedTuple):
 
 def _read_config(source: Mapping[str, Any]) -> TransformerConfig:
     given: dict[str, Any] = {**_DEFAULTS, **_OWN_DEFAULTS, **source}
+    require(not given.get("enable_moe_block"), "enable_moe_block, for experts,", True)
     kinds = [*layer_types(given, SLIDING, 6)[:-1], FULL]  # As `transformers` forces it.
     own = {key: given[key] or type(default)() for key, default in _OWN_DEFAULTS.items()}
     shared, vocabulary = own["num_kv_shared_layers"], given["vocab_size_per_layer_input"]

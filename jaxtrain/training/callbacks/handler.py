@@ -69,7 +69,8 @@ def as_named(function: Callable[..., Any], hook: str) -> Callable[..., Any]:
 
 def uses_gradients(callbacks: Iterable[Callback]) -> bool:
     """Whether any of them needs the step to run as its two halves."""
-    return any(implements(callback, hook) for callback in callbacks for hook in GRADIENT_HOOKS)
+    valid = [each for each in callbacks if isinstance(each, Callback)]  # A handler refuses others.
+    return any(implements(callback, hook) for callback in valid for hook in GRADIENT_HOOKS)
 
 
 class CallbackHandler:
