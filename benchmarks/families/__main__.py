@@ -81,7 +81,7 @@ def speed(name: str, folder: Path, arguments: list[str]) -> int:
     repeats = 4 // config["num_hidden_layers"]
     config |= {k: config[k] * repeats for k in ("num_hidden_layers", "layer_types") if k in config}
     write_folder(folder, config, weights=True)
-    tokens = (np.random.default_rng(0).zipf(1.3, 1_000_000) - 1) % config["vocab_size"]
+    tokens = (np.random.default_rng(0).zipf(1.3, 1_000_000) - 1) % 256  # Its tokenizer has bytes.
     np.save(data := folder / "tokens.npy", tokens.astype("u2"))
     job = "--data", data, "model.lora={}", "data={batch_size: 2, seq_len: 512}"
     return _command("benchmark", folder, *job, "--out", folder / "results", *arguments)
