@@ -99,15 +99,15 @@ class ModuleDef:
         values = {}
         for part in parts:
             values.update(nnx.traversals.flatten_mapping(part))
-        for shape in dict.fromkeys(shape for _, _, shape in self.streams):
-            paths = [
-                (n, path) for n, (path, *kind) in enumerate(self.streams) if kind == [True, shape]
-            ]
-            keys = _stream_keys(key, [number for number, _ in paths], shape)
-            values.update(zip((path for _, path in paths), keys, strict=True))
-        for path, is_key, shape in self.streams:
-            if not is_key:
+        numbers_by_shape: dict[tuple[int, ...], dict[tuple, int]] = {}
+        for number, (path, is_key, shape) in enumerate(self.streams):
+            if is_key:
+                numbers_by_shape.setdefault(shape, {})[path] = number
+            else:
                 values[path] = jax.numpy.zeros(shape, "uint32")
+        for shape, numbers in numbers_by_shape.items():
+            keys = _stream_keys(key, list(numbers.values()), shape)
+            values.update(zip(numbers, keys, strict=True))
         graph = self.train_graph if train else self.eval_graph
         return nnx.merge(graph, nnx.traversals.unflatten_mapping(values), copy=True)
 

@@ -78,9 +78,8 @@ class _DeltaRule:
     def prefill(self, inputs: tuple, last: jax.Array, capacity: int) -> tuple[jax.Array, Any]:
         qkv, *gates = inputs
         padded = self._padded(qkv)
-        is_real = (jnp.arange(qkv.shape[1]) <= last[:, None])[
-            ..., None
-        ]  # The rest changes nothing.
+        # Padding neither decays the state nor writes to it.
+        is_real = (jnp.arange(qkv.shape[1]) <= last[:, None])[..., None]
         log_decay, strength = (jnp.where(is_real, gate, 0) for gate in gates)
         out, state = delta_rule(*self._heads(padded), log_decay, strength)
         recent = last[:, None] + jnp.arange(1, self.part.taps)
