@@ -1,4 +1,4 @@
-"""Compares ids, logits and greedy text with `transformers`', for pictures of several shapes.
+"""Compares pixels, ids, logits and greedy text with `transformers`', for several pictures.
 
 python -m benchmarks.vision_language.parity [MODEL] [--max-size N]
 python -m benchmarks.vision_language.parity EXPORT --predictions FILE --image-root FOLDER
@@ -26,9 +26,17 @@ SHAPES = [(28, 28), (900, 200), (333, 1000)]
 QUESTION, ANSWER, NEW_TOKENS = "What does it say?", "Route 66", 12
 
 
+def open_processor(name: str, **options: Any) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, **options)
+    except ImportError:  # SmolVLM2's needs torchvision and num2words, for its videos.
+        print("Idefics3's processor lays out the text, around the model's own image processor.")
+        return transformers.Idefics3Processor.from_pretrained(name, **options)
+
+
 class Theirs:
     def __init__(self, name: str, **options: Any) -> None:
-        self.processor = transformers.AutoProcessor.from_pretrained(name, **options)
+        self.processor = open_processor(name, **options)
         opener = transformers.AutoModelForImageTextToText
         self.model = opener.from_pretrained(name, dtype=torch.float32)
 
@@ -46,7 +54,8 @@ class Theirs:
         hook.remove()
         new = ids[0, inputs["input_ids"].shape[1] :]
         logits = self.model.lm_head(seen[0])[0].detach().numpy()
-        return self.processor.decode(new, skip_special_tokens=True).strip(), logits
+        text = self.processor.decode(new, skip_special_tokens=True)
+        return text.replace("\ufffd", "").strip(), logits  # jaxtrain writes whole characters only.
 
 
 def draw_pictures(folder: Path) -> list[Path]:
@@ -68,21 +77,27 @@ def compare_models(name: str, max_size: int, folder: Path) -> bool:
     keys["samples"] = {"max_new_tokens": NEW_TOKENS}
     recipe, model = jaxtrain.vlm_recipe(resolve(keys)), jaxtrain.load(name)
     rows, theirs = recipe.tasks["a"], Theirs(name, size={"longest_edge": max_size})
-    examples = [example for _, example in rows.questions()]
+    prompts = [recipe.sample_fn.data.prompt(QUESTION, [str(file)]) for file in files]
     samples, call = (
-        recipe.sample_fn(model, examples, jax.random.key(0)),
+        recipe.sample_fn(model, prompts, jax.random.key(0)),
         jax.jit(type(model).__call__),
     )
     results = []
-    for number, (file, example, sample) in enumerate(zip(files, examples, samples, strict=True)):
+    for number, (file, prompt, sample) in enumerate(zip(files, prompts, samples, strict=True)):
         inputs, row = theirs.inputs(file, QUESTION), rows[number]
-        (text, logits), ids = theirs.answer(inputs, NEW_TOKENS), example.ids[: example.prompt]
+        (text, logits), ids = theirs.answer(inputs, NEW_TOKENS), prompt.ids
         tiles, ours = row["tiles"][: row["tile_count"]], sample.text.partition("\n")[2]
         gap = np.abs(call(model, np.array([ids]), tiles[None])[0] - logits).max()
         same_ids = ids == inputs["input_ids"][0].tolist()
         print(f"{file.stem}: {len(tiles)} tiles, {len(ids)} ids, the same: {same_ids}")
+        pixels = inputs["pixel_values"][0].permute(0, 2, 3, 1).numpy()
+        scales = theirs.processor.image_processor
+        same_pixels = np.array_equal(
+            tiles, np.rint((pixels * scales.image_std + scales.image_mean) * 255)
+        )
+        print(f"  the same pixels: {same_pixels}")
         print(f"  largest gap of a logit {gap:.1e}; ours {ours!r}, theirs {text!r}", flush=True)
-        results += [same_ids, gap < 1e-3, ours == text]
+        results += [same_ids, same_pixels, gap < 1e-3, ours == text]
     return all(results)
 
 

@@ -127,3 +127,9 @@ def test_smolvlm2_agrees_and_exports_as_itself(tiny_vlm, command, tmp_path):
     pixels = torch.tensor((tiles / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).float()
     expected = theirs(torch.tensor(ids), pixel_values=pixels.permute(0, 1, 4, 2, 3)).logits
     np.testing.assert_allclose(jaxtrain.load(folder)(ids, tiles), expected.detach(), atol=1e-4)
+
+
+def test_the_parity_benchmark_agrees(tiny_vlm, tmp_path):
+    from benchmarks.vision_language.parity import compare_models
+
+    assert compare_models(str(tiny_vlm), 16, tmp_path)
