@@ -6,7 +6,8 @@ import json
 from jaxtrain.storage.paths import as_path
 from jaxtrain.tools.compare.logs import open_log
 from jaxtrain.tools.compare.plot import check_plot, plot
-from jaxtrain.tools.compare.report import compare, describe, shown_keys
+from jaxtrain.tools.compare.report import compare, shown_keys
+from jaxtrain.tools.compare.table import describe
 
 
 def run(arguments: argparse.Namespace) -> None:

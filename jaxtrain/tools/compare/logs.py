@@ -1,9 +1,10 @@
-"""The curves of a run folder, or of a CSV or JSONL log that another trainer wrote."""
+"""The figures of a run folder, of `eval --json`, or of a log that another trainer wrote."""
 
 import contextlib
 import dataclasses
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -63,41 +64,93 @@ class Log:
     """One side of a comparison.
 
     Attributes:
-        axis: what its curves go by, `step` or `epoch`.
+        axis: what its curves go by, `step` or `epoch`. None for the results of `eval`, whose
+            curves have one value each.
         config: a run's keys by their dotted names, if it has a config.
         validation: the hashes of a run's validation data, if its recipe gives any.
+        monitors: the keys that a run monitors, each with `min` or `max` if the run says which.
+        results_file: the file's name without its folder, for the results of `eval`.
     """
 
     name: str
     curves: Curves
-    axis: str = "step"
+    axis: str | None = "step"
     config: dict[str, Any] | None = None
     validation: list[str] | None = None
+    monitors: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    results_file: str | None = None
 
 
 def open_log(name: str) -> Log:
     """It only reads, so the run may be going on."""
     path = as_path(name).expanduser()
     if is_run(path):
-        has_config = (path / "config.yaml").exists()
-        keys = {key: value for key, _, value in walk(read_stored(path))} if has_config else None
-        return Log(name, read_curves(path), config=keys, validation=_validation(path))
+        config, states = _config(path), _callback_states(path)
+        monitors = _monitors(config or {}, states)
+        return Log(name, read_curves(path), "step", config, _validation(states), monitors)
+    if results := _eval_results(path):
+        config = _config(path.parent) if is_run(path.parent) else None
+        return Log(name, results, axis=None, config=config, results_file=path.name)
     if not is_remote(path) and path.is_dir():
         path = next((path / file for file in _USUAL_FILES if (path / file).is_file()), path)
     if is_remote(path) or not path.is_file() or format_suffix(path) not in RECORD_SUFFIXES:
         raise ConfigError(
-            f"{one_line(name)} is no run folder, and no log on a disk. Give a run's folder, or a "
-            ".csv or .jsonl file that has a step and figures in each row."
+            f"{one_line(name)} is no run folder, and no log on a disk. Give a run's folder, a "
+            ".json file of `eval --json`, or a .csv or .jsonl file that has a step and figures in "
+            "each row."
         )
     return _foreign_log(name, path)
 
 
-def _validation(run_dir: Path) -> list[str] | None:
+def _config(run_dir: Path) -> dict[str, Any] | None:
+    if not (run_dir / "config.yaml").exists():
+        return None
+    return {key: value for key, _, value in walk(read_stored(run_dir))}
+
+
+def _callback_states(run_dir: Path) -> dict[str, dict[str, Any]]:
+    """What the callbacks saved in the newest checkpoint that can be read."""
     for folder in reversed(saved_folders(run_dir).values()):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            hashes = json.loads((folder / INFO).read_bytes())["callbacks"]["RunRecord"]
-            return sorted(x for key, x in hashes.items() if key.endswith(".val_path") and x) or None
-    return None
+            states = json.loads((folder / INFO).read_bytes())["callbacks"]
+            return {name: state for name, state in states.items() if isinstance(state, dict)}
+    return {}
+
+
+def _validation(states: dict[str, dict[str, Any]]) -> list[str] | None:
+    hashes = states.get("RunRecord", {})
+    return sorted(str(x) for key, x in hashes.items() if key.endswith(".val_path") and x) or None
+
+
+def _monitors(config: dict[str, Any], states: dict[str, dict[str, Any]]) -> dict[str, str | None]:
+    """A checkpoint knows every monitor; the config knows its own before the first checkpoint.
+
+    Where two monitors of one key disagree, the one that ranks the checkpoints counts.
+    """
+    monitors: dict[str, str | None] = {}
+    for state in sorted(states.values(), key=lambda state: "ranking" in state):
+        match state.get("watching"):
+            case [str(key), "min" | "max" as mode]:
+                monitors[key] = mode
+    for section in ("checkpoint", "early_stopping"):
+        if key := config.get(f"{section}.monitor", ""):
+            monitors[key] = monitors.get(key) or config[f"{section}.mode"]
+    return monitors
+
+
+def _eval_results(path: Path) -> Curves:
+    """The figures of a .json file that is one object of numbers with no step. Else nothing."""
+    if path.suffix.lower() != ".json":
+        return {}
+    try:
+        found = json.loads(path.read_bytes(), parse_int=float)
+    except (OSError, ValueError, RecursionError):  # The reader of logs says what is wrong.
+        return {}
+    if not isinstance(found, dict) or any(_plain(key) in _STEPS for key in found):
+        return {}
+    if not all(isinstance(value, float | None) for value in found.values()):
+        return {}
+    return {key: {0: math.nan if value is None else value} for key, value in found.items()}
 
 
 class _AnyWithStep:
@@ -183,6 +236,11 @@ def _foreign_log(name: str, path: Path) -> Log:
     rows = [row for row in _rows(path) if row[1] and "train_runtime" not in map(_plain, row[1])]
     columns = list(dict.fromkeys(column for _, cells in rows for column in cells))
     counters = [column for step in _STEPS for column in columns if _plain(column) == step]
+    if not counters and path.suffix.lower() == ".json":
+        raise DataError(
+            f"{path} is neither one object of numbers, as `eval --json` prints, nor rows with a "
+            f"step, named one of {_STEPS}. If `eval` failed and left it empty, run that again."
+        )
     if not counters:
         raise DataError(f"{path} has no rows with a step. Name that column one of {_STEPS}.")
     keys = _keys([c for c in columns if not (c in counters or _BOOKKEEPING.fullmatch(_plain(c)))])
