@@ -50,6 +50,7 @@ def write_folder(folder: Path, config: dict[str, Any], *, weights: bool) -> Any:
 
 
 def parity(name: str, folder: Path) -> int:
+    """Fails past 1e-4, unless float32 leaves `transformers` as far from the exact logits."""
     import jax
     import torch
 
@@ -58,13 +59,20 @@ def parity(name: str, folder: Path) -> int:
     config = shallow(name)
     model = write_folder(folder, config, weights=True)
     tokens = np.random.default_rng(0).integers(0, config["vocab_size"], (1, 576))
-    with torch.inference_mode():
-        expected = model(torch.tensor(tokens), logits_to_keep=16).logits.numpy()
-    del model
+    logits = torch.no_grad(lambda: model(torch.tensor(tokens), logits_to_keep=16).logits.numpy())
+    expected = logits()
     found = jax.jit(lambda ours: ours.logits(ours.hidden(tokens)[:, -16:]))(jaxtrain.load(folder))
     gap = np.abs(found - expected).max()
     print(f"{name}: the last 16 of 576 positions differ by {gap:.1e}, of {expected.std():.2f}")
-    return int(not gap < 1e-4)
+    if gap < 1e-4:
+        return 0
+    # Its norms and rotary angles ask for float32, whatever the model's dtype.
+    torch.Tensor.float, torch.float = torch.Tensor.double, torch.double
+    model.double()
+    exact = logits()
+    ours, theirs = (np.abs(each - exact).max() for each in (found, expected))
+    print(f"From the logits in float64: jaxtrain {ours:.1e}, transformers {theirs:.1e}")
+    return int(not ours < 1.25 * theirs)
 
 
 def plan(name: str, folder: Path, arguments: list[str]) -> int:

@@ -158,18 +158,52 @@ def delta_rule(
     first_left = jnp.where(records == before, jnp.exp(total), 0)
 
     solve = _inverse(jnp.tril(strength * left * (k @ k.mT), -1)) * strength.mT
-    fading = tuning.stored(k * left[..., -1, :, None])
-    terms = solve @ v, solve @ (first_left * k), first_left * q, left * (q @ k.mT), fading.mT
-
-    def advance(state: jax.Array, chunk: tuple) -> tuple[jax.Array, jax.Array]:
-        (values, keys, queries, scores, written), kept = chunk
-        changes = values - keys @ state
-        return kept * state + written @ changes, queries @ state + scores @ changes
-
-    start = jnp.zeros_like(v, shape=(*v.shape[1:3], k.shape[-1], v.shape[-1]))
-    state, out = jax.lax.scan(advance, start, (terms, first_left[..., -1:, :]))
+    values, keys = solve @ v, solve @ (first_left * k)
+    written = tuning.stored(k * left[..., -1, :, None]).mT
+    ends = _chunk_states(first_left[..., -1:, :], written, keys, written @ values)
+    starts = _shifted(ends)
+    out = (first_left * q) @ starts + (left * (q @ k.mT)) @ (values - keys @ starts)
     out = tuning.stored(out).transpose(1, 0, 3, 2, 4)
-    return out.reshape(batch, -1, *out.shape[3:])[:, :length], state
+    return out.reshape(batch, -1, *out.shape[3:])[:, :length], ends[-1]
+
+
+def _chunk_states(
+    kept: jax.Array, written: jax.Array, keys: jax.Array, added: jax.Array
+) -> jax.Array:
+    """`S[c] = (kept[c] - written[c] @ keys[c]) @ S[c - 1] + added[c]`, for each chunk `c`.
+
+    Both passes overwrite their input. The outputs of a `scan` would start as zeros, which a GPU's
+    compiler makes for all layers at once, and keeps.
+    """
+    count = len(added)
+
+    def residual(ends: jax.Array) -> jax.Array:
+        starts = _shifted(ends)
+        return ends - kept * starts + written @ (keys @ starts)
+
+    def forward(c: jax.Array, states: jax.Array) -> jax.Array:
+        state = states[c - 1]
+        return _add_at(states, c, kept[c] * state - written[c] @ (keys[c] @ state))
+
+    def backward(turn: jax.Array, states: jax.Array) -> jax.Array:
+        state = states[c := count - turn]
+        return _add_at(states, c - 1, kept[c] * state - keys[c].mT @ (written[c].mT @ state))
+
+    return jax.lax.custom_linear_solve(
+        residual,
+        added,
+        solve=lambda _, given: jax.lax.fori_loop(1, count, forward, given),
+        transpose_solve=lambda _, given: jax.lax.fori_loop(1, count, backward, given),
+    )
+
+
+def _add_at(array: jax.Array, index: jax.Array, change: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(array, array[index] + change, index, 0)
+
+
+def _shifted(ends: jax.Array) -> jax.Array:
+    """The state at the start of each chunk."""
+    return jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
 
 
 @jax.custom_jvp

@@ -24,7 +24,10 @@ def make_rotation(
 
     The other arguments are the fields of a `Rotary`.
     """
-    frequencies, gain = 1 / theta ** (jnp.arange(0, width, 2) / width), 1.0
+    # Rounded as in `transformers`, and on the host: a device's power is often a bit off, which
+    # a late position multiplies.
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
+    frequencies, gain = jnp.asarray(1 / np.float32(theta ** np.float64(exponents))), 1.0
     if scaling is not None:
         kept = 0 if kind == "linear" else _share_kept(frequencies, theta, kind, *scaling[1:4])
         frequencies *= kept + (1 - kept) / scaling[0]

@@ -47,6 +47,7 @@ def read_rotary(settings: Mapping[str, Any], head_dim: int) -> Rotary:
         return Rotary(head_dim, theta, (float(settings.get("factor", 1)),), "linear", width // 2)
     require(0 < width <= head_dim and width % 2 == 0, "partial_rotary_factor", width / head_dim)
     if kind == "default":
+        require(settings.get("factor", 1) == 1, "a rotary factor without a rope_type", settings)
         return Rotary(width, theta)
     if kind == "yarn":
         settings = {

@@ -198,7 +198,8 @@ class ModelSource:
     def unused_settings(self) -> dict[str, Any]:
         """The settings of a model or an adapter that jaxtrain neither follows nor refuses."""
         unused = unused_dropouts(self.files["config.json"]) | self.generation
-        unused = {key: x for key, x in unused.items() if key not in (*hub.TOKEN_IDS, "use_cache")}
+        harmless = *hub.TOKEN_IDS, "use_cache", "output_attentions", "output_hidden_states"
+        unused = {key: x for key, x in unused.items() if key not in harmless}
         return unused | adapter.unused_options(self.folder)
 
     @property

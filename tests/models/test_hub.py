@@ -223,6 +223,7 @@ def test_every_family_is_compared_with_transformers():
         ({"sliding_window": 8}, "sliding_window"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_scaling": {"factor": 8}}, "without a rope_type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
