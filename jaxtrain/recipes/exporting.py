@@ -1,6 +1,9 @@
-"""Writes a stored model into a new folder, for `jaxtrain export`."""
+"""Writes a stored model into a new folder or a GGUF file, for `jaxtrain export`."""
 
+import contextlib
+import errno
 import functools
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +11,7 @@ from pathlib import Path
 from jaxtrain.config.schema import Config
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.errors import ConfigError, StorageError
+from jaxtrain.pretrained.gguf_file import require_gguf, write_gguf
 from jaxtrain.pretrained.hub import CONFIGS
 from jaxtrain.recipes.building import make_recipe
 from jaxtrain.recipes.loading import open_state
@@ -22,10 +26,18 @@ def export(
     out: Path,
     *,
     ema: bool | None,
-    dtype: str,
+    dtype: str | None = None,
     adapter: bool = False,
 ) -> str:
-    """Fills the new folder `out`, which opens only once it is whole. Says what opens it."""
+    """Fills the new folder `out`, which opens only once it is whole. Says what opens it.
+
+    If its name ends in `.gguf`, `out` is a new file, made from that folder.
+    """
+    if is_gguf := out.suffix.lower() == ".gguf":
+        _check_gguf(out, adapter)
+    elif dtype == "q8_0":
+        raise ConfigError("--dtype q8_0 is for GGUF. Give --out a name that ends in .gguf.")
+    dtype = dtype or ("float16" if is_gguf else "float32")
     config, recipe = make_recipe(config.with_purpose("load"))
     if adapter:
         export_fn = require(config, recipe, "export_adapter_fn", "export adapters")
@@ -33,7 +45,7 @@ def export(
         export_fn = require(config, recipe, "export_fn", "export")
     if ema and config.train.ema_decay is None:
         raise ConfigError(f"{config.run_dir} has no averaged weights. Leave --ema out.")
-    if _is_taken(out):  # Old shards would be read along with the new.
+    if not is_gguf and _is_taken(out):  # Old shards would be read along with the new.
         raise ConfigError(
             f"--out {out} exists and is not an empty folder. Choose another, or remove it."
         )
@@ -45,19 +57,45 @@ def export(
         staging.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=staging, prefix=".exporting-") as scratch:
             (folder := Path(scratch, "model")).mkdir()
-            opener = export_fn(state.ema_model if ema else state.model, folder, dtype)
-            if is_remote(out):
+            model = state.ema_model if ema else state.model
+            opener = export_fn(model, folder, "float16" if dtype == "q8_0" else dtype)
+            if is_gguf:
+                opener = write_gguf(folder, file := Path(scratch, out.name), dtype)
+                _place(file, out)
+            elif is_remote(out):
                 _upload(folder, out)
             else:
                 _give_usual_modes(folder)
                 _move(folder, out)
     except OSError as error:
-        file = f" {Path(error.filename).name}:" if error.filename else ""
+        name = f" {Path(error.filename).name}:" if error.filename else ""
         advice = f" It is written to {staging} first; TMPDIR moves that." if is_remote(out) else ""
         raise ConfigError(
-            f"--out {out} cannot be written:{file} {error.strerror or error}.{advice}"
+            f"--out {out} cannot be written:{name} {error.strerror or error}.{advice}"
         ) from None
     return opener
+
+
+def _check_gguf(out: Path, adapter: bool) -> None:
+    if adapter:
+        raise ConfigError("A GGUF file holds the whole model. Leave --adapter out.")
+    if _exists(out):
+        raise ConfigError(f"--out {out} exists. Choose another name, or remove it.")
+    require_gguf()
+
+
+def _place(file: Path, out: Path) -> None:
+    """Gives a whole file its name, unless another has taken that meanwhile."""
+    if not is_remote(out):
+        with contextlib.suppress(OSError):  # Some file systems have no hard links.
+            os.link(file, out)
+            return
+    if _exists(out):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+    if is_remote(out):
+        _put(file, str(out))
+    else:
+        file.rename(out)
 
 
 def _move(folder: Path, out: Path) -> None:
@@ -69,6 +107,10 @@ def _move(folder: Path, out: Path) -> None:
         shutil.move(path, out / path.name)
 
 
+def _exists(out: Path) -> bool:
+    return bool(objects_at(str(out))) if is_remote(out) else os.path.lexists(out)
+
+
 def _is_taken(out: Path) -> bool:
     if is_remote(out):
         return bool(objects_at(str(out)))
@@ -77,19 +119,20 @@ def _is_taken(out: Path) -> bool:
 
 def _upload(folder: Path, out: Path) -> None:
     """Uploads an export. The config goes last, so that an unfinished one does not open."""
-    from jaxtrain.storage.buckets import client, with_retries
-
     files = [file for file in folder.rglob("*") if file.is_file()]
     for file in sorted(files, key=lambda file: (file.name in CONFIGS, file)):
-        url = f"{out}/{file.relative_to(folder).as_posix()}"
         try:
-            with_retries(
-                url, functools.partial(client().put_file, str(file), url, consistency="md5")
-            )
+            _put(file, f"{out}/{file.relative_to(folder).as_posix()}")
         except (StorageError, FileNotFoundError) as error:
             raise StorageError(
                 f"The export is unfinished: remove {out} before the next try. {error}"
             ) from error
+
+
+def _put(file: Path, url: str) -> None:
+    from jaxtrain.storage.buckets import client, with_retries
+
+    with_retries(url, functools.partial(client().put_file, str(file), url, consistency="md5"))
 
 
 def _give_usual_modes(folder: Path) -> None:
