@@ -1,0 +1,1 @@
+"""lm-evaluation-harness on our language models, for `eval --harness`."""
