@@ -102,7 +102,7 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         """What the model writes after each context, up to one of the request's `until` texts."""
-        by_options = collections.defaultdict(dict[int, str])
+        by_options: dict[str, dict[int, str]] = collections.defaultdict(dict)
         for index, request in enumerate(requests):
             context, options = request.args
             by_options[json.dumps(options, sort_keys=True)][index] = context
