@@ -34,12 +34,13 @@ from jaxtrain.recipes.registry import source_config
 WORDS = (
     "The", "quick", "brown fox", "it's", "WE'LL", "don't", "camelCase", "snake_case", "3.14159",
     "1234567", "2019", "$5,000", "café", "Größe", "Привет", "你好，世界", "こんにちは",
-    "한국어", "مرحبا", "नमस्ते", "🙂", "½", "x²", "...", "?!", "(a+b)/c", "</b>", "ROMEO:", "thou art",
+    "한국어", "مرحبا", "नमस्ते", "🙂", "½", "x²", "...", "?!", "(a+b)/c", "</b>", "ROMEO:",
+    "thou art",
 )  # fmt: skip
 GAPS = (" ", " ", " ", "", "  ", "    ", " " * 19, "\n", "\n\n", "\t", "\r\n", " \n ", "\u00a0")
 PROMPTS = ["The capital of France is", "My card has not arrived.", "What is 12 times 12?"]
-TOLERANCES = {"float32": 0.002, "float16": 0.02, "bfloat16": 0.1, "q8_0": 0.25}
-"""Of a log-probability, as a share of the deviation of them all."""
+TOLERANCES = {"float32": 0.01, "float16": 0.02, "bfloat16": 0.1, "q8_0": 0.25}
+"""Of a log-probability, over the deviation of all. llama.cpp rounds GELU even in float32."""
 
 Post = Callable[..., Any]
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtrain.errors import ConfigError
 from jaxtrain.models.weights import shapes_in
 from jaxtrain.pretrained import hub
+from jaxtrain.pretrained.families import FAMILIES
 from jaxtrain.pretrained.gguf_model import gguf_model, tensor_name
 from jaxtrain.pretrained.gguf_vocabulary import refusal, vocabulary_keys
 from jaxtrain.pretrained.source import open_source
@@ -36,12 +37,12 @@ def write_gguf(folder: Path, file: Path, dtype: str) -> str:
     Raises:
         ConfigError: llama.cpp would compute something else, or split text in another way.
     """
-    gguf, source = require_gguf(), open_source(folder)
-    config = source.files["config.json"]
-    if "model_type" not in config or source.has_vision:
+    gguf, config = require_gguf(), hub.read_json(folder / "config.json")
+    if not any(x.model_type == config.get("model_type") and not x.vision for x in FAMILIES):
         raise refusal("only a language model of text alone is written")
     if (tokenizer := tokenizer_in(folder)) is None:
         raise refusal("the model has no tokenizer, which llama.cpp needs")
+    source = open_source(folder)
     shape = source.architecture.shape
     size = min(shape.vocab_size, tokenizer.vocab_size)  # llama.cpp would sample the padding too.
     model = gguf_model(shape, size, config.get("jaxtrain_seq_len") or 0)

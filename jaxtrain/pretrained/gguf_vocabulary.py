@@ -25,20 +25,14 @@ _KNOWN_ENDS = ("<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_
 
 _WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # llama.cpp's names for byte-level BPE, by the pre-tokenizer's steps and by `ignore_merges`.
+# Its `tekken` is left out: unlike Mistral's, that cuts Hindi and Thai at their vowel signs.
 _PRE_TOKENIZERS = {
     (("words", "bytes"), False): "gpt-2",
     (("digits", "words", "bytes"), False): "smollm",
     ((_WORD + r"\p{N}" + _REST, "bytes"), False): "qwen2",
     ((_WORD + r"\p{N}{1,3}" + _REST, "bytes"), True): "llama-bpe",
     ((_WORD + r"\p{N}{1,3}" + _REST, "bytes"), False): "dbrx",
-    ((_TEKKEN, "bytes"), True): "tekken",
 }
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _MARK_START = {"type": "Prepend", "prepend": _SPACE}
@@ -146,9 +140,7 @@ def _byte_level(definition: Definition) -> dict[str, Any]:
     merges = [" ".join(pair) for pair in model["merges"]]
     name = _PRE_TOKENIZERS.get((splits, model["ignore_merges"]))
     if splits == ("bytes",) and not merges and not model["ignore_merges"]:
-        # Every byte is a token however the text is cut. llama.cpp insists on one merge, and
-        # this one never applies, since no other makes its halves.
-        name, merges = "gpt-2", ["no merges"]
+        name = "gpt-2"  # Every byte is a token, however the text is cut.
     if name is None:
         raise _unknown(definition, "pre_tokenizer")
     normalizers = _steps(definition["normalizer"])
@@ -159,11 +151,7 @@ def _byte_level(definition: Definition) -> dict[str, Any]:
         )
     elif normalizers:
         raise _unknown(definition, "normalizer")
-    if name == "tekken":
-        logger.warning(
-            "llama.cpp knows the case of ASCII letters only, so it may split a word that mixes "
-            "the cases of other letters differently from this tokenizer."
-        )
+    # llama.cpp insists on a merge. The stand-in never applies, since no other makes its halves.
     return {"model": "gpt2", "pre": name, "merges": merges or ["no merges"]}
 
 

@@ -139,6 +139,13 @@ def test_bad_requests_write_nothing(command, run, tmp_path, monkeypatch):
     assert left == {"old.gguf": "mine", "late.gguf": "mine"}
 
 
+@pytest.mark.parametrize("model_type", ["jaxtrain_diffusion", "idefics3"])
+def test_models_of_pictures_are_refused(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(ConfigError, match="text alone"):
+        write_gguf(tmp_path, tmp_path / "a.gguf", "float16")
+
+
 def test_a_file_goes_to_a_bucket_once(command, run, bucket):
     command("export", run, "--out", f"{bucket}/a.gguf")
     assert as_path(f"{bucket}/a.gguf").read_bytes().startswith(b"GGUF")
