@@ -1,8 +1,8 @@
 # Each target sets up VENV by itself. PYTHON chooses the interpreter, 3.11 or newer.
-# With EXTRAS=dev there is no PyTorch, GPU compiler or tracker, and their tests skip.
+# With EXTRAS=dev there is no PyTorch, GPU compiler or other extra, and their tests skip.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,plan,bench,wandb,mlflow
+EXTRAS ?= dev,plan,bench,wandb,mlflow,scores,gguf,harness
 # Which tests to run, as a marker expression such as "newest". By default, all.
 MARKED ?=
 BIN := $(VENV)/bin

@@ -41,6 +41,8 @@ from .models.diffusion.schedules import linear_noise_schedule as linear_noise_sc
 from .models.diffusion.schedules import (
     scaled_linear_noise_schedule as scaled_linear_noise_schedule,
 )
+from .models.lm.generate import Completion as Completion
+from .models.lm.generate import Generation as Generation
 from .models.lm.generate import generate as generate
 from .models.lm.loss import language_model_loss as language_model_loss
 from .models.lm.pairs import answer_logprobs as answer_logprobs

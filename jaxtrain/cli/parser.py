@@ -7,6 +7,8 @@ from jaxtrain import __version__
 from jaxtrain.errors import did_you_mean, printable
 from jaxtrain.tools.planning.cards import CARDS
 
+ALL_RECORDS = 2**31 - 1
+
 _COMMANDS = {
     "init": "write a commented config to start from",
     "train": "train a model, or go on with the run in run_dir",
@@ -112,22 +114,33 @@ def _add_trust(parser: argparse.ArgumentParser) -> None:
 def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="PATH", help="evaluate on all of this instead")
-    add("overrides", nargs="*", metavar="key.path=value", help="sets a key of how --data is read")
+    add("overrides", nargs="*", metavar="key.path=value", help="a key of data or samples, say")
     add("--task", metavar="NAME", help="read --data with the fields of this task of the run")
     add("--predictions", metavar="FILE", help="write the model's answers there, as JSONL")
+    add(
+        "--score",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="exact_match, final_number, cer, bleu, cider, map, map50 or MODULE:FUNCTION",
+    )
+    add("--limit", type=int, metavar="N", help="answer only N records of each task")
     add(
         "--exact-match",
         type=int,
         nargs="?",
-        const=200,
+        const=ALL_RECORDS,
         metavar="N",
-        help="generate answers to N records a task (200 if left out; 0 for none)",
+        help="also score exact match, on N records a task (all if left out; 0 for none)",
     )
+    add("--harness", metavar="TASK[,TASK]", help="run these tasks of lm-evaluation-harness")
+    add("--shots", type=int, metavar="N", help="with --harness, the examples before a question")
+    add("--chat", action="store_true", help="with --harness, ask through the chat template")
 
 
 def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="a run folder, or a log as CSV or JSONL")
+    add("runs", nargs="+", metavar="RUN", help="a run folder, a file of eval --json, or a log")
     add("--plot", metavar="FILE", help="draw the curves, as .png, .svg or .pdf")
 
 
@@ -153,14 +166,18 @@ def add_timing_options(parser: argparse.ArgumentParser, sides: str) -> None:
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("--out", required=True, metavar="PATH", help="a new or empty folder, or a new FILE.gguf")
     add("--adapter", action="store_true", help="export the LoRA adapters alone, for PEFT")
     add(
         "--ema",
         action=argparse.BooleanOptionalAction,
         help="export the averaged weights; the default if the run has any",
     )
-    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16", "q8_0"],
+        help="default: float32 for a folder and float16 for GGUF, which alone has q8_0",
+    )
 
 
 def _add_token_choice(parser: argparse.ArgumentParser) -> None:
@@ -182,7 +199,7 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue, or to draw")
     add("--image", action="append", metavar="FILE", help="a picture to ask about; may be repeated")
-    add("--max-new-tokens", type=int, metavar="N", help="default: the run's samples.max_new_tokens")
+    add("--max-new-tokens", type=int, metavar="N", help="default: samples.max_new_tokens, or 100")
     _add_token_choice(parser)
     add(
         "--format",

@@ -82,6 +82,8 @@ class Task(Section):
     task_field: Annotated[Column | None, Topic.LANGUAGE] = None
     task_weights: Annotated[dict[Text, Weight], Topic.LANGUAGE] = {}
     skip_bad: Annotated[bool, Topic.LANGUAGE] = False
+    optional_answers: Annotated[bool, Topic.LANGUAGE] = False
+    scores: Annotated[list[Text] | None, Topic.LANGUAGE] = None
     ignore_image: Annotated[bool, Topic.LANGUAGE] = False
     image_root: Annotated[Text | None, Mark.PATH, Topic.VISION] = None
     image_field: Annotated[Text | None, Topic.VISION] = None
@@ -212,6 +214,7 @@ class Train(Section):
     log_every: Interval = 50
     eval_every: Interval = "1 epoch"
     exact_match: Annotated[Whole, Topic.LANGUAGE] = 0
+    max_answers: Annotated[Count | None, Topic.LANGUAGE] = None
     max_skipped: Count = 5
     tensorboard: bool = True
     trackers: list[Literal["wandb", "mlflow"]] = []
@@ -261,7 +264,7 @@ class Samples(Section):
     format: Annotated[
         Literal["text", "completion", "chat"] | None, Mark.DERIVED, Topic.LANGUAGE
     ] = None
-    max_new_tokens: Annotated[Count, Topic.LANGUAGE] = 100
+    max_new_tokens: Annotated[Count | None, Topic.LANGUAGE] = None
     temperature: Annotated[NonNegative, Topic.LANGUAGE] = 0.8
     top_k: Annotated[Count | None, Topic.LANGUAGE] = None
     top_p: Annotated[Annotated[Float, Field(gt=0, le=1)] | None, Topic.LANGUAGE] = None

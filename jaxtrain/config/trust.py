@@ -62,6 +62,8 @@ def _named_code(config: Config, callbacks: bool) -> Iterator[tuple[str, Any]]:
     if names_a_module(config.recipe):
         yield config.recipe, config.recipe_args
     yield from ((name, None) for name in (config.samples.decoder, config.samples.encoder) if name)
+    scores = (name for task in config.data.tasks.values() for name in task.scores or ())
+    yield from ((name, None) for name in scores if names_a_module(name))
     for entry in config.callbacks if callbacks else ():
         names = [entry["target"], *(x for key, x in entry.items() if key.endswith("_fn"))]
         yield from ((name, entry) for name in names if isinstance(name, str))

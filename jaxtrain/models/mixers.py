@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.models.attention.attend import attention, masked_attention
+from jaxtrain.models.attention.attend import attention, by_kv_head, cached_attention
 from jaxtrain.models.attention.choice import chosen_attention
 
 Attend = Callable[..., jax.Array]
@@ -45,14 +45,19 @@ class Attention:
     def prefill(self, inputs: tuple, last: jax.Array, capacity: int) -> tuple[jax.Array, Any]:
         q, k, v = inputs
         size = min(self.window or capacity, capacity)
-        # Each slot takes the latest position that falls on it. One that has none is never seen.
-        latest = jnp.maximum(last[:, None] - (last[:, None] - jnp.arange(size)) % size, 0)
-        rings = tuple(jnp.take_along_axis(x, latest[..., None, None], axis=1) for x in (k, v))
+        rings = by_kv_head(k), by_kv_head(v)
+        if (room := size - q.shape[1]) >= 0:
+            rings = jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 0), (0, room), (0, 0)]), rings)
+        else:  # Each slot takes the latest position that falls on it. One with none is never seen.
+            latest = jnp.maximum(last[:, None] - (last[:, None] - jnp.arange(size)) % size, 0)
+            rings = jax.tree.map(
+                lambda x: jnp.take_along_axis(x, latest[:, None, :, None], 2), rings
+            )
         return attention(q, k, v, causal=True, window=self.window), rings
 
     def decode(self, inputs: tuple, state: Any, positions: jax.Array) -> tuple[jax.Array, Any]:
-        size = state[0].shape[1]
-        slots = jnp.arange(len(positions)), positions % size
-        k, v = (ring.at[slots].set(x[:, 0]) for ring, x in zip(state, inputs[1:], strict=True))
+        size = state[0].shape[2]
+        write = jax.vmap(lambda ring, x, slot: ring.at[:, slot].set(x[0]))
+        k, v = (write(ring, x, positions % size) for ring, x in zip(state, inputs[1:], strict=True))
         is_filled = jnp.arange(size) <= positions[:, None, None]
-        return masked_attention(inputs[0], k, v, is_filled), (k, v)
+        return cached_attention(inputs[0], k, v, is_filled), (k, v)

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.sources import resolve, task_name
+from jaxtrain.config.targets import names_a_module
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.data.records.media import PICTURE_SUFFIXES
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly, fitting, same_data
 from jaxtrain.recipes.building import make_recipe
-from jaxtrain.recipes.loading import open_state
-from jaxtrain.recipes.recipe import Recipe, has_validation, is_loader, require
+from jaxtrain.recipes.loading import Check, open_state
+from jaxtrain.recipes.parts.scores import AnswerScores, find_score
+from jaxtrain.recipes.recipe import Recipe, has_validation, is_loader
 from jaxtrain.storage.paths import as_path
 from jaxtrain.training.devices import data_parallel_mesh
 from jaxtrain.training.iterables.loader import as_validation
@@ -33,31 +36,74 @@ logger = logging.getLogger(__name__)
 def evaluate(
     config: Config,
     checkpoint: int | str,
-    data: str | None,
-    task: str | None,
     predictions: Path | None = None,
-    keys: dict[str, Any] | None = None,
+    scores: Sequence[str] | None = None,
 ) -> dict[str, float]:
-    """The `val/` figures on the run's held-out part, or on all of `data`, read as `task` is.
+    """The `val/` figures on the run's held-out part, or on all that `with_only` has chosen.
 
-    The model's answers go to the new file `predictions`. `keys` change how `data` is read.
+    The model's answers go to the new file `predictions`. `scores` replace those of each task.
     """
     if predictions and (predictions.exists() or not predictions.parent.is_dir()):
         raise ConfigError(f"--predictions {predictions} must be a new file in an existing folder.")
-    if data is not None:
-        config = _with_only(config, data, task)
-        config = (resolve(keys, under=config) if keys else config).with_purpose("eval")
-    elif not is_run(as_path(config.run_dir)):
+    is_other = config.purpose == "eval"
+    if not (is_other or is_run(as_path(config.run_dir))):
         raise ConfigError(
             f"{config.run_dir} is no run, so it has no validation data. Pass --data PATH."
         )
-    config, recipe = make_recipe(config)
-    if not has_validation(recipe):
+    for score in scores or ():
+        find_score(score)
+    config, recipe = make_recipe(_with_scores(config, scores, bool(predictions)))
+    scorers = [callback for callback in recipe.callbacks if isinstance(callback, AnswerScores)]
+    if not (has_validation(recipe) or recipe.predictions_fn):
         raise ConfigError(f"{config.run_dir} has no validation data. Pass --data PATH.")
-    if predictions:
-        require(config, recipe, "predictions_fn", "write predictions")
-    check = functools.partial(same_data.check_evaluation, recipe) if data is None else None
+    if (scores and not scorers) or (predictions and not recipe.predictions_fn):
+        raise ConfigError(
+            f"Nothing can be answered: no record has a prompt, or the recipe {config.recipe} has "
+            "no predictions_fn. Check the task's `fields`."
+        )
+    check = None if is_other else functools.partial(same_data.check_evaluation, recipe)
+    if has_validation(recipe):
+        trainer = _trainer(config, recipe, checkpoint, check)
+        results, state = trainer.evaluate(), trainer.state
+    else:  # No record has an answer, so there is no loss.
+        state = open_state(config, recipe, checkpoint, make_mesh(1, -1), check)
+        results = scorers[0].results(state.ema_model) if scorers else {}
+    if predictions and recipe.predictions_fn:
+        lines = [_as_line(one) for one in recipe.predictions_fn(state.ema_model)]
+        if jax.process_index() == 0:
+            write_file(predictions, "".join(lines))
+        logger.info("Wrote %s predictions to %s", f"{len(lines):,}", predictions)
+    if results.get("val/cut"):
+        logger.warning(
+            "%d of %d answers did not end within their limit. To raise it, set "
+            "samples.max_new_tokens.",
+            *(results["val/cut"], results["val/answered"]),
+        )
+    return results
 
+
+def _as_line(prediction: Mapping[str, Any]) -> str:
+    """JSON, in which a date or the like is its text, and bytes are null."""
+
+    def plain(value: Any) -> str | None:
+        return None if isinstance(value, bytes) else str(value)
+
+    return f"{json.dumps(prediction, ensure_ascii=False, default=plain)}\n"
+
+
+def _with_scores(config: Config, scores: Sequence[str] | None, writes: bool) -> Config:
+    """The config with each task's scores. Predictions need no true answers, nor may a user's."""
+    tasks = {}
+    for name, task in config.data.tasks.items():
+        own = list(scores) if scores else task.scores
+        changes: dict[str, Any] = {"scores": own}
+        if config.purpose == "eval" and (writes or any(map(names_a_module, own or ()))):
+            changes["optional_answers"] = True
+        tasks[name] = task.model_copy(update=changes)
+    return config.changed(data={"tasks": tasks})
+
+
+def _trainer(config: Config, recipe: Recipe, checkpoint: int | str, check: Check) -> Trainer:
     loaders = as_validation(assembly.val_loader(config, recipe))
     is_own = is_loader(recipe.val_tasks)
     loader = assembly.train_loader(config, recipe) if is_own else loaders[""]
@@ -66,7 +112,7 @@ def evaluate(
         mesh = data_parallel_mesh(loader.batch_size, accumulation)
     else:
         mesh, accumulation = _mesh_and_accumulation(config, recipe)
-    trainer = Trainer(
+    return Trainer(
         open_state(config, recipe, checkpoint, mesh, check),
         recipe.loss_fn,
         loader,
@@ -78,13 +124,6 @@ def evaluate(
         batch_fn=recipe.batch_fn,
         **assembly.step_arguments(config, recipe, accumulation),
     )
-    results = trainer.evaluate()
-    if predictions and recipe.predictions_fn:
-        found = recipe.predictions_fn(trainer.state.ema_model)
-        lines = "".join(f"{json.dumps(one, ensure_ascii=False)}\n" for one in found)
-        if trainer.is_main_process:
-            write_file(predictions, lines)
-    return results
 
 
 def _mesh_and_accumulation(config: Config, recipe: Recipe) -> tuple[Mesh, int]:
@@ -101,12 +140,19 @@ def _mesh_and_accumulation(config: Config, recipe: Recipe) -> tuple[Mesh, int]:
     return make_mesh(data=count), accumulation
 
 
-def _with_only(config: Config, path: str, name: str | None) -> Config:
-    """The config with `path` as its one task, read as the run's task `name`.
+def with_only(config: Config, path: str, name: str | None, changes: Mapping[str, Any]) -> Config:
+    """The config to evaluate with `path` as its one task, read as the run's task `name`.
 
-    Without a name, that is the run's only task, or the one that has this file.
+    Without a name, that is the run's only task, or the one that has this file. `changes` are the
+    user's keys of that task, under any one name.
     """
     known = config.data.tasks
+    if not isinstance(changes, dict) or len(changes) > 1:
+        raise ConfigError(
+            "--data is one task. Set its keys as in data.tasks.test.fields.text=body."
+        )
+    label, given = next(iter(changes.items()), (None, {}))
+    name = label if name is None and label in known else name
     if name is not None and name not in known:
         choices = one_line(", ".join(known))
         raise ConfigError(f"--task is {name!r}, but the run's tasks are: {choices}.")
@@ -114,7 +160,7 @@ def _with_only(config: Config, path: str, name: str | None) -> Config:
     if len(tasks) > 1:
         tasks = [task for task in tasks if _has_file(task, path)]
     with_fields = [one_line(key) for key, task in known.items() if task.fields]
-    if len(tasks) != 1 and with_fields:
+    if len(tasks) != 1 and with_fields and not given:
         logger.warning(
             "%s is read without any task's fields. To read it as %s is read, pass --task %s.",
             path,
@@ -124,7 +170,9 @@ def _with_only(config: Config, path: str, name: str | None) -> Config:
     like = tasks[0] if len(tasks) == 1 else Task(path=task_name(path))
     keys = {"path": path, "val_path": path, "encoding": "auto", "image_root": _root(like, path)}
     task = like.model_copy(update=keys)
-    return config.changed(data={"tasks": {task_name(path): task}})
+    config = config.changed(data={"tasks": {task_name(path): task}})
+    keys = {"data": {"tasks": {task_name(path): given}}}
+    return (resolve(keys, under=config) if given else config).with_purpose("eval")
 
 
 def _root(task: Task, path: str) -> str | None:

@@ -1,9 +1,12 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models.lm import cached
 from jaxtrain.models.lm import generate as generation
 from jaxtrain.models.lm.generate import generate
 
@@ -37,8 +40,8 @@ def test_cached_equals_uncached_for_ragged_prompts_and_past_max_len(tiny, forwar
 
 
 def test_a_cache_that_grows_loses_nothing(tiny, forward, monkeypatch):
-    monkeypatch.setattr(generation, "_MIN_BUCKET", 8)
-    monkeypatch.setattr(generation, "_MAX_NEW_CACHED", 2)
+    monkeypatch.setattr(cached, "_MIN_BUCKET", 4)
+    monkeypatch.setattr(generation, "FIRST_ROOM", 2)
     assert run(tiny(), [[5]], 14, temperature=0) == [uncached(forward, tiny(), [5], 14)]
 
 
@@ -108,3 +111,45 @@ def test_sharded_parameters_give_the_same_tokens(tiny):
 def test_bad_arguments_are_refused_at_the_call(tiny, options, error, message):
     with pytest.raises(error, match=message):
         generate(tiny(), **{"prompts": [[1]]} | options, max_new_tokens=1, key=jax.random.key(0))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_log_probabilities_and_stop_tokens_are_those_of_a_plain_pass(tiny, forward, temperature):
+    prompts, stops = [[1, 2, 3], [1, 2, 4, 5], [1, 2, 3], [7]], list(range(0, 37, 5))
+    options = {"max_new_tokens": 11, "key": jax.random.key(3), "temperature": temperature}
+    written = generate(
+        tiny(), prompts, stop_ids=stops, top_k=9, logprobs=True, **options
+    ).completions()
+    assert any(one.stop_id is not None for one in written) or not temperature
+    for prompt, (ids, stop_id, logprobs) in zip(prompts, written, strict=True):
+        assert stop_id in stops or (stop_id is None and len(ids) == 11)
+        row = prompt + ids + [stop_id] * (stop_id is not None)
+        logits = np.asarray(forward(tiny(), np.array([row + [0] * (16 - len(row))] * 2)))[0]
+        table = jax.nn.log_softmax(logits / (temperature or 1))
+        expected = [table[n - 1, row[n]] for n in range(len(prompt), len(row))]
+        np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+
+
+def test_a_tree_holds_every_prompt_and_each_shared_opening_once():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        prompts = [rng.integers(1, 3, rng.integers(1, 8)).tolist() for _ in range(9)]
+        tree = cached.PromptTree.of(prompts, 8)
+        for prompt, nodes in zip(prompts, tree.nodes, strict=True):
+            assert tree.tokens[nodes[: len(prompt)]].tolist() == prompt
+            assert tree.positions[nodes[: len(prompt)]].tolist() == list(range(len(prompt)))
+        count = len({tuple(prompt[: n + 1]) for prompt in prompts for n in range(len(prompt))})
+        assert np.count_nonzero(tree.tokens) == count
+        assert tree.nodes.ravel()[tree.origins[:count]].tolist() == list(range(count))
+
+
+def test_greedy_rows_that_move_up_as_others_end_write_the_same(tiny, monkeypatch):
+    monkeypatch.setattr(generation, "_FEWEST_ROWS", 2)
+    options = {"max_new_tokens": 14, "key": jax.random.key(0), "temperature": 0}
+    prompts = [[token] for token in range(24)]
+    free = [one.ids for one in generate(tiny(), prompts, **options).completions()]
+    stops = sorted({ids[2] for ids in free[4:]} - {free[0][2]} - set(free[0]))
+    expected = [list(itertools.takewhile(lambda token: token not in stops, ids)) for ids in free]
+    assert 0 < sum(len(ids) > 5 for ids in expected) <= 16
+    found = generate(tiny(), prompts, stop_ids=stops, **options).completions()
+    assert [one.ids for one in found] == expected

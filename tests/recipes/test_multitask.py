@@ -13,8 +13,6 @@ from jaxtrain.data.preparation.tasks import prepare_tasks
 from jaxtrain.data.tokenizer.vocabulary import byte_tokenizer
 from jaxtrain.models.lm.loss import language_model_loss
 from jaxtrain.pretrained.tokenizer_files import tokenizer_in
-from jaxtrain.recipes.parts.exact_match import count_exact
-from jaxtrain.recipes.registry import source_config
 
 MULTITASK = Path(__file__).parents[2] / "configs/multitask.yaml"
 # A tab sorts first, so the character tokenizer gives it the id 0.
@@ -93,12 +91,90 @@ def test_a_model_overfitted_on_four_pairs_answers_with_id_0_and_then_stops(comma
     assert command("generate", run, "--prompt", "a").out == "a\nx\ty\n"
 
 
-def test_exact_match_wants_the_whole_answer_and_nothing_more(run):
-    model, tokenizer = jaxtrain.load(run), tokenizer_in(run)
-    sampler = jaxtrain.TextSampler(jaxtrain.prepare(source_config(run).with_purpose("load")))
-    for answer, hits in {"xzx": 20, "xzx ": 20, "xz": 0, "xzxx": 0, "z": 0}.items():
-        prompts = [jaxtrain.Prompt(tokenizer.encode("ba\n"), tokenizer.encode(answer))] * 20
-        assert count_exact(sampler, sampler.bind(model), prompts) == hits, answer
+def test_exact_match_wants_the_whole_answer_and_nothing_more(command, run, tmp_path):
+    answers = {"xzx": True, "xzx ": True, "xz": False, "xzxx": False, "z": False}
+    rows = [{"q": "ba", "a": answer} for answer in answers]
+    (data := tmp_path / "test.json").write_text(json.dumps(rows))
+    command("eval", run, "--data", data, "--task", "pairs", "--predictions", tmp_path / "out")
+    assert [line["exact_match"] for line in lines_of(tmp_path / "out")] == list(answers.values())
+
+
+def lines_of(file):
+    return list(map(json.loads, file.read_text().splitlines()))
+
+
+def test_eval_answers_all_in_order_and_keeps_each_records_fields(command, run, tmp_path):
+    asked = np.random.default_rng(0).choice(list(PAIRS), 230).tolist()
+    rows = [{"id": n, "source": "s", "q": q, "a": PAIRS[q]} for n, q in enumerate(asked)]
+    rows[3]["a"], rows[4]["a"] = ["zz", PAIRS[asked[3]]], None
+    (data := tmp_path / "test.json").write_text(json.dumps(rows))
+    asks = "eval", run, "--data", data, "--task", "pairs", "--json"
+    results = json.loads(command(*asks, "--predictions", tmp_path / "out").out)
+    lines = lines_of(tmp_path / "out")
+    assert [(one["id"], one["record.source"]) for one in lines] == [(n, "s") for n in range(230)]
+    assert [one["prediction"] for one in lines] == [PAIRS[q] for q in asked]
+    assert [one["references"] for one in lines[3:5]] == [rows[3]["a"], []]
+    assert (results["val/answered"], results["val/cut"], results["val/exact_match"]) == (230, 0, 1)
+    scored = [row["a"][0] if row is rows[3] else row["a"] for row in rows if row["a"]]
+    assert results["val/tokens"] == sum(len(answer) + 1 for answer in scored)
+    assert "has no 'a'" in command(*asks, status=2).err
+
+
+def test_an_answer_is_cut_by_the_setting_alone_and_is_marked(command, run, tmp_path):
+    (data := tmp_path / "test.csv").write_text("q,a\nba,xz\nb,z\n")
+    asks = "eval", run, "--data", data, "--task", "pairs", "--json"
+    done = command(*asks, "--predictions", tmp_path / "out", "samples.max_new_tokens=2")
+    found = [(one["prediction"], one["cut"]) for one in lines_of(tmp_path / "out")]
+    assert found == [("xz", True), ("z", False)] and "1 of 2 answers" in done.err
+    assert json.loads(done.out)["val/exact_match"] == 0.5
+    assert json.loads(command(*asks, "--limit", 1).out)["val/answered"] == 1
+    assert "optimizer.lr has no bearing" in command(*asks, "optimizer.lr=1", status=2).err
+
+
+SCORERS = """
+def long_enough(predictions, references, least):
+    assert references == [[], []]
+    return [len(text) >= int(n) for text, n in zip(predictions, least)]
+def letters(predictions, references, **columns):
+    return sum(map(len, predictions))
+def too_few(predictions, references):
+    return [1]
+"""
+
+
+def test_the_users_scores_get_the_columns_of_records_with_no_answer(
+    command, run, tmp_path, monkeypatch
+):
+    (tmp_path / "own_scores.py").write_text(SCORERS)
+    (tmp_path / "test.csv").write_text("q,least\nba,3\nb,2\n")
+    monkeypatch.chdir(tmp_path)
+    asks = "eval", run, "--data", "test.csv", "--task", "pairs", "--json", "--score"
+    results = json.loads(command(*asks, "own_scores:long_enough", "own_scores:letters").out)
+    assert (results["val/long_enough"], results["val/letters/test"]) == (0.5, 4)
+    assert "val/loss" not in results and "val/exact_match" not in results
+    assert "too_few gave [1] for 2" in command(*asks, "own_scores:too_few", status=2).err
+    assert "Did you mean" in command(*asks, "blue", status=2).err
+
+
+def test_a_tasks_score_is_logged_in_training_and_can_be_monitored(
+    command, config, logged, tmp_path
+):
+    jiwer = pytest.importorskip("jiwer")
+    keys = "data.tasks.pairs.scores=[cer]", "train={steps: 20, exact_match: 0}"
+    command(
+        "--config",
+        config,
+        f"run_dir={tmp_path}/r",
+        *keys,
+        "checkpoint={monitor: val/cer, mode: null}",
+    )
+    command("eval", tmp_path / "r", "--predictions", tmp_path / "out")
+    true, written = zip(
+        *((x["answer"], x["prediction"]) for x in lines_of(tmp_path / "out")), strict=True
+    )
+    expected = jiwer.cer(list(true), list(written))
+    assert expected > 0 and logged(tmp_path / "r", "val/cer")[20] == pytest.approx(expected)
+    assert logged(tmp_path / "r", "val/answered/a/b") == {20: 2}
 
 
 def test_eval_gives_exact_match_on_request(command, run, tmp_path):

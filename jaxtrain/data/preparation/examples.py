@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.data.images.shown import ShownPicture, from_bytes
-from jaxtrain.data.preparation.reading import RecordShard, read_again
-from jaxtrain.data.records.record import Record
+from jaxtrain.data.preparation.reading import Found, RecordShard, read_again
 from jaxtrain.storage.arrays import Array, Ragged
 
 
@@ -107,13 +106,20 @@ class Prompt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Questions:
-    """The examples of a part that end on an answer. They are whole, whatever a row's length is."""
+    """The examples of a part that end on an answer. They are whole, whatever a row's length is.
+
+    `answers` has, for each, its number of true answers: 0, 1, or 2 for several.
+    """
 
     examples: Examples
     shards: tuple[RecordShard, ...]
+    answers: np.ndarray
 
     def __len__(self) -> int:
         return len(self.examples)
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.prompt, range(len(self)))
 
     def prompt(self, index: int) -> Prompt:
         """One of them."""
@@ -121,14 +127,15 @@ class Questions:
         ids, cut = examples.ids(index).tolist(), examples.prompt[index]
         return Prompt(ids[:cut], ids[cut:-1], *examples.tokens.pictures(examples.number[index]))
 
-    def some(self, count: int) -> list[Prompt]:
-        """Up to `count`, evenly spaced."""
-        count = min(count, len(self))
-        return [self.prompt(number * len(self) // count) for number in range(count)]
+    def some(self, count: int | None) -> "Questions":
+        """Up to `count`, evenly spaced, or all."""
+        count = min(count or len(self), len(self))
+        chosen = np.arange(count) * len(self) // max(count, 1)
+        return Questions(self.examples[chosen], self.shards, self.answers[chosen])
 
 
-def with_records(tasks: Mapping[str, Questions]) -> Iterator[tuple[str, str, Record, Prompt]]:
-    """Each question's task, file and line, record and prompt, in the order of the files."""
+def with_records(tasks: Mapping[str, Questions]) -> Iterator[tuple[str, int, str, Found]]:
+    """Each question's task, number there, file and line, and record, in the order of the files."""
     wanted: dict[tuple[RecordShard, ...], dict[int, tuple[str, int]]] = {}
     for task, questions in tasks.items():
         numbers = enumerate(questions.examples.record.tolist())
@@ -136,5 +143,4 @@ def with_records(tasks: Mapping[str, Questions]) -> Iterator[tuple[str, str, Rec
     for shards, places in wanted.items():
         for number, (where, found) in enumerate(read_again(shards)):
             if number in places:
-                task, index = places[number]
-                yield task, where, found.record, tasks[task].prompt(index)
+                yield *places[number], where, found

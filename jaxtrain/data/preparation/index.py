@@ -25,11 +25,12 @@ from jaxtrain.storage.shards import Shard, cached_shards, until_abandoned
 
 FORMATS: tuple[Format, ...] = get_args(Format)
 
-# `size` is the bytes of a record's text and of any pictures inside it.
+# `size` is the bytes of a record's text and of any pictures inside it. `answers` is 2 for several.
 _RECORD = np.dtype(
-    [("task", "<u2"), ("format", "u1"), ("size", "<u4"), ("hash", "V8"), ("mark", MARK)]
-)
-_PACKED = struct.Struct("<HBI8sI")
+    [("task", "<u2"), ("format", "u1"), ("answers", "u1"), ("size", "<u4"), ("hash", "V8"),
+     ("mark", MARK)]
+)  # fmt: skip
+_PACKED = struct.Struct("<HBBI8sI")
 _MAX_TASKS = 1000
 
 
@@ -39,7 +40,7 @@ class Index:
 
     Attributes:
         entries: Each shard's entry in the cache.
-        records: `[records]`, with the fields "task", "format", "size", "hash" and "mark".
+        records: `[records]`, with "task", "format", "answers", "size", "hash" and "mark".
         tasks: The numbers of each task's records, by the value of `task_field`, or under "".
     """
 
@@ -78,7 +79,11 @@ def open_index(shards: Sequence[RecordShard], spec: TaskSpec) -> Index:
     if spec.encode:
         shards = [with_encode(shard, spec.encode) for shard in shards]
     jobs = [
-        Shard(shard.key, writing_arrays(functools.partial(_build, shard, spec)), shard.check)
+        Shard(
+            [shard.key, _PACKED.format],
+            writing_arrays(functools.partial(_build, shard, spec)),
+            shard.check,
+        )
         for shard in shards
     ]
     entries = cached_shards("record-indexes", jobs, in_processes=True)
@@ -131,7 +136,8 @@ def _build(shard: RecordShard, spec: TaskSpec, writer: ArrayWriter) -> dict[str,
         # The words alone, so that a chat, its prompt and answer, and their pair go together.
         mark = mark_of("\0".join(map(str.strip, found.as_read.texts)).encode())
         kind = FORMATS.index(found.as_read.format)
-        table += _PACKED.pack(tasks[found.task], kind, size, content, mark)
+        answers = 1 if found.references is None else min(len(found.references), 2)
+        table += _PACKED.pack(tasks[found.task], kind, answers, size, content, mark)
     writer.extend("records", np.frombuffer(table, _RECORD))
     writer.extend("pictures", np.frombuffer(json.dumps(list(names)).encode(), np.uint8))
     return {"tasks": list(tasks), "notices": dataclasses.asdict(notices)}

@@ -83,7 +83,12 @@ class RowLayout(abc.ABC):
     def reader(self, spec: TaskSpec) -> RecordReader:
         """What makes a record of a file's row."""
         keys = spec.fields, spec.task_field, spec.ignore_image
-        return RecordReader.create(*keys, needs_task=spec.needs_task, as_format_2=self.as_format_2)
+        return RecordReader.create(*keys, needs_task=spec.needs_task, **self.reader_options(spec))
+
+    def reader_options(self, spec: TaskSpec) -> dict[str, bool]:
+        """Keywords of `RecordReader.create`."""
+        answers = {"answer_lists": spec.answer_lists, "optional_answers": spec.optional_answers}
+        return {"as_format_2": self.as_format_2, **answers}
 
     def render(
         self, record: Record, pictures: Sequence[ShownPicture], tokenizer: Tokenizer

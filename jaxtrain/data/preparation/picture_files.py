@@ -1,5 +1,6 @@
 """Where records with pictures come from: files of records, captioned folders, labelled tables."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -81,13 +82,16 @@ def _captioned_folder(listing: Listing, spec: TaskSpec, as_format_2: bool) -> Re
     def read(notices: Notices) -> Iterator[Found]:
         met = captions.CaptionNotices()
         pairs = captions.find_captions(listing, how, met)
+        all_of = collections.defaultdict[str, list[str]](list)
+        for name, caption in pairs:
+            all_of[name] += [caption] if caption else []
         for number, (name, caption) in enumerate(pairs, 1):
-            if caption:
+            if caption or (spec.optional_answers and not all_of[name]):
                 record = captioned(name, caption, spec.caption_prompt)
-                yield Found(0, f"picture {number}", "", record, record)
+                yield Found(0, f"picture {number}", "", record, record, all_of[name])
         _remark(notices, 0, met, pairs)
 
-    source = [listing.stamp, how, spec.caption_prompt, spec.skip_bad]
+    source = [listing.stamp, how, spec.caption_prompt, spec.skip_bad, spec.optional_answers]
     return RecordShard([listing.path], [listing.root], source, lambda: None, read)
 
 

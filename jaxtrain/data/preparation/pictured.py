@@ -123,7 +123,7 @@ class Pictured(RowLayout):
         field = "task" if spec.task_field is None else spec.task_field
         needs_task = spec.needs_task and spec.task_field is not None
         reader = PictureReader.create(
-            spec.fields, field, needs_task=needs_task, as_format_2=self.as_format_2
+            spec.fields, field, needs_task=needs_task, **self.reader_options(spec)
         )
         return dataclasses.replace(
             reader,

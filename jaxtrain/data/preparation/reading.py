@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtrain.data.files.content import file_digest
 from jaxtrain.data.files.encoding import choose_encoding
@@ -19,6 +19,7 @@ from jaxtrain.data.records.lines import BadRecord, Misread, NoShape, Row
 from jaxtrain.data.records.notices import Notices
 from jaxtrain.data.records.readers import read_rows
 from jaxtrain.data.records.record import Record
+from jaxtrain.data.records.references import with_numbers
 from jaxtrain.data.records.shapes import Reading, RecordReader
 from jaxtrain.data.records.spellings import inner_rows
 from jaxtrain.errors import DataError
@@ -32,7 +33,8 @@ _JSON = json.JSONEncoder(ensure_ascii=False)
 class Found(NamedTuple):
     """A good record, at a `place` such as "line 3" of its shard's file number `file`.
 
-    `as_read` is the record before any `encode` of the recipe's.
+    `as_read` is the record before any `encode` of the recipe's. `references` and `columns` are
+    those of its `Reading`.
     """
 
     file: int
@@ -40,6 +42,13 @@ class Found(NamedTuple):
     task: str
     record: Record
     as_read: Record
+    references: Sequence[str] | None = None
+    columns: Mapping[str, Any] = {}
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The `columns`, as a user's function gets them."""
+        return with_numbers(dict(self.columns))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,7 +121,8 @@ def read_file(
             continue
         if found.unused:
             notices.count_unused(found.unused)
-        yield Found(file, place, found.task, found.record, found.record)
+        record = found.record
+        yield Found(file, place, found.task, record, record, found.references, found.columns)
 
 
 def record_shards(

@@ -114,6 +114,8 @@ class RecordTask:
     def check_trainable(self, train: Part) -> None:
         """Raises a DataError if no record is left."""
         if train.records and not train.targets:
+            if train.is_unanswered:
+                raise DataError(f"{name_files(self._train.files)} has a task with no answers.")
             left_out, advice = train.records.left_out, "Add records"
             if left_out.keys() & {NO_ANSWER_FITS, TOO_LONG}:
                 advice = (
@@ -162,12 +164,14 @@ class RecordTask:
         self, index: Index, encoded: Encoded, records: np.ndarray, seq_len: int, is_val: bool
     ) -> Part:
         spec, layout, examples = self._spec, self._layout, encoded.of(records)
+        table = index.records.take(records)
+        answered = encoded.of(records[table["answers"] > 0])
         entry = cached(
             "record-rows",
             [encoded.key, _hash(records), seq_len, spec.pack],
-            writing_arrays(lambda to: {"laid_out": layout.lay_out(examples, seq_len, spec, to)}),
+            writing_arrays(lambda to: {"laid_out": layout.lay_out(answered, seq_len, spec, to)}),
         )
-        laid_out, table = LaidOut(*entry.metadata["laid_out"]), index.records.take(records)
+        laid_out = LaidOut(*entry.metadata["laid_out"])
         rows = layout.rows(examples.tokens, entry, seq_len, spec)
         formats = np.bincount(table["format"], minlength=len(FORMATS)).tolist()
         counts = RecordCounts(
@@ -185,9 +189,9 @@ class RecordTask:
         ]
         if is_val:  # The same records give the same figures, in any order.
             content = [np.sort(hashes.copy().view("<u8")) for hashes in content]
-        asked = Questions(
-            examples[layout.is_question(examples, rows, seq_len)], tuple(index.shards)
-        )
+        questions = examples[layout.is_question(examples, rows, seq_len)]
+        answers = table["answers"][np.searchsorted(records, questions.record)]
+        asked = Questions(questions, tuple(index.shards), answers)
         return Part(rows, laid_out.targets, digest([*map(_hash, content)]), counts, asked)
 
 

@@ -29,6 +29,8 @@ class TaskSpec:
         task_field: Splits records into one task for each of this field's values.
         needs_task: Whether a record that lacks `task_field` is bad.
         skip_bad: Counts a bad record and goes on, where otherwise it is an error.
+        optional_answers: Takes records that await their answer. They are asked, and have no row.
+        answer_lists: Takes a list of completions for a record's true answers.
         ignore_image: Takes the text of records that have an `image`.
         pack: Puts as many records into a row as fit, unless the rows are chosen otherwise.
         image_root, image_field, caption_prompt: Of records with pictures, as in the config.
@@ -45,6 +47,8 @@ class TaskSpec:
     task_field: str | int | None = None
     needs_task: bool = True
     skip_bad: bool = False
+    optional_answers: bool = False
+    answer_lists: bool = False
     ignore_image: bool = False
     pack: bool = True
     image_root: str | None = None
@@ -131,6 +135,11 @@ class Part:
     fingerprint: str | None
     records: RecordCounts | None = None
     questions: Any = field(default=None, compare=False)
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether it has questions, and none has an answer."""
+        return bool(self.questions) and not self.questions.answers.any()
 
 
 class Parts(NamedTuple):

@@ -132,7 +132,9 @@ def prepare_tasks(
                 if name in parts:
                     raise ConfigError(f"two tasks have the name {name!r}. Rename one.")
                 task.check_trainable(train)
-                if not (val and val.targets) and (val_fraction or spec.val_path):
+                if not (val and (val.targets or val.is_unanswered)) and (
+                    val_fraction or spec.val_path
+                ):
                     if val and spec.val_path is not None and not layout.as_format_2:
                         advice = "Raise data.seq_len" if val.records else "Fix val_path"
                         raise DataError(
@@ -173,11 +175,12 @@ def whole_tasks(
                 f"vocabulary of {vocab_size}. Give tokens from the tokenizer that the model was "
                 "trained with."
             )
-        if not any(part.targets for part in found.values()):
+        used = {name: part for name, part in found.items() if part.targets or part.is_unanswered}
+        if not used:
             if isinstance(task, RecordTask):
                 task.check_trainable(next(iter(found.values())))
             raise DataError(f"{name_files(files.train)} is too short: it has no token to predict.")
-        parts |= {name: Parts(part, part) for name, part in found.items() if part.targets}
+        parts |= {name: Parts(part, part) for name, part in used.items()}
         sources |= dict.fromkeys(found, spec.name)
     return PreparedTasks(_alike(parts, layout), sources, rows.seq_len, vocab_size, rows.pack)
 

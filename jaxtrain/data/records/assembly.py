@@ -25,12 +25,17 @@ _CUE = "\n\nAssistant: "
 
 @dataclass
 class Assembly:
-    """One row on its way to a record. `shape` has just the parts and columns that the row has."""
+    """One row on its way to a record. `shape` has just the parts and columns that the row has.
+
+    With `optional_answers`, a missing answer is an empty one, and sets `is_unanswered`.
+    """
 
     row: Mapping[Column, Any]
     shape: Shape
     reader: TurnReader
     as_format_2: bool
+    optional_answers: bool = False
+    is_unanswered: bool = False
 
     def record(self, side: Side) -> Record | None:
         """The record; None if it is a chat whose answers are all marked as not scored."""
@@ -41,7 +46,18 @@ class Assembly:
         if "chosen" in self.shape:
             return self._from_preference(self._prompt(), side)
         prompt = self._prompt()
-        return self._from_pair(prompt, self._said("completion", prompt), "completion")
+        answer = self._said("completion", prompt) if "completion" in self.shape else ""
+        if self.optional_answers and isinstance(answer, str) and not answer.strip():
+            return self._unanswered(prompt)
+        return self._from_pair(prompt, answer, "completion")
+
+    def _unanswered(self, prompt: Said) -> Record:
+        if not (turns := _as_turns(prompt, "user")):
+            raise BadRecord("has neither a prompt nor an answer. Fill or remove it.")
+        self.is_unanswered, opening, tools = True, self._opening(turns), self._tools(turns)
+        if isinstance(prompt, str) and not (opening or tools):
+            return Record("completion", (prompt, ""))
+        return Record("chat", [*opening, *as_context(turns), ("assistant", "")], tools or None)
 
     def _from_messages(self, side: Side) -> Record | None:
         turns = self._turns("messages")
@@ -51,6 +67,8 @@ class Assembly:
         if not is_open and self._has_other_answer(turns, side):
             return self._from_preference(turns if self.as_format_2 else turns[:-1], side)
         self._pass_over("chosen", "rejected")
+        if is_open and self.optional_answers:
+            return self._unanswered(turns)
         return self._chat(self._opening(turns) + turns)
 
     def _has_other_answer(self, turns: list[Turn], side: Side) -> bool:

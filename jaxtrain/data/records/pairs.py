@@ -46,7 +46,7 @@ class PairReader(RecordReader):
         unused = chosen.unused & rejected.unused
         if better != worse:  # A side that repeats `messages` was read from there.
             unused -= {"chosen", "rejected"}
-        return Reading(chosen.task, better._replace(rejected=worse), chosen.read, unused)
+        return chosen._replace(record=better._replace(rejected=worse), unused=unused)
 
     def _has(self, part: str, reading: Reading) -> bool:
         return not reading.read.isdisjoint(c for shape in self.shapes for c in shape.get(part, ()))

@@ -13,6 +13,7 @@ from jaxtrain.data.records.lines import BadRecord, Misread
 from jaxtrain.data.records.media import PICTURE, PICTURE_TAG, holds_picture
 from jaxtrain.data.records.record import Record, as_two_turns
 from jaxtrain.data.records.shapes import Reading, RecordReader
+from jaxtrain.data.records.unread import holds_text
 
 MAX_PICTURES = 1000
 
@@ -46,6 +47,8 @@ class PictureReader(RecordReader):
                 numbered = dict(enumerate(given, 1)) or self._take_numbered(value)
                 given = list(numbered.values())
         parts: list[Mapping[str, Any]] = []
+        if given and self.optional_answers and not self.named and not self._has_text(value):
+            value["prompt"] = self.caption_prompt
         if (found := self._read(value, "chosen", parts)) is None:
             if given:
                 raise BadRecord("has a picture but no text. Fill or remove it.")
@@ -59,6 +62,9 @@ class PictureReader(RecordReader):
             _refuse_other_pictures(value, found, has_some=bool(pictures))
         record = record if parts else _without_breaks(record)
         return found._replace(record=_placed(record, pictures, self.caption_prompt))
+
+    def _has_text(self, row: Mapping[Any, Any]) -> bool:
+        return self.fits(row) or any(holds_text(plain_name(name), row[name]) for name in row)
 
     def _take_numbered(self, row: dict[Any, Any]) -> dict[int, str | bytes]:
         """The pictures of fields such as `image_1`, by their numbers."""

@@ -24,6 +24,7 @@ from jaxtrain.data.records.media import (
 )
 from jaxtrain.data.records.nested import outer_names, reach
 from jaxtrain.data.records.record import Record, check_size
+from jaxtrain.data.records.references import take_references, unread_fields
 from jaxtrain.data.records.spellings import respell_turns, with_objects
 from jaxtrain.data.records.turns import TurnReader, is_turns
 from jaxtrain.data.records.unread import holds_text, refuse_unread, refuse_unseen_pictures
@@ -81,6 +82,7 @@ _LATER_SHAPES: list[Shape] = [
     *({**prompt, "chosen": ["response"], "rejected": ["rejected_response"]} for prompt in _PROMPTS),
     {**_asks("question"), "completion": ["answers.0.text"]},
     {"messages": ["texts"], **_SETTING},
+    *({**asks, "completion": ["references.0"]} for asks in [*_PROMPTS, {"prompt": ["prefix"]}]),
 ]
 _OPTIONAL = ("context", "input", *_SETTING)
 _USUAL_NAMES = {name for shape in _MAIN_SHAPES for names in shape.values() for name in names}
@@ -102,6 +104,8 @@ class Reading(NamedTuple):
         read: The columns that it was made of.
         unused: The names of the fields that were passed over.
         left_out: Why there is no record.
+        references: Its true answers, if it has none or several.
+        columns: The row's fields that were not read.
     """
 
     task: str
@@ -109,6 +113,8 @@ class Reading(NamedTuple):
     read: frozenset[Column]
     unused: set[str]
     left_out: str = ""
+    references: Sequence[str] | None = None
+    columns: Mapping[str, Any] = {}
 
 
 class _Plan(NamedTuple):
@@ -130,6 +136,8 @@ class RecordReader:
 
     `named` has the columns that the user chose. A row may lack a `task_field` that is not one.
     `as_format_2` reads as that format's runs did, which passed over what they did not know.
+    With `answer_lists`, a completion may be a list of true answers. With `optional_answers`, a
+    prompt or a chat may still await its answer, which is then empty.
     """
 
     shapes: Sequence[Shape]
@@ -138,6 +146,8 @@ class RecordReader:
     by_number: bool
     named: tuple[Column, ...] = ()
     as_format_2: bool = False
+    answer_lists: bool = False
+    optional_answers: bool = False
 
     @classmethod
     def create(
@@ -147,7 +157,7 @@ class RecordReader:
         ignore_image: bool = False,
         *,
         needs_task: bool = True,
-        as_format_2: bool = False,
+        **options: bool,
     ) -> Self:
         """`fields` gives each part's column or list of columns. Without it, shapes are detected."""
         given = {
@@ -156,7 +166,8 @@ class RecordReader:
             if names not in (None, [])
         }
         main = given.keys() - _SETTING.keys()
-        if set(given) != {"text"} and main not in _NAMED_PARTS:
+        is_asked = main == {"prompt"} and options.get("optional_answers")
+        if set(given) != {"text"} and main not in _NAMED_PARTS and not is_asked:
             raise ConfigError(
                 f"fields has {' and '.join(given)}. Give text alone, messages, or prompt and "
                 "completion, such as {prompt: question, completion: answer}; for a preference, "
@@ -173,17 +184,18 @@ class RecordReader:
             raise ConfigError("fields and task_field mix names and column numbers. Use one kind.")
         shapes: list[Shape] = [given]
         if not main:
-            known = _SHAPES if as_format_2 else _SHAPES + _LATER_SHAPES
+            known = _SHAPES if options.get("as_format_2") else _SHAPES + _LATER_SHAPES
             shapes = [shape if "text" in shape else {**shape, **given} for shape in known]
         elif "messages" in main:
             usual = {**_SETTING, **({} if {"chosen", "rejected"} & set(named) else _BESIDE_A_CHAT)}
             free = {part: [c for c in usual[part] if c not in named] for part in usual}
             shapes = [free | given]
-        return cls(shapes, task, ignore_image, all(numbered), tuple(named), as_format_2)
+        return cls(shapes, task, ignore_image, all(numbered), tuple(named), **options)
 
     def fits(self, names: Iterable[Column]) -> bool:
         """Whether rows with these fields can be read."""
-        return self._match(self._within(names)) is not None
+        within = self._within(names)
+        return bool(self._match(within) or (not self.by_number and self._unanswered(within)))
 
     def used(self, names: Sequence[str]) -> list[str]:
         """Those of a row's fields that are read."""
@@ -233,7 +245,9 @@ class RecordReader:
         if not self.as_format_2:
             respell_turns(row, shape)
         turns = TurnReader(self.ignore_image, unused, pictures)
-        record = Assembly(row, shape, turns, self.as_format_2).record(side)
+        references = take_references(row, shape.get("completion", ()), self.answer_lists)
+        assembly = Assembly(row, shape, turns, self.as_format_2, self.optional_answers)
+        record = assembly.record(side)
         if record and not self.as_format_2:
             if "objects" in row and (filled := with_objects(record, row["objects"])):
                 record, read, unused = filled, read | {"objects"}, unused - {"objects"}
@@ -242,9 +256,10 @@ class RecordReader:
                 refuse_unseen_pictures(record, row, read, self.ignore_image)
             if len(self.shapes) > 1:
                 refuse_unread(record, row, shape, read)
-        return Reading(
-            task, record, read, unused, "" if record else "no answer is marked as scored"
-        )
+        left_out = "" if record else "no answer is marked as scored"
+        references = [] if assembly.is_unanswered else references
+        columns = unread_fields(value, read) if unused else {}
+        return Reading(task, record, read, unused, left_out, references, columns)
 
     @functools.cached_property
     def _unique(self) -> set[Column]:
@@ -280,7 +295,7 @@ class RecordReader:
         if (shape := self._match(set(row))) is None:
             whole = dict(row)
             reach(row, _paths(c for shape in self.shapes for c in _needed(shape)), keep=())
-            if (shape := self._match(set(row))) is None:
+            if (shape := self._match(set(row)) or self._unanswered(set(row))) is None:
                 raise NoShape(self.missing(whole))
         present = {part: [c for c in columns if c in row] for part, columns in shape.items()}
         read = {column for columns in present.values() for column in columns}
@@ -297,6 +312,14 @@ class RecordReader:
         for shape in self.shapes:
             if names.issuperset(_needed(shape)) and not (has_half and "text" in shape):
                 return shape
+        return None
+
+    def _unanswered(self, names: set[Column]) -> Shape | None:
+        """With `optional_answers`, the first shape that fits but for its completion."""
+        for shape in self.shapes if self.optional_answers else ():
+            asks = {part: columns for part, columns in shape.items() if part != "completion"}
+            if "prompt" in asks and names.issuperset(_needed(asks)):
+                return asks
         return None
 
     def missing(self, row: Mapping[Column, Any]) -> str:

@@ -74,10 +74,20 @@ def masked_attention(
         k, v: `[batch, keys, kv_heads, head_dim]`.
         visible: bool `[batch or 1, queries, keys]`, or None if every key is.
     """
-    queries, kv_heads = q.shape[1], k.shape[2]
-    q, k, v = (_head_major(x, kv_heads) for x in (_scaled(q), k, v))
-    weights = jax.nn.softmax(scores(q, k, visible))
-    return _length_major(weights.astype(v.dtype) @ v, queries)
+    return cached_attention(q, by_kv_head(k), by_kv_head(v), visible)
+
+
+def cached_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array | None
+) -> jax.Array:
+    """As `masked_attention`, for keys and values that are `by_kv_head`, as a cache keeps them."""
+    weights = jax.nn.softmax(scores(_head_major(_scaled(q), k.shape[1]), k, visible))
+    return _length_major(weights.astype(v.dtype) @ v, q.shape[1])
+
+
+def by_kv_head(x: jax.Array) -> jax.Array:
+    """Keys or values as `[batch, kv_heads, keys, head_dim]`."""
+    return tuning.stored(tuning.stored(x).swapaxes(1, 2))
 
 
 def _scaled(q: jax.Array) -> jax.Array:

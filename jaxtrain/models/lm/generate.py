@@ -1,27 +1,79 @@
-"""Sampling from a `Transformer` with a KV cache, one compiled call a token."""
+"""Sampling from a `Transformer` with a KV cache, several tokens to a compiled call."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxtrain.core import tuning
 from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models.lm.cached import (
+    Cache,
+    PromptTree,
+    StaticModel,
+    bucket,
+    read_prompts,
+    read_token,
+)
 from jaxtrain.models.lm.transformer import Transformer
-from jaxtrain.models.mixers import Mixer
 
-Cache = list[Any]
-"""The state of each layer's mixer."""
+_TOKENS_A_CALL = 4
+FIRST_ROOM = 16
+"""Every token reads the whole cache, so it starts with room for only so many, and then grows."""
+_FEWEST_ROWS = 16
 
-_MIN_BUCKET = 64
-# A cache has room for about this many new tokens at most, and grows when they are used up.
-_MAX_NEW_CACHED = 1024
+Step = tuple[np.ndarray, np.ndarray]
+"""Each row's token, which is -1 after its stop token, and its log-probability."""
+
+
+class Completion(NamedTuple):
+    """What a model wrote after one prompt.
+
+    Attributes:
+        ids: without the token that it stopped on.
+        stop_id: that token, or None if `max_new_tokens` cut it.
+        logprobs: if they were asked for, of each of `ids`, and then of any `stop_id`. They are those
+            of the logits over the temperature (over 1 if greedy), before `top_k` and `top_p`.
+    """
+
+    ids: list[int]
+    stop_id: int | None
+    logprobs: list[float]
+
+
+class Generation(Iterator[np.ndarray]):
+    """Gives int32 `[rows]` for each new position, with -1 for ended rows, until all have ended."""
+
+    def __init__(
+        self, rows: int, stop_ids: Sequence[int], steps: Iterator[Step], has_logprobs: bool = False
+    ) -> None:
+        self._stop_ids, self._steps, self._has_logprobs = list(stop_ids), steps, has_logprobs
+        self._written = [Completion([], None, []) for _ in range(rows)]
+
+    def __next__(self) -> np.ndarray:
+        tokens, logprobs = next(self._steps)
+        has_stopped = np.isin(tokens, self._stop_ids)
+        for row in np.flatnonzero(tokens >= 0):
+            if self._has_logprobs:
+                self._written[row].logprobs.append(float(logprobs[row]))
+            if has_stopped[row]:
+                self._written[row] = self._written[row]._replace(stop_id=int(tokens[row]))
+            else:
+                self._written[row].ids.append(int(tokens[row]))
+        if (has_stopped | (tokens < 0)).all():
+            raise StopIteration
+        return np.where(has_stopped, np.int32(-1), tokens)
+
+    def completions(self) -> list[Completion]:
+        """Runs to the end, and gives what each row wrote."""
+        for _ in self:
+            pass
+        return self._written
 
 
 def generate(
@@ -36,11 +88,13 @@ def generate(
     stop_ids: Sequence[int] = (),
     vocab_limit: int | None = None,
     soft_tokens: jax.Array | None = None,
-) -> Iterator[np.ndarray]:
+    logprobs: bool = False,
+) -> Generation:
     """Continues each prompt, without dropout. With several processes, all make the same call.
 
     A prompt longer than the model's `max_len` is cut to its end. A row that outgrows `max_len`
-    goes on from the most recent three quarters of that many tokens.
+    goes on from the most recent three quarters of that many tokens. An opening that prompts share
+    is read once. The devices of a sharded model share the rows, if their number divides those.
 
     Args:
         prompts: token ids, at least one a prompt; lengths may differ.
@@ -52,10 +106,11 @@ def generate(
         stop_ids: tokens that end a row, and are not yielded.
         vocab_limit: ids from here on, such as a padded vocabulary's, are never sampled.
         soft_tokens: `[len(prompts), count, d_model]`, which the ids -1 to `-count` stand for.
+        logprobs: gives each `Completion` its tokens' log-probabilities.
 
     Returns:
-        For each new position, int32 `[len(prompts)]`, with -1 for rows that have ended. It stops
-        when all have.
+        An iterator. It has int32 `[len(prompts)]` for each new position, with -1 for rows that have
+        ended, and stops when all have. Its `completions()` gives a `Completion` for each row.
 
     Raises:
         ConfigError: a sampling setting is out of range.
@@ -68,6 +123,9 @@ def generate(
         >>> steps = generate(model, [[1, 2, 3], [4]], max_new_tokens=5, key=key)
         >>> np.stack(list(steps), axis=1).shape
         (2, 5)
+        >>> (first,) = generate(model, [[1]], max_new_tokens=5, key=key, logprobs=True).completions()
+        >>> len(first.ids), len(first.logprobs), first.stop_id
+        (5, 5, None)
     """
     config = model.config
     for name, value, holds, advice in (
@@ -80,7 +138,7 @@ def generate(
         if not holds:
             raise ConfigError(f"{name} is {value}, but it must be {advice}.")
     contexts = [[int(token) for token in prompt[-config.max_len :]] for prompt in prompts]
-    soft = {} if soft_tokens is None else {"soft_tokens": soft_tokens}
+    given = {} if soft_tokens is None else {"soft_tokens": soft_tokens}
     lowest = 0 if soft_tokens is None else -soft_tokens.shape[1]
     for number, context in enumerate(contexts, 1):
         if not context:
@@ -91,138 +149,154 @@ def generate(
                 f"{config.vocab_size - 1}. Use the tokenizer that the model was trained with."
             )
 
-    static, arrays = _StaticModel.split(model)
-    if temperature == 0:  # Greedy decoding samples from the one likeliest token.
-        temperature, top_k = 1.0, 1
-    sample = functools.partial(_sample, top_k=top_k, limit=vocab_limit, sharding=static.replicated)
-
-    def stream() -> Iterator[np.ndarray]:
-        is_running = np.ones(len(contexts), bool)
-        cache: Cache = []
-        capacity = 0
-        for step in range(max_new_tokens):
-            if max(map(len, contexts)) > capacity:
-                for context in contexts:
-                    if len(context) > config.max_len:
-                        del context[: -max(1, config.max_len * 3 // 4)]
-                tokens, last = _padded(contexts, config.max_len)
-                new_tokens = min(max_new_tokens - step, _MAX_NEW_CACHED)
-                capacity = _bucket(int(last.max()) + new_tokens, config.max_len)
-                logits, cache = _prefill(static, capacity, arrays, tokens, last, soft)
-            else:
-                tokens = np.array([context[-1] for context in contexts], np.int32)
-                last = np.array([len(context) - 1 for context in contexts], np.int32)
-                logits, cache = _decode(static, arrays, cache, tokens, last)
-            sampled = np.asarray(sample(logits, key, step, temperature, top_p))
-            is_running &= ~np.isin(sampled, list(stop_ids))
-            if not is_running.any():
-                return
-            for row in np.flatnonzero(is_running):
-                contexts[row].append(int(sampled[row]))
-            yield np.where(is_running, sampled, -1).astype(np.int32)
-
-    return stream() if contexts else iter(())
+    # Greedy decoding samples from the one likeliest token.
+    temperature, top_k = (temperature, top_k) if temperature else (1.0, 1)
+    stops = np.array(stop_ids, np.int32)
+    rule = _Rule(key, temperature, top_p, stops, top_k, vocab_limit, logprobs)
+    steps = _steps(model, contexts, given, rule, max_new_tokens if contexts else 0, -lowest)
+    return Generation(len(contexts), stop_ids, steps, logprobs)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _StaticModel:
-    """All of a model but its arrays: the static argument under which compiled code is reused."""
+class _Rule:
+    """How a token is chosen, and which ones end a row."""
 
-    graphdef: nnx.GraphDef
-    treedef: jax.tree_util.PyTreeDef
-    replicated: NamedSharding | None
+    key: jax.Array
+    temperature: Any
+    top_p: Any
+    stop_ids: Any
+    top_k: int | None = dataclasses.field(metadata={"static": True})
+    vocab_limit: int | None = dataclasses.field(metadata={"static": True})
+    logprobs: bool = dataclasses.field(metadata={"static": True})
 
-    @classmethod
-    def split(cls, model: Transformer) -> tuple["_StaticModel", list[jax.Array]]:
-        graphdef, state = nnx.split(model)
-        leaves, treedef = jax.tree.flatten(state)
-        arrays = [jnp.asarray(leaf) for leaf in leaves]
-        meshes = [x.sharding.mesh for x in arrays if isinstance(x.sharding, NamedSharding)]
-        replicated = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
-        return cls(graphdef, treedef, replicated), arrays
+    def sample(self, logits: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+        """A token for each row of `logits`, and its log-probability, or 0 if that is not wanted."""
+        logits = whole = tuning.stored(logits[:, : self.vocab_limit])
+        ids = jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape)
+        if self.top_k is not None or self.top_p is not None:
+            logits, ids = jax.lax.top_k(logits, min(self.top_k or ids.shape[1], ids.shape[1]))
+        # With the peak at 0 and a floor on the divisor, no temperature is small enough to give NaN.
+        peak, divisor = logits.max(-1, keepdims=True), jnp.maximum(self.temperature, 1e-20)
+        logits = (logits - peak) / divisor
+        if self.top_p is not None:
+            shares = jax.nn.softmax(logits)
+            logits = jnp.where(shares.cumsum(-1) - shares <= self.top_p, logits, -jnp.inf)
+        choice = jax.random.categorical(jax.random.fold_in(self.key, step), logits)[:, None]
+        tokens, chosen = (jnp.take_along_axis(x, choice, axis=-1)[:, 0] for x in (ids, logits))
+        if not self.logprobs:
+            return tokens, jnp.zeros_like(chosen)
+        return tokens, chosen - jnp.log(jnp.exp((whole - peak) / divisor).sum(-1))
 
-    def merge(self, arrays: list[jax.Array]) -> Transformer:
-        return nnx.merge(self.graphdef, jax.tree.unflatten(self.treedef, arrays))
+    def goes_on(self, tokens: Any) -> Any:
+        """Whether each row's last token is neither a stop token nor -1."""
+        return (tokens >= 0) & (tokens[:, None] != self.stop_ids).all(-1)
 
 
-def _bucket(length: int, max_len: int) -> int:
-    """`length` rounded up to a power of two, so that few shapes are compiled."""
-    return min(max_len, max(_MIN_BUCKET, 1 << (length - 1).bit_length()))
+def _steps(
+    model: Transformer,
+    contexts: list[list[int]],
+    given: dict[str, Any],
+    rule: _Rule,
+    count: int,
+    soft_count: int,
+) -> Iterator[Step]:
+    """Up to `count` steps. `rows` are the numbers of those that the cache holds."""
+    (static, arrays), max_len = StaticModel.split(model), model.config.max_len
+    is_running, latest = np.ones(len(contexts), bool), np.zeros(len(contexts), np.int32)
+    cache: Cache = []
+    rows, step, capacity = np.arange(len(contexts)), 0, 0
+    while step < count and is_running.any():
+        lengths = np.where(is_running, list(map(len, contexts)), 1).astype(np.int32)
+        if (room := min(capacity + 1 - int(lengths.max()), count - step, _TOKENS_A_CALL)) > 0:
+            # A draw depends on its row's place, so only greedy rows move up.
+            if rule.top_k == 1 and len(kept := _worth_keeping(is_running[rows])) < len(rows):
+                rows, cache = rows[kept], _rows_of(cache, kept)
+            inputs = latest[rows], lengths[rows] - 1
+            found, cache = _write(static, arrays, cache, *inputs, rule, step, room)
+        else:
+            for context, length in zip(contexts, lengths, strict=True):
+                del context[length:]
+                if length > max_len:
+                    del context[: -max(1, max_len * 3 // 4)]
+            longest, rows, cache, room = max(map(len, contexts)), np.arange(len(contexts)), [], 1
+            capacity = bucket(longest + min(count - step, max(FIRST_ROOM, 3 * step)), max_len)
+            tree = PromptTree.of(contexts, bucket(longest, max_len), soft_count)
+            logits, cache = _prefill(static, capacity, arrays, tree, given)
+            found = _first(static, logits, is_running, rule, step)
+        tokens, logprobs = (
+            np.full((room, len(contexts)), -1, np.int32),
+            np.zeros((room, len(contexts))),
+        )
+        tokens[:, rows], logprobs[:, rows] = (np.asarray(x)[:room] for x in found)
+        for latest, logprob in zip(tokens, logprobs, strict=True):
+            is_running = rule.goes_on(latest)
+            for row in np.flatnonzero(is_running):
+                contexts[row].append(int(latest[row]))
+            yield latest, logprob
+        step += room
 
 
-def _padded(contexts: list[list[int]], max_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """The contexts as one matrix, padded on the right, and the index of each one's last token."""
-    width = _bucket(max(map(len, contexts)), max_len)
-    tokens = [context + [0] * (width - len(context)) for context in contexts]
-    return np.array(tokens, np.int32), np.array([len(c) - 1 for c in contexts], np.int32)
+def _worth_keeping(is_running: np.ndarray) -> np.ndarray:
+    """The rows that run, and others up to a power of two, if that leaves out a third or more."""
+    count = max(_FEWEST_ROWS, 1 << (int(is_running.sum()) - 1).bit_length())
+    count = count if 3 * count <= 2 * len(is_running) else len(is_running)
+    return np.argsort(~is_running, kind="stable")[:count]
+
+
+@jax.jit
+def _rows_of(cache: Cache, rows: jax.Array) -> Cache:
+    return jax.tree.map(lambda state: state[rows], cache)
 
 
 @functools.partial(jax.jit, static_argnames=("static", "capacity"))
 def _prefill(
-    static: _StaticModel,
+    static: StaticModel,
     capacity: int,
     arrays: list[jax.Array],
-    tokens: jax.Array,
-    last: jax.Array,
-    soft: dict[str, jax.Array],
+    prompts: PromptTree,
+    given: dict[str, Any],
 ) -> tuple[jax.Array, Cache]:
-    """The logits after `tokens[row, last[row]]`, and a new cache."""
-    model = static.merge(arrays)
-    cache: Cache = []
+    return read_prompts(static, static.merge(arrays), prompts, capacity, given)
 
-    def attend(mixer: Mixer, *inputs: jax.Array) -> jax.Array:
-        out, state = mixer.prefill(inputs, last, capacity)
-        cache.append(state)
-        return out
 
-    hidden = model.hidden(tokens, attends=[attend] * model.config.num_layers, **soft)
-    return model.logits(hidden[jnp.arange(len(last)), last], jnp.float32), cache
+@functools.partial(jax.jit, static_argnames="static")
+def _first(
+    static: StaticModel, logits: jax.Array, is_running: jax.Array, rule: _Rule, step: int
+) -> tuple[jax.Array, jax.Array]:
+    tokens, logprobs = rule.sample(logits, step)
+    return static.everywhere((jnp.where(is_running, tokens, -1)[None], logprobs[None]))
 
 
 @functools.partial(jax.jit, static_argnames="static", donate_argnames="cache")
-def _decode(
-    static: _StaticModel,
+def _write(
+    static: StaticModel,
     arrays: list[jax.Array],
     cache: Cache,
-    tokens: jax.Array,
+    latest: jax.Array,
     positions: jax.Array,
-) -> tuple[jax.Array, Cache]:
-    """Adds one token a row to the cache, and gives the logits after it."""
-    model = static.merge(arrays)
-    updated: Cache = []
-
-    def attend(old: Any, mixer: Mixer, *inputs: jax.Array) -> jax.Array:
-        out, state = mixer.decode(inputs, old, positions)
-        updated.append(state)
-        return out
-
-    attends = [functools.partial(attend, layer) for layer in cache]
-    hidden = model.hidden(tokens[:, None], positions=positions[:, None], attends=attends)
-    return model.logits(hidden[:, 0], jnp.float32), updated
-
-
-@functools.partial(jax.jit, static_argnames=("top_k", "limit", "sharding"))
-def _sample(
-    logits: jax.Array,
-    key: jax.Array,
+    rule: _Rule,
     step: int,
-    temperature: float,
-    top_p: float | None,
-    *,
-    top_k: int | None,
-    limit: int | None,
-    sharding: NamedSharding | None,
-) -> jax.Array:
-    """One token for each row of `logits`. Compiled apart, so new settings compile quickly."""
-    logits = logits[:, :limit]
-    ids = jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape)
-    if top_k is not None or top_p is not None:
-        logits, ids = jax.lax.top_k(logits, min(top_k or ids.shape[1], ids.shape[1]))
-    # With the peak at 0 and a floor on the divisor, no temperature is small enough to give NaN.
-    logits = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-20)
-    if top_p is not None:
-        shares = jax.nn.softmax(logits)
-        logits = jnp.where(shares.cumsum(-1) - shares <= top_p, logits, -jnp.inf)
-    choice = jax.random.categorical(jax.random.fold_in(key, step), logits)
-    tokens = jnp.take_along_axis(ids, choice[:, None], axis=-1)[:, 0]
-    return tokens if sharding is None else jax.lax.with_sharding_constraint(tokens, sharding)
+    room: int,
+) -> tuple[tuple[jax.Array, jax.Array], Cache]:
+    """Tokens and log-probabilities, `[_TOKENS_A_CALL, rows]`, of which the first `room` count.
+
+    With less room than that, the cache is of no further use.
+    """
+
+    def advance(carry: tuple) -> tuple:
+        turn, latest, cache, tokens, logprobs = carry
+        is_running = rule.goes_on(latest) & (turn < room)
+        places = jnp.where(is_running, positions + turn, 0)
+        logits, cache = read_token(static, static.merge(arrays), cache, latest.clip(0), places)
+        latest, logprob = rule.sample(logits, step + turn)
+        latest = jnp.where(is_running, latest, -1)
+        return turn + 1, latest, cache, tokens.at[turn].set(latest), logprobs.at[turn].set(logprob)
+
+    shape = _TOKENS_A_CALL, len(latest)
+    start = jnp.int32(0), latest, cache, jnp.full(shape, -1), jnp.zeros(shape)
+    if tuning.on_cpu():
+        end = jax.lax.while_loop(lambda c: (c[0] < room) & rule.goes_on(c[1]).any(), advance, start)
+    else:  # In a loop of unknown length, a GPU waits for the host at every turn.
+        end = jax.lax.fori_loop(0, _TOKENS_A_CALL, lambda _, carry: advance(carry), start)
+    return static.everywhere(end[3:]), end[2]

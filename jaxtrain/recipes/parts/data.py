@@ -77,8 +77,8 @@ class PreparedData:
     @property
     def questions(self) -> dict[str, Questions]:
         """The validation records that have a prompt, of the tasks that have any."""
-        parts = self.prepared.held_out if self.prepared else {}
-        return {name: part.questions for name, part in parts.items() if part.questions}
+        parts = self.prepared.parts if self.prepared else {}
+        return {name: val.questions for name, (_, val) in parts.items() if val and val.questions}
 
     def prompt(self, given: str | Sequence[Message], images: Sequence[str] = ()) -> Prompt:
         """A text, or a chat so far, in the form that the rows give it. `images` are files."""
@@ -187,6 +187,7 @@ def _task_specs(config: Config, encode: Encode | None) -> list[TaskSpec]:
     for name, task in config.data.tasks.items():
         keys = task.model_dump(include={field.name for field in dataclasses.fields(TaskSpec)})
         keys |= {key: builtin_data.locate(keys[key]) for key in ("path", "val_path")}
+        keys["answer_lists"] = config.purpose == "eval" or task.optional_answers
         specs.append(TaskSpec(name, pack=config.data.pack, encode=encode, **keys))
     return specs
 

@@ -6,19 +6,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxtrain.data.preparation.examples import Prompt, with_records
+from jaxtrain.data.preparation.examples import Prompt
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.lm.generate import generate
+from jaxtrain.models.lm.cached import bucket
+from jaxtrain.models.lm.generate import FIRST_ROOM, Generation, generate
 from jaxtrain.recipes.parts.data import PreparedData
 from jaxtrain.recipes.recipe import Request
 
 logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, str]]
-Generate = Callable[..., Iterator[np.ndarray]]
+Generate = Callable[..., Generation]
 """`generate` with its model bound, for a list of `Prompt`s."""
+
+# Without `samples.max_new_tokens`.
+_SAMPLE_TOKENS, _ANSWER_TOKENS = 100, 512
+# What the answers of one batch may take.
+_CACHE_BYTES, _MOST_POSITIONS = 2**30, 16384
 
 
 class Answer(NamedTuple):
@@ -29,19 +34,21 @@ class Answer(NamedTuple):
 
 
 class TextSampler:
-    """The `sample_fn` of a model that writes text. It also chats, and writes predictions.
+    """The `sample_fn` of a model that writes text. It also chats, and answers records.
 
     It follows the config's `samples` keys. For a model that is no plain `Transformer`, subclass it
     and override `bind`.
 
     Attributes:
         inputs, usage: the options of `jaxtrain generate` that it takes, and an example of them.
-        batch_size: how many records are answered at once.
+        batch_size: the most records that are answered at once.
+        regroups: whether long answers go on in batches of their own, from a longer prompt.
     """
 
     inputs: tuple[str, ...] = ("prompt",)
     usage = '--prompt "TEXT"'
-    batch_size = 16
+    batch_size = 128
+    regroups = True
 
     def __init__(self, data: PreparedData) -> None:
         self.data = data
@@ -53,9 +60,8 @@ class TextSampler:
     def __call__(self, model: Any, prompts: Sequence[Any], key: jax.Array) -> list[Any]:
         """One `sample` for each prompt, which is a text, a list of ids or a `Prompt`."""
         asked = [self._as_prompt(prompt) for prompt in prompts]
-        steps = np.array(list(self._steps(self.bind(model), asked, key)), int)
-        written = (row[row >= 0].tolist() for row in steps.reshape(-1, len(asked)).T)
-        return list(map(self.sample, asked, written))
+        written = self._steps(self.bind(model), asked, key).completions()
+        return [self.sample(prompt, one.ids) for prompt, one in zip(asked, written, strict=True)]
 
     def sample(self, prompt: Prompt, written: list[int]) -> Any:
         """What is kept of the ids that followed a prompt: here, the text of both."""
@@ -99,76 +105,69 @@ class TextSampler:
                 yield int(token)
 
         yield from tokenizer.stream(tokens(), context=prompt.ids)
-        if len(written) == options.max_new_tokens:
+        if len(written) == (options.max_new_tokens or _SAMPLE_TOKENS):
             logger.warning("The answer is cut at %d tokens (--max-new-tokens).", len(written))
 
-    def predictions(self, model: Any) -> Iterator[dict[str, Any]]:
-        """The greedy answer to each validation record that has a prompt, in the files' order."""
-        bound, questions = self.bind(model), with_records(self.data.questions)
-        while batch := list(itertools.islice(questions, self.batch_size)):
-            answers = self.answers(bound, [prompt for *_, prompt in batch])
-            for (task, where, record, prompt), answer in zip(batch, answers, strict=True):
-                line: dict[str, Any] = {"task": task, "source": where}
-                if self.data.layout.shows_pictures:
-                    line["images"] = [picture.name or None for picture in prompt.pictures]
-                line |= zip(("prompt", "answer"), record.last_exchange, strict=True)
-                yield line | {
-                    "prediction": answer.text,
-                    "exact_match": self.is_exact(prompt, answer),
-                }
+    @property
+    def answer_limit(self) -> int:
+        """The most tokens of an answer that is scored."""
+        config = self.data.config
+        return config.samples.max_new_tokens or min(_ANSWER_TOKENS, config.model.max_len or 1)
 
-    def answers(
-        self, bound: Generate, prompts: Sequence[Prompt], *, while_right: bool = False
-    ) -> list[Answer]:
-        """Greedy answers to at most `batch_size` prompts.
+    def answers(self, model: Any, prompts: Sequence[Prompt]) -> list[Answer]:
+        """The greedy answer to each prompt."""
+        bound, written = self.bind(model), [list[int]() for _ in prompts]
+        running, done = set(range(len(prompts))), 0
+        while running and (count := self.answer_limit - done) > 0:
+            count = min(count, max(FIRST_ROOM, 3 * done)) if self.regroups else count
+            longer = {n: prompts[n]._replace(ids=[*prompts[n].ids, *written[n]]) for n in running}
+            for numbers in self._batches({n: len(p.ids) + count for n, p in longer.items()}):
+                greedy = {"max_new_tokens": count, "temperature": 0, "top_p": None}
+                steps = self._steps(
+                    bound, [longer[n] for n in numbers], jax.random.key(0), **greedy
+                )
+                for number, one in dict(zip(numbers, steps.completions(), strict=True)).items():
+                    written[number] += one.ids
+                    running -= set() if one.stop_id is None else {number}
+            done += count
+        return [Answer(self.text(ids), n not in running) for n, ids in enumerate(written)]
 
-        With `while_right`, each is given up at its first wrong character, so most cost little.
+    def _batches(self, lengths: Mapping[int, int]) -> Iterator[list[int]]:
+        """The numbers of rows that may grow so long, in batches of few shapes, filled with repeats.
+
+        Rows that need the same cache go together, and are dealt out by length, so that their
+        batches have about as many tokens.
         """
-        # The model may spell the right text with more tokens than the tokenizer does.
-        limit = 2 * max(len(prompt.answer) for prompt in prompts) + 8
-        limit = limit if while_right else max(limit, self.data.config.samples.max_new_tokens)
-        padded = [*prompts, *[prompts[0]] * (self.batch_size - len(prompts))]  # Compiles once.
-        greedy = {"max_new_tokens": limit, "temperature": 0, "top_k": None, "top_p": None}
-        truths = [self._text(prompt.answer) for prompt in prompts]
-        written, running, wrong = [list[int]() for _ in prompts], set(range(len(prompts))), set()
-        for tokens in self._steps(bound, padded, jax.random.key(0), **greedy):
-            running = {row for row in running if tokens[row] >= 0}
-            for row in running:
-                written[row].append(int(tokens[row]))
-                if while_right and not truths[row].startswith(self._text(written[row])):
-                    wrong.add(row)
-            if not (running := running - wrong):
-                break
-        ended = (len(ids) < limit and row not in wrong for row, ids in enumerate(written))
-        return list(map(Answer, map(self._text, written), ended))
+        shape = self.data.config.model
+        head_dim = shape.head_dim or shape.d_model // shape.num_heads
+        each = 8 * shape.num_layers * (shape.num_kv_heads or shape.num_heads) * head_dim
+        positions = min(_MOST_POSITIONS, _CACHE_BYTES // each)
+        by_length = sorted(lengths, key=lambda number: (lengths[number], number))
+        for room, alike in itertools.groupby(by_length, lambda number: bucket(lengths[number])):
+            numbers = list(alike)
+            count = -(-len(numbers) // max(1, min(self.batch_size, positions // room)))
+            rows = -(-len(numbers) // count)
+            rows += -rows % (8 if rows > 4 else 1)  # So that devices can share them.
+            for batch in (numbers[first::count] for first in range(count)):
+                yield batch + batch[:1] * (rows - len(batch))
 
-    def is_exact(self, prompt: Prompt, answer: Answer) -> bool:
-        """Whether an answer has ended, and equals the true one but for space around it."""
-        return answer.has_ended and answer.text == self._text(prompt.answer)
+    def text(self, ids: Sequence[int]) -> str:
+        """An answer's text, without the space around it."""
+        return "".join(self.data.require_tokenizer().stream(ids)).strip()
 
     def _steps(
         self, bound: Generate, prompts: Sequence[Prompt], key: jax.Array, **changes: Any
-    ) -> Iterator[np.ndarray]:
-        tokenizer, names = (
-            self.data.require_tokenizer(),
-            {"max_new_tokens", "temperature", "top_k", "top_p"},
-        )
-        options = self.data.config.samples.model_dump(include=names) | changes
-        return bound(
-            prompts,
-            key=key,
-            stop_ids=tokenizer.stop_ids,
-            vocab_limit=tokenizer.vocab_size,
-            **options,
-        )
+    ) -> Generation:
+        tokenizer, samples = self.data.require_tokenizer(), self.data.config.samples
+        options = samples.model_dump(include={"temperature", "top_k", "top_p"})
+        options |= {"max_new_tokens": samples.max_new_tokens or _SAMPLE_TOKENS} | changes
+        limits = {"stop_ids": tokenizer.stop_ids, "vocab_limit": tokenizer.vocab_size}
+        return bound(prompts, key=key, **limits, **options)
 
     def _as_prompt(self, given: Any) -> Prompt:
         if isinstance(given, str):
             return self.data.prompt(given)
         return given if isinstance(given, Prompt) else Prompt(list(given))
-
-    def _text(self, ids: Sequence[int]) -> str:
-        return "".join(self.data.require_tokenizer().stream(ids)).strip()
 
     def _fitting(self, messages: Messages) -> Prompt:
         """The chat, without as many of the oldest questions and answers as do not fit."""

@@ -20,8 +20,8 @@ from jaxtrain.pretrained.export import Exporter
 from jaxtrain.recipes.origins import weights_source
 from jaxtrain.recipes.parts import model
 from jaxtrain.recipes.parts.data import PreparedData
-from jaxtrain.recipes.parts.exact_match import exact_match_callbacks
 from jaxtrain.recipes.parts.sampler import TextSampler
+from jaxtrain.recipes.parts.scores import AnswerScores
 from jaxtrain.recipes.recipe import Recipe
 
 _PROMPT_TOKENS = 16
@@ -31,7 +31,7 @@ def text_recipe(data: PreparedData, loss_fn: LossFn, sampler: TextSampler | None
     """A recipe that trains the config's model on `data`, and serves every command.
 
     The model is that of `model.pretrained`, or else a new `Transformer`. The recipe has its
-    weights, LoRA, samples, exact match, predictions, `inspect`, both exports and exact resume.
+    weights, LoRA, samples, scores, predictions, `inspect`, both exports and exact resume.
     Change any other field with `dataclasses.replace`.
 
     Args:
@@ -44,6 +44,7 @@ def text_recipe(data: PreparedData, loss_fn: LossFn, sampler: TextSampler | None
         Exporter(config, architecture, tokenizer, _template_trained_under(data)),
         model.new_tokens(config, source, tokenizer),
     )
+    scores = AnswerScores(data, sampler)
     recipe = Recipe(
         functools.partial(architecture.build, new_tokens=new_tokens),
         _as_format_2(loss_fn) if data.layout.as_format_2 else loss_fn,
@@ -58,8 +59,8 @@ def text_recipe(data: PreparedData, loss_fn: LossFn, sampler: TextSampler | None
         pretrained_fn=model.with_pretrained,
         export_fn=exporter.whole,
         export_adapter_fn=exporter.adapter,
-        callbacks=exact_match_callbacks(data, sampler) if data.prepared else (),
-        predictions_fn=sampler.predictions if data.questions else None,
+        callbacks=[scores] if scores.logs else [],
+        predictions_fn=scores.predictions if data.questions else None,
     )
     if config.purpose != "train" or (prepared := data.prepared) is None:
         return recipe

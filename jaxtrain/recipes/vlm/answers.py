@@ -9,7 +9,15 @@ import jax
 import numpy as np
 from PIL import Image, ImageOps
 
-from jaxtrain import CaptionedSample, ConfigError, Prompt, Request, TextSampler, generate
+from jaxtrain import (
+    CaptionedSample,
+    ConfigError,
+    Generation,
+    Prompt,
+    Request,
+    TextSampler,
+    generate,
+)
 from jaxtrain.recipes.vlm.features import features_of, tile_encoder
 
 _SHOWN_SIDE, _SHOWN_QUESTION = 384, 60
@@ -20,15 +28,15 @@ class PictureSampler(TextSampler):
 
     inputs = ("prompt", "images")
     usage = '--image FILE --prompt "TEXT"'
-    batch_size = 8
+    batch_size, regroups = 8, False
 
-    def bind(self, model: Any) -> Callable[..., Iterator[np.ndarray]]:
+    def bind(self, model: Any) -> Callable[..., Generation]:
         config = self.data.config
         encoder = functools.cache(
             lambda: tile_encoder(config, model, cached=not config.vlm.train_encoder)
         )
 
-        def with_pictures(prompts: Sequence[Prompt], **options: Any) -> Iterator[np.ndarray]:
+        def with_pictures(prompts: Sequence[Prompt], **options: Any) -> Generation:
             if not any(prompt.pictures for prompt in prompts):
                 return generate(model.language, [prompt.ids for prompt in prompts], **options)
             soft = _connect(model.connector, features_of(encoder(), **self.data.tiles(prompts)))
@@ -39,7 +47,7 @@ class PictureSampler(TextSampler):
 
     def sample(self, prompt: Prompt, written: list[int]) -> CaptionedSample:
         """The first picture, above the start of the question and the answer."""
-        answer = "".join(self.data.require_tokenizer().stream(written)).strip()
+        answer = self.text(written)
         asked, image = prompt.text.replace("<image>", " ").strip(), None
         if prompt.pictures:
             first = Image.fromarray(prompt.pictures[0].pixels())
