@@ -15,6 +15,8 @@ from .core.step import apply_gradients as apply_gradients
 from .core.step import compute_gradients as compute_gradients
 from .core.step import eval_step as eval_step
 from .core.step import train_step as train_step
+from .data.images.drawing import draw_regions as draw_regions
+from .data.images.drawing import regions_in as regions_in
 from .data.loader.loader import TaskLoader as TaskLoader
 from .data.loader.samplers import BalancedSampler as BalancedSampler
 from .data.loader.samplers import RandomSampler as RandomSampler
@@ -41,6 +43,7 @@ from .models.diffusion.schedules import linear_noise_schedule as linear_noise_sc
 from .models.diffusion.schedules import (
     scaled_linear_noise_schedule as scaled_linear_noise_schedule,
 )
+from .models.lm.beams import BeamSearch as BeamSearch
 from .models.lm.generate import Completion as Completion
 from .models.lm.generate import Generation as Generation
 from .models.lm.generate import generate as generate

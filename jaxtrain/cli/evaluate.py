@@ -9,13 +9,14 @@ from jaxtrain.cli import runtime, settings
 from jaxtrain.cli.parser import ALL_RECORDS
 from jaxtrain.config.sources import read_settings, resolve
 from jaxtrain.errors import ConfigError, one_line
+from jaxtrain.pretrained.families import SEARCH_KEYS
 from jaxtrain.recipes.registry import source_config
 from jaxtrain.storage.paths import as_path
 
 # The keys that bear on an evaluation. None stands for all of a section.
 _KEYS = {
     "data": None,
-    "samples": {"max_new_tokens", "format"},
+    "samples": {"max_new_tokens", "format", *SEARCH_KEYS},
     "train": {"exact_match", "max_answers", "precision", "accumulation"},
     "model": {"attention"},
     "vlm": {"max_size", "max_tiles"},
@@ -88,4 +89,5 @@ def _counts(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str, A
     if arguments.exact_match is not None:
         given = given | {"exact_match": arguments.exact_match}
     count = arguments.limit or given.get("max_answers") or given.get("exact_match") or ALL_RECORDS
-    return given | {"max_answers": count}
+    is_off = given.get("exact_match") == 0 and count == ALL_RECORDS
+    return given | {"max_answers": None if is_off else count}

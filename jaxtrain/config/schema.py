@@ -268,6 +268,10 @@ class Samples(Section):
     temperature: Annotated[NonNegative, Topic.LANGUAGE] = 0.8
     top_k: Annotated[Count | None, Topic.LANGUAGE] = None
     top_p: Annotated[Annotated[Float, Field(gt=0, le=1)] | None, Topic.LANGUAGE] = None
+    num_beams: Annotated[Count, Field(le=64), Topic.LANGUAGE] = 1
+    no_repeat_ngram_size: Annotated[Whole, Field(le=64), Topic.LANGUAGE] = 0
+    length_penalty: Annotated[Float, Topic.LANGUAGE] = 1.0
+    early_stopping: Annotated[bool, Topic.LANGUAGE] = False
     guidance_scale: Annotated[NonNegative, Topic.DENOISING] = 2.0
     steps: Annotated[Count, Field(le=10_000), Topic.DENOISING] = 30
     decoder: Annotated[Text | None, Topic.LATENTS] = None

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.core import tuning
-from jaxtrain.models.attention.attend import masked_attention
+from jaxtrain.models.attention.attend import by_kv_head
 from jaxtrain.models.hashed_random import normal
 from jaxtrain.models.layers import ACTIVATIONS, Linear, Norm, unit_rms
-from jaxtrain.models.mixers import Attend, Attention
+from jaxtrain.models.mixers import Attend, Attention, AttentionToEncoder, OfPrompt
 from jaxtrain.models.rotation import Rotation, make_rotation, rotate
 from jaxtrain.models.transformer_config import Rotary, TransformerConfig
 from jaxtrain.models.wide_sums import widen
@@ -137,19 +137,15 @@ class CrossAttention:
         return _attention_layers(config, keys, "cross_", heads, config.head_width)
 
     def __call__(self, block: Any, x: jax.Array, context: Context) -> jax.Array:
-        if context.encoded is None:
-            raise TypeError("This block attends to an encoder. Pass it that encoder's output.")
-        (vectors, mask), head_width = context.encoded, block.config.head_width
-        rows, positions, width = vectors.shape
-        q = block.cross_q(x).reshape(rows, context.length, -1, head_width)
-        k, v = (
-            layer(vectors.reshape(-1, width).astype(x.dtype)).reshape(
-                rows, positions, -1, head_width
-            )
-            for layer in (block.cross_k, block.cross_v)
-        )
-        visible = None if mask is None else mask[:, None].repeat(context.length, axis=1)
-        return block.cross_out(masked_attention(q, k, v, visible).reshape(len(x), -1))
+        head_width, encoded = block.config.head_width, None
+        if context.encoded is not None:
+            vectors, mask = context.encoded
+            flat, rows = vectors.reshape(-1, vectors.shape[-1]).astype(x.dtype), vectors.shape[:2]
+            k, v = (f(flat).reshape(*rows, -1, head_width) for f in (block.cross_k, block.cross_v))
+            mask = jnp.ones(rows, bool) if mask is None else mask
+            encoded = OfPrompt(by_kv_head(k), by_kv_head(v), mask)
+        q = block.cross_q(x).reshape(len(x) // context.length, context.length, -1, head_width)
+        return block.cross_out(context.attend(AttentionToEncoder(encoded), q).reshape(len(x), -1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ packing, pairs of answers and generation each serve every kind of mixer.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -61,3 +61,34 @@ class Attention:
         k, v = (write(ring, x, positions % size) for ring, x in zip(state, inputs[1:], strict=True))
         is_filled = jnp.arange(size) <= positions[:, None, None]
         return cached_attention(inputs[0], k, v, is_filled), (k, v)
+
+
+class OfPrompt(NamedTuple):
+    """An encoder's keys and values, `by_kv_head`, and which are real, `[prompts, positions]`.
+
+    As a state it never changes, so the beams of a prompt share it.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+    mask: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AttentionToEncoder:
+    """Takes q. Only a call that has a state can do without `encoded`."""
+
+    encoded: OfPrompt | None
+
+    def whole(self, inputs: tuple, causal: bool, segment_ids: jax.Array | None) -> jax.Array:
+        return self.decode(inputs, self.encoded, None)[0]
+
+    def prefill(self, inputs: tuple, last: jax.Array, capacity: int) -> tuple[jax.Array, Any]:
+        return self.decode(inputs, self.encoded, None)
+
+    def decode(self, inputs: tuple, state: Any, positions: Any) -> tuple[jax.Array, Any]:
+        if state is None:
+            raise TypeError("This block attends to an encoder. Pass it that encoder's output.")
+        q = inputs[0].reshape(len(state.mask), -1, *inputs[0].shape[2:])
+        visible = state.mask[:, None].repeat(q.shape[1], axis=1)
+        return cached_attention(q, *state[:2], visible).reshape(inputs[0].shape), state

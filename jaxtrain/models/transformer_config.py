@@ -220,6 +220,64 @@ class VisionShape:
         """How many of a row's positions a tile takes."""
         return (self.tile // self.patch // self.merge) ** 2
 
+    @property
+    def features(self) -> tuple[int, int]:
+        """The encoder's output for a tile: its patches, and their width."""
+        return (self.tile // self.patch) ** 2, self.blocks.d_model
+
+
+class DavitStage(NamedTuple):
+    """A convolution of `patch`, `stride` and `padding`, and `depth` pairs of blocks."""
+
+    width: int
+    depth: int
+    heads: int
+    groups: int
+    patch: int
+    stride: int
+    padding: int
+    norm_first: bool
+    inner: int
+
+
+@dataclasses.dataclass(frozen=True)
+class DavitShape:
+    """As `VisionShape`, for a DaViT. Of `blocks`, only `remat` and `scan_layers` are read.
+
+    Attributes:
+        window: the side of the squares that attend among themselves.
+        places, frames: the rows of the projector's tables of positions.
+    """
+
+    blocks: TransformerConfig
+    stages: tuple[DavitStage, ...]
+    tile: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    token_id: int
+    window: int
+    qkv_bias: bool
+    places: int
+    frames: int
+
+    @property
+    def side(self) -> int:
+        """Of the square of patches that the last stage gives."""
+        side = self.tile
+        for stage in self.stages:
+            side = (side + 2 * stage.padding - stage.patch) // stage.stride + 1
+        return side
+
+    @property
+    def tokens_per_tile(self) -> int:
+        """One for each patch, and one for their mean."""
+        return self.side**2 + 1
+
+    @property
+    def features(self) -> tuple[int, int]:
+        """The encoder's output for a tile: its patches, and their width."""
+        return self.side**2, self.stages[-1].width
+
 
 def block_config(**fields: Any) -> TransformerConfig:
     """A config for blocks alone, which read neither `vocab_size`, `max_len` nor `positions`."""

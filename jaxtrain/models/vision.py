@@ -1,5 +1,6 @@
 """An encoder of tiles and a connector, whose vectors stand among a language model's tokens."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,11 +17,13 @@ from jaxtrain.models.blocks import (
     make_attend,
     run_blocks,
 )
+from jaxtrain.models.davit import Davit, Projector
 from jaxtrain.models.hashed_random import key_stream, normal
 from jaxtrain.models.layers import Linear, Table
+from jaxtrain.models.lm.encoder_decoder import EncoderDecoder
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.mixers import Attend
-from jaxtrain.models.transformer_config import VisionShape
+from jaxtrain.models.transformer_config import DavitShape, VisionShape
 
 
 class Encoder(nnx.Module):
@@ -78,22 +81,35 @@ class Connector(nnx.Module):
 class VisionLanguageModel(nnx.Module):
     """An `encoder`, a `connector` and a `language` model, which is a `Transformer`."""
 
-    def __init__(self, language: Transformer, shape: VisionShape, key: jax.Array) -> None:
+    def __init__(
+        self, language: Transformer, shape: VisionShape | DavitShape, key: jax.Array
+    ) -> None:
         encoder_key, connector_key = jax.random.split(key)
+        parts: Any = (Davit, Projector) if isinstance(shape, DavitShape) else (Encoder, Connector)
         self.language = language
-        self.encoder = Encoder(shape, encoder_key)
-        self.connector = Connector(shape, language.config.d_model, connector_key)
+        self.encoder = parts[0](shape, encoder_key)
+        self.connector = parts[1](shape, language.config.d_model, connector_key)
 
-    def __call__(self, tokens: jax.Array, tiles: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, tiles: jax.Array, **prompt: jax.Array) -> jax.Array:
         """Logits `[rows, length, vocab_size]`.
 
         Args:
-            tokens: `[rows, length]`, as the model's processor gives them.
+            tokens: `[rows, length]`, as the model's processor gives them, or the decoder's.
             tiles: `uint8[rows, count, tile, tile, 3]`. Those that no token stands for are unseen.
+            prompt: for a language model with an encoder, its `sources` and their `source_mask`.
         """
-        soft = self.connector(self.encode(tiles))
-        hidden = self.language.hidden(self.numbered(tokens), soft_tokens=soft)
-        return self.language.logits(hidden)
+        seen = self.seen({"inputs": tokens, **prompt}, self.encode(tiles))
+        return self.language.logits(self.language.hidden(seen.pop("inputs"), **seen))
+
+    def seen(
+        self, batch: Mapping[str, Any], features: jax.Array, key: jax.Array | None = None
+    ) -> dict[str, Any]:
+        """The language model's `inputs`, and its `soft_tokens` or what it has `encoded`."""
+        soft, language = self.connector(features), self.language
+        if not isinstance(language, EncoderDecoder):
+            return {"inputs": self.numbered(batch["inputs"]), "soft_tokens": soft}
+        encoded = language.encode(self.numbered(batch["sources"]), batch["source_mask"], soft, key)
+        return {"inputs": batch["inputs"], "encoded": encoded}
 
     def encode(self, tiles: jax.Array) -> jax.Array:
         """Maps `uint8[rows, count, tile, tile, 3]` to `[rows, count, patches, width]`."""

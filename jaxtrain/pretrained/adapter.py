@@ -33,7 +33,7 @@ _READ = (
 )  # fmt: skip
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
+    "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", None),
     "bias": ("none",),
     # The other ways to start an adapter, such as PiSSA, change the base's weights too.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
@@ -119,9 +119,9 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
         )
     with open_tensors(file) as tensors:
         own = {name: name.removeprefix(_PEFT) for name in tensors.keys()}  # noqa: SIM118
-    stored = {
-        _PEFT + towers.text_name(x): name for name, x in own.items() if not towers.tower_of(x)
-    }
+    if model.vision is None:
+        own = {name: towers.text_name(x) for name, x in own.items() if not towers.tower_of(x)}
+    stored = {_PEFT + x: name for name, x in own.items()}
     unread = set(stored)
     rank, scale = _rank_and_scale(folder, options, "")
     layers = {}
@@ -230,7 +230,7 @@ def write_adapter(
     other_ranks = {module: rank for module, rank in ranks.items() if rank != adapter.rank}
     options = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if model.family.has_encoder else "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "r": adapter.rank,

@@ -7,10 +7,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from jaxtrain.config.schema import Config
 from jaxtrain.data.tokenizer.qwen2 import splits_as_qwen
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.errors import ConfigError
+from jaxtrain.models.blocks import Block
+from jaxtrain.models.lm.encoder_decoder import EncoderDecoder
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.lora import adapted_layers
 from jaxtrain.models.weights import (
@@ -23,7 +27,7 @@ from jaxtrain.models.weights import (
 from jaxtrain.pretrained import hub, own, qwen2, towers
 from jaxtrain.pretrained.adapter import Adapter, Factors, write_adapter
 from jaxtrain.pretrained.adapter_base import verified_base
-from jaxtrain.pretrained.families import Architecture
+from jaxtrain.pretrained.families import SEARCH_KEYS, Architecture
 from jaxtrain.pretrained.source import open_source, usual_seq_len
 from jaxtrain.pretrained.tokenizer_files import exported_files
 from jaxtrain.pretrained.weights import or_zeros, write_model
@@ -95,10 +99,8 @@ class Exporter:
         """The folder has a place for a built-in model's weights alone, and none for code."""
         advice = "Give the recipe an export_fn of its own, or get the model with jaxtrain.load."
         has_vision = self.architecture.vision is not None
-        if (
-            type(language := getattr(model, "language", None) if has_vision else model)
-            is not Transformer
-        ):
+        language = getattr(model, "language", None) if has_vision else model
+        if type(language) is not Transformer and type(language) is not EncoderDecoder:
             kind = type(model if language is None else language).__name__
             raise ConfigError(
                 f"The recipe's model is a {kind}, not a jaxtrain.Transformer. {advice}"
@@ -108,7 +110,7 @@ class Exporter:
         if extra := sorted(shapes_in(model).keys() - shapes_in(built_in).keys()):
             raise ConfigError(f"The export would lose the model's {', '.join(extra[:6])}. {advice}")
         usual = built_in.language if has_vision else built_in
-        ours, theirs = ([x.embedding, *(b.parts for b in x.blocks)] for x in (language, usual))
+        ours, theirs = map(_parts_of, (language, usual))
         if type(model) is not type(built_in) or ours != theirs:
             raise ConfigError(f"The recipe's model does not compute what its family does. {advice}")
         return architecture
@@ -133,6 +135,10 @@ class Exporter:
         """The origin's settings, with the ids that the run ends on."""
         # The ids are written even when null, or `transformers` would assume its own models' ids.
         settings = dict.fromkeys(hub.TOKEN_IDS) | origin.get("generation", {})
+        if self.architecture.family.has_encoder:  # So that `transformers` searches as the run did.
+            opening, first = (self.architecture.shape.variant or {})["start_ids"]
+            settings |= {"decoder_start_token_id": opening, "forced_bos_token_id": first}
+            settings |= self.config.samples.model_dump(include=set(SEARCH_KEYS))
         if (tokenizer := self.tokenizer) is None:
             return settings
         stops, start = tokenizer.stop_ids, tokenizer.encode(tokenizer.settings.get("bos_token", ""))
@@ -148,10 +154,15 @@ class Exporter:
             logger.warning("There is no tokenizer to export: add the one that made the tokens.")
         else:
             texts |= exported_files(self.tokenizer, architecture.shape.max_len, self.template)
-            if architecture.vision:  # A processor looks for it here.
+            if architecture.vision and self.tokenizer.template:  # A processor looks for it here.
                 texts["chat_template.jinja"] = self.tokenizer.settings["chat_template"]
         for name, text in texts.items():
             hub.write_text(folder / name, text)
+
+
+def _parts_of(language: Transformer) -> list[Any]:
+    blocks = (module for _, module in nnx.iter_modules(language) if isinstance(module, Block))
+    return [language.embedding, *(block.parts for block in blocks)]
 
 
 def adapter_of(model: Any) -> Adapter:

@@ -7,8 +7,9 @@ from typing import Any
 
 from jaxtrain.data.preparation.pictured import Tiling
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.transformer_config import TransformerConfig, VisionShape
+from jaxtrain.models.transformer_config import DavitShape, TransformerConfig, VisionShape
 from jaxtrain.pretrained import (
+    florence2,
     gemma3,
     gemma4,
     gpt2,
@@ -23,7 +24,14 @@ from jaxtrain.pretrained import (
     smolvlm,
     towers,
 )
-from jaxtrain.pretrained.family import IMPLEMENTED, Family, Files, PictureLimits, usual_layers
+from jaxtrain.pretrained.family import (
+    IMPLEMENTED,
+    Family,
+    Files,
+    PictureLimits,
+    layer_paths,
+    usual_layers,
+)
 
 FAMILIES = tuple(
     module.FAMILY
@@ -38,6 +46,7 @@ FAMILIES = tuple(
         gemma4,
         idefics3,
         smolvlm,
+        florence2,
         own,
     )
 )
@@ -48,6 +57,8 @@ SAMPLING_KEYS = (
     "no_repeat_ngram_size", "num_beams", "length_penalty", "max_length", "max_new_tokens",
 )  # fmt: skip
 """Older models have these in `config.json`."""
+SEARCH_KEYS = ("num_beams", "no_repeat_ngram_size", "length_penalty", "early_stopping")
+"""Those of a model with an encoder are the defaults of the same keys of `samples`."""
 # Keys of a `config.json` that are checked but never written, or that change no output.
 _UNDERSTOOD = (
     "model_type", "attention_bias", "mlp_bias", "layer_types", "rope_parameters", "sliding_window",
@@ -76,7 +87,7 @@ class Architecture:
     shape: TransformerConfig
     origin: Family | None = None
     files: Files = dataclasses.field(default_factory=dict)
-    vision: VisionShape | None = None
+    vision: VisionShape | DavitShape | None = None
     tiling: Tiling | None = None
 
     @classmethod
@@ -119,11 +130,15 @@ class Architecture:
 
     def build(self, key: Any, new_tokens: tuple[int, ...] = ()) -> Any:
         """A new model, which knows that the rows of `new_tokens` are to train under LoRA."""
+        from jaxtrain.models.lm.encoder_decoder import EncoderDecoder
         from jaxtrain.models.lm.transformer import Transformer
         from jaxtrain.models.vision import VisionLanguageModel
 
         shape, family = self.shape, self.family
-        language = Transformer(shape, key, family.block_parts(shape), family.embedding(shape))
+        if family.has_encoder:
+            language: Transformer = EncoderDecoder(shape, key)
+        else:
+            language = Transformer(shape, key, family.block_parts(shape), family.embedding(shape))
         if new_tokens:
             language.new_tokens = new_tokens
         return VisionLanguageModel(language, self.vision, key) if self.vision else language
@@ -140,8 +155,15 @@ class Architecture:
         paths = [self.prefix + path for path in self.family.linear_layers(self.shape)]
         if self.vision is None:
             return paths
-        encoder = [f"encoder/{path}" for path in usual_layers(self.vision.blocks)]
-        return ["connector/projection", *paths, *encoder]
+        if isinstance(self.vision, DavitShape):
+            encoder = [
+                f"stages/{number}/{path}"
+                for number, stage in enumerate(self.vision.stages)
+                for path in layer_paths([("qkv", "out", "up", "down")] * 2 * stage.depth)
+            ]
+        else:
+            encoder = usual_layers(self.vision.blocks)
+        return ["connector/projection", *paths, *(f"encoder/{path}" for path in encoder)]
 
     def config_files(self) -> dict[str, dict[str, Any]]:
         """Its `config.json`, and any files of its processor."""
@@ -191,4 +213,6 @@ def check_known_settings(source: Mapping[str, Any], name: str) -> None:
 
 def unused_dropouts(source: Mapping[str, Any]) -> dict[str, Any]:
     """The rates of dropout in a `config.json`. A run has its own `model.dropout`."""
-    return {key: value for key, value in source.items() if value and key in _DROPOUTS}
+    parts = {**source, **(source.get("text_config") or {}), **(source.get("vision_config") or {})}
+    rates = *_DROPOUTS, "dropout", "activation_dropout", "drop_path_rate"
+    return {key: value for key, value in parts.items() if value and key in rates}

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxtrain.data.preparation.pictured import Tiling
 from jaxtrain.errors import ConfigError
-from jaxtrain.models.transformer_config import TransformerConfig, VisionShape
+from jaxtrain.models.transformer_config import DavitShape, TransformerConfig, VisionShape
 
 Files = Mapping[str, Mapping[str, Any]]
 """The JSON files that describe a model and its processor, by name."""
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 
 
 class Tensor(NamedTuple):
@@ -38,9 +41,35 @@ class Vision:
         capped: the files of a processor that keeps to these limits.
     """
 
-    read_shape: Callable[[Files], VisionShape]
+    read_shape: Callable[[Files], VisionShape | DavitShape]
     read_tiling: Callable[[Files], Tiling]
     capped: Callable[[Files, PictureLimits], Files]
+
+
+def picture_settings(files: Files, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the image processor. `transformers` 5 stores them inside the processor's."""
+    stored = files[PROCESSOR].get("image_processor") or files[PREPROCESSOR]
+    if not stored:
+        raise ConfigError(f"it has no {PREPROCESSOR}. Save its processor into the same folder.")
+    for key in ("do_resize", "do_rescale", "do_normalize"):
+        if not stored.get(key, True):
+            raise ConfigError(f"its processor turns {key} off, which jaxtrain does not implement.")
+    return {**defaults, **stored}
+
+
+def with_picture_settings(files: Files, settings: Mapping[str, Any]) -> Files:
+    """The files with other `picture_settings`."""
+    processor = {key: x for key, x in files[PROCESSOR].items() if key != "image_processor"}
+    return {**files, PREPROCESSOR: settings, PROCESSOR: processor}
+
+
+def pixel_statistics(settings: Mapping[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and deviation, for pixels that run from 0 to 255."""
+    mean, std = (
+        tuple((np.broadcast_to(settings[key], 3) / settings["rescale_factor"]).tolist())
+        for key in ("image_mean", "image_std")
+    )
+    return mean, std
 
 
 def layer_paths(names_by_block: Iterable[Iterable[str]]) -> list[str]:
@@ -77,6 +106,7 @@ class Family:
         wrappers: the `model_type`s of models that hold this one beside a tower, each with what
             PEFT's names of its layers then start with.
         vision: for a family that sees pictures.
+        has_encoder: whether its language model is an `EncoderDecoder`.
     """
 
     model_type: str
@@ -94,6 +124,7 @@ class Family:
     known_keys: tuple[str, ...] = ()
     wrappers: tuple[tuple[str, str], ...] = ()
     vision: Vision | None = None
+    has_encoder: bool = False
 
 
 # Settings of any `config.json` that change a model's output, and the value that is implemented.

@@ -12,16 +12,19 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.models.transformer_config import TransformerConfig, VisionShape, block_config
 from jaxtrain.pretrained import llama
 from jaxtrain.pretrained.family import (
+    PROCESSOR,
     Family,
     Files,
     PictureLimits,
     Tensor,
     Vision,
     check_common_settings,
+    picture_settings,
+    pixel_statistics,
     require,
+    with_picture_settings,
 )
 
-_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _LARGEST_SIDE = 4096  # The processor's own limit, whatever its settings say.
 
@@ -120,14 +123,6 @@ def _with_longest(height: int, width: int, longest: int) -> tuple[int, int]:
     return (int(longest / ratio), longest) if width >= height else (longest, int(longest * ratio))
 
 
-def _picture_settings(files: Files) -> dict[str, Any]:
-    """`transformers` 5 stores them inside the processor's."""
-    stored = files[_PROCESSOR].get("image_processor") or files[_PREPROCESSOR]
-    if not stored:
-        raise ConfigError(f"it has no {_PREPROCESSOR}. Save its processor into the same folder.")
-    return {**_PICTURE_DEFAULTS, **stored}
-
-
 def _read_config(config: Mapping[str, Any]) -> TransformerConfig:
     check_common_settings(config)
     text = config["text_config"]
@@ -140,7 +135,7 @@ def _read_config(config: Mapping[str, Any]) -> TransformerConfig:
 
 
 def _read_shape(files: Files) -> VisionShape:
-    config, pictures = files["config.json"], _picture_settings(files)
+    config, pictures = files["config.json"], picture_settings(files, _PICTURE_DEFAULTS)
     vision = _ENCODER_DEFAULTS | config["vision_config"]
     require(vision["num_channels"] == 3, "vision_config.num_channels", vision["num_channels"])
     require(vision["hidden_act"] in _ACTIVATIONS, "vision_config.hidden_act", vision["hidden_act"])
@@ -154,21 +149,16 @@ def _read_shape(files: Files) -> VisionShape:
         bias=True,
         norm_eps=vision["layer_norm_eps"],
     )
-    mean, std = (
-        tuple((np.broadcast_to(pictures[key], 3) / pictures["rescale_factor"]).tolist())
-        for key in ("image_mean", "image_std")
-    )
     sides = vision["image_size"], vision["patch_size"], config.get("scale_factor", 2)
-    return VisionShape(blocks, *sides, mean, std, config.get("image_token_id", 128257))
+    return VisionShape(
+        blocks, *sides, *pixel_statistics(pictures), config.get("image_token_id", 128257)
+    )
 
 
 def _read_tiling(files: Files) -> _Tiling:
-    shape, pictures = _read_shape(files), _picture_settings(files)
-    for key in ("do_resize", "do_rescale", "do_normalize"):
-        if not pictures.get(key, True):
-            raise ConfigError(f"its processor turns {key} off, which jaxtrain does not implement.")
+    shape, pictures = _read_shape(files), picture_settings(files, _PICTURE_DEFAULTS)
     side, tokens = pictures["max_image_size"]["longest_edge"], shape.tokens_per_tile
-    stated = files[_PROCESSOR].get("image_seq_len", tokens)
+    stated = files[PROCESSOR].get("image_seq_len", tokens)
     if (side, stated) != (shape.tile, tokens):
         raise ConfigError(
             f"its processor has tiles of {side} pixels and {stated} tokens, but its encoder "
@@ -179,14 +169,16 @@ def _read_tiling(files: Files) -> _Tiling:
 
 
 def _capped(files: Files, limits: PictureLimits) -> Files:
-    pictures, sides = _picture_settings(files), [limits.size] if limits.size else []
+    pictures, sides = (
+        picture_settings(files, _PICTURE_DEFAULTS),
+        [limits.size] if limits.size else [],
+    )
     if limits.tiles:  # A square picture takes the most: a square of tiles, and the whole.
         sides.append(max(math.isqrt(limits.tiles - 1), 1) * _read_tiling(files).tile)
     if not (sides and limits.may_grow):
         sides.append(pictures["size"]["longest_edge"])
     pictures["size"] = {"longest_edge": min(sides)}
-    processor = {key: x for key, x in files[_PROCESSOR].items() if key != "image_processor"}
-    return {**files, _PREPROCESSOR: pictures, _PROCESSOR: processor}
+    return with_picture_settings(files, pictures)
 
 
 def _write_config(shape: TransformerConfig) -> dict[str, Any]:

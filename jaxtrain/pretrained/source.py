@@ -14,13 +14,14 @@ from jaxtrain.errors import ConfigError, as_given
 from jaxtrain.pretrained import adapter, hub, own, quantized, towers
 from jaxtrain.pretrained.families import (
     SAMPLING_KEYS,
+    SEARCH_KEYS,
     Architecture,
     check_known_settings,
     family_named,
     unused_dropouts,
     without_towers,
 )
-from jaxtrain.pretrained.family import Family, Files
+from jaxtrain.pretrained.family import PREPROCESSOR, PROCESSOR, Family, Files
 from jaxtrain.pretrained.tensor_files import find_tensors, read_tensor, weight_files
 from jaxtrain.storage.paths import PathLike, as_path, is_remote
 from jaxtrain.training.run_folder import is_run
@@ -30,7 +31,6 @@ ORIGIN = "pretrained.json"
 VISION = "vision.json"
 """In a run whose model sees pictures: the `files` of its `Architecture`."""
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _LONGEST_ROW, _LONGEST_ROW_WITH_PICTURES = 512, 2048
 
 
@@ -72,7 +72,7 @@ class ModelSource:
 
     def config(self, recipe: str) -> Config:
         """The config under which `recipe` opens a model's folder. An adapter counts as merged."""
-        samples = {"format": self._exported_keys.get("jaxtrain_format")}
+        samples = {"format": self._exported_keys.get("jaxtrain_format"), **self._search}
         config = resolve({"recipe": recipe, **self.config_keys(), "samples": samples})
         if not self.is_adapter and (wide := self.wide_layers) is not None:
             keys = {"frozen_dtype": "nf4", "keep_wide": wide, "freeze": ["*blocks/*/kernel"]}
@@ -86,7 +86,17 @@ class ModelSource:
             check_known_settings(self.files["config.json"], self.name)
         longest = _LONGEST_ROW_WITH_PICTURES if self.has_vision else _LONGEST_ROW
         seq_len = self._exported_keys.get("jaxtrain_seq_len") or min(shape.max_len, longest)
-        return {"model": own.shape_keys(shape), "data": {"seq_len": seq_len}}
+        return {
+            "model": own.shape_keys(shape),
+            "data": {"seq_len": seq_len},
+            "samples": self._search,
+        }
+
+    @property
+    def _search(self) -> dict[str, Any]:
+        """The keys of `samples` that a model with an encoder brings."""
+        keys = SEARCH_KEYS if self.architecture.family.has_encoder else ()
+        return {key: value for key, value in self.generation.items() if key in keys}
 
     def with_weights(self) -> "ModelSource":
         """The same, once its weights have been fetched too."""
@@ -116,7 +126,7 @@ class ModelSource:
         if self.is_run:
             return hub.read_json(self.folder / VISION)
         files = {"config.json": without_towers(hub.read_json(self.base.folder / "config.json"))}
-        for name in _PROCESSOR_FILES if "vision_config" in files["config.json"] else ():
+        for name in (PREPROCESSOR, PROCESSOR) if "vision_config" in files["config.json"] else ():
             files[name] = hub.read_json(self.folder / name) or hub.read_json(
                 self.base.folder / name
             )
@@ -163,7 +173,7 @@ class ModelSource:
     @property
     def unused_towers(self) -> list[str]:
         """The parts of its weights that lie outside the language model."""
-        names = find_tensors(self.base.with_weights().folder, "", ())
+        names = () if self.has_vision else find_tensors(self.base.with_weights().folder, "", ())
         return sorted(set(filter(None, map(towers.tower_of, names))))
 
     @property
@@ -198,7 +208,19 @@ class ModelSource:
     def unused_settings(self) -> dict[str, Any]:
         """The settings of a model or an adapter that jaxtrain neither follows nor refuses."""
         unused = unused_dropouts(self.files["config.json"]) | self.generation
-        harmless = *hub.TOKEN_IDS, "use_cache", "output_attentions", "output_hidden_states"
+        harmless: tuple[str, ...] = (
+            *hub.TOKEN_IDS,
+            "use_cache",
+            "output_attentions",
+            "output_hidden_states",
+        )
+        if self.architecture.family.has_encoder:
+            harmless += (
+                *SEARCH_KEYS,
+                "decoder_start_token_id",
+                "forced_bos_token_id",
+                "forced_eos_token_id",
+            )
         unused = {key: x for key, x in unused.items() if key not in harmless}
         return unused | adapter.unused_options(self.folder)
 

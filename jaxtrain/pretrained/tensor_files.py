@@ -74,6 +74,6 @@ def find_tensors(folder: Path, prefix: str, wanted: Container[str]) -> dict[str,
     for file in weight_files(folder):
         with open_tensors(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118 - it is no dict.
-                own = towers.text_name(name)
+                own = name if name in wanted else towers.text_name(name)
                 stored[prefix + own if prefix + own in wanted else own] = (file, name)
     return stored

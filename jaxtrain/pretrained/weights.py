@@ -51,7 +51,8 @@ def read_model(source: ModelSource) -> Read:
     kept = {
         name: place
         for name, place in stored.items()
-        if not (name.endswith(family.ignored_suffixes) or name in spare or towers.tower_of(name))
+        if name in wanted
+        or not (name.endswith(family.ignored_suffixes) or name in spare or towers.tower_of(name))
     }
     return reader(folder, kept, wanted, shapes)
 

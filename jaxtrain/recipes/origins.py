@@ -13,6 +13,7 @@ from jaxtrain.config.sources import resolve
 from jaxtrain.data.files.paths import find_files
 from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.pretrained import own
+from jaxtrain.pretrained.families import SEARCH_KEYS
 from jaxtrain.pretrained.source import ModelSource, open_source, usual_seq_len
 from jaxtrain.recipes.run_files import recorded_config
 from jaxtrain.storage.paths import as_path, is_remote
@@ -54,7 +55,8 @@ def run_keys(folder: Path) -> dict[str, dict]:
     except ConfigError as error:
         raise ConfigError(f"model.pretrained: {error}") from None
     model = {k: v for k, v in stored.model if not has_mark(("model", k), Mark.NOT_INHERITED)}
-    return {"model": model, "data": {"seq_len": usual_seq_len(stored)}}
+    search = stored.samples.model_dump(include=set(SEARCH_KEYS), exclude_defaults=True)
+    return {"model": model, "data": {"seq_len": usual_seq_len(stored)}, "samples": search}
 
 
 def with_open_rows(config: Config) -> Config:

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.data.files.content import open_bytes
 from jaxtrain.data.files.listing import Listing, composed
@@ -74,14 +75,19 @@ def read_coco(
     return pairs, unused
 
 
-def _annotations(path: Path, encoding: str) -> Iterator[tuple[str, str, list[str]]]:
-    """Each caption, between its picture's file name and the names of its other fields."""
+def read_content(path: Path, encoding: str) -> Any:
+    """The whole file."""
     if path.stat().st_size > _MAX_BYTES:
-        raise DataError(f"{path} is over 1 GB. Save its captions as metadata.jsonl.")
+        raise DataError(f"{path} is over 1 GB. Save its records as metadata.jsonl.")
     try:
-        content = json.loads("".join(read_text(path, encoding)))
+        return json.loads("".join(read_text(path, encoding)))
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not valid JSON ({error}). Repair it.") from None
+
+
+def _annotations(path: Path, encoding: str) -> Iterator[tuple[str, str, list[str]]]:
+    """Each caption, between its picture's file name and the names of its other fields."""
+    content = read_content(path, encoding)
     try:
         captioned = [one for one in content.get("annotations", []) if "caption" in one]
         files = {str(one["id"]): one["file_name"] for one in content["images"]} if captioned else {}
@@ -100,5 +106,15 @@ def _annotations(path: Path, encoding: str) -> Iterator[tuple[str, str, list[str
 
 def has_captions(path: Path) -> bool:
     """Whether a file of COCO's form has any, and not boxes or key points alone."""
+    return _has_key(path, '"caption"')
+
+
+def has_boxes(path: Path) -> bool:
+    """Whether a file is of COCO's form, and has boxes but no captions."""
+    is_json = path.suffix.lower() == ".json" and is_coco(path)
+    return is_json and _has_key(path, '"bbox"') and not has_captions(path)
+
+
+def _has_key(path: Path, key: str) -> bool:
     chunks = itertools.chain([""], read_text(path, "auto"))
-    return any('"caption"' in before[-9:] + chunk for before, chunk in itertools.pairwise(chunks))
+    return any(key in before[-len(key) :] + chunk for before, chunk in itertools.pairwise(chunks))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jaxtrain.errors import DataError
 
@@ -92,6 +92,17 @@ def read_image(source: Path | Picture) -> np.ndarray:
         ) from error
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
         raise DataError(f"the image {str(path)!r} cannot be read ({error}). Replace it.") from error
+
+
+def stored_frame(path: Path) -> tuple[tuple[int, int], int]:
+    """The width and height of a picture's pixels as they are stored, and its EXIF orientation."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            return image.size, orientation if orientation in range(1, 9) else 1
+    except Exception:
+        read_image(path)  # For its wording of what is wrong.
+        raise
 
 
 def _rgb(image: Image.Image) -> Image.Image:

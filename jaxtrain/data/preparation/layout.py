@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrain.data.images.shown import ShownPicture
 from jaxtrain.data.preparation.examples import Examples, Tokens
+from jaxtrain.data.preparation.prompts import prompt_passage
 from jaxtrain.data.preparation.reading import RecordShard, record_shards
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.preparation.task_files import TaskFiles, task_files
@@ -96,6 +97,12 @@ class RowLayout(abc.ABC):
         """The text of each of a record's examples."""
         record = as_chat(record, tokenizer) if self.templated else record
         return render_record(record, tokenizer, whole_answers=not self.as_format_2)
+
+    def prompt_passage(
+        self, tokenizer: Tokenizer, given: Any, format: Any, encode: Callable | None
+    ) -> Passage:
+        """What the model reads before it answers a text, or a chat so far."""
+        return prompt_passage(tokenizer, given, format, encode)
 
     def mark_pictures(self, prompt: str, count: int) -> str:
         """A prompt with a mark for each of so many pictures."""

@@ -12,11 +12,18 @@ from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.files.splits import find_splits
 from jaxtrain.data.images import captions
 from jaxtrain.data.images.caption_tables import CaptionReading
-from jaxtrain.data.images.coco import coco_files, has_captions, is_coco
+from jaxtrain.data.images.coco import coco_files, has_boxes, has_captions, is_coco
+from jaxtrain.data.images.coco_boxes import answer_for, read_boxes
 from jaxtrain.data.images.embedded import read_embedded, text_beside_label
 from jaxtrain.data.images.spec import ImageSpec
 from jaxtrain.data.images.task_files import list_task
-from jaxtrain.data.preparation.reading import Found, RecordShard, read_file, record_shards
+from jaxtrain.data.preparation.reading import (
+    SKIP_ADVICE,
+    Found,
+    RecordShard,
+    read_file,
+    record_shards,
+)
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.preparation.task_files import TaskFiles, task_files
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES, read_batches
@@ -52,7 +59,8 @@ def find(spec: TaskSpec, to_evaluate: bool, as_format_2: bool) -> TaskFiles:
 def _tables_in(path: Path, as_format_2: bool) -> list[str] | None:
     """The files of records in a folder of pictures: none, if captions come in another way."""
     if not path.is_dir():
-        return [] if path.suffix.lower() == ".json" and path.is_file() and is_coco(path) else None
+        is_table = path.suffix.lower() == ".json" and path.is_file() and is_coco(path)
+        return [] if is_table and (as_format_2 or not has_boxes(path)) else None
     listing = list_files(path)
     stems = {name.rpartition(".")[0] for name in listing.ending_in(PICTURE_SUFFIXES)}
     if not stems:
@@ -62,15 +70,16 @@ def _tables_in(path: Path, as_format_2: bool) -> list[str] | None:
     tables = [n for n in listing.ending_in(RECORD_SUFFIXES) if n.rpartition(".")[0] not in stems]
     tables = [n for n in tables if not (n.lower().endswith(".json") and is_coco(path / n))]
     metadata = [name for name in tables if Path(name).stem.lower() == "metadata"]
-    return metadata or sorted(set(tables).difference(non_data_files(path, tables)))
+    found = metadata or sorted(set(tables).difference(non_data_files(path, tables)))
+    has_texts = any(name.rpartition(".")[0] in stems for name in listing.ending_in((".txt",)))
+    return found or [n for n in coco_files(listing) if not has_texts and has_boxes(path / n)]
 
 
 def shards(files: Sequence[Any], spec: TaskSpec, reader: RecordReader) -> list[RecordShard]:
     """The records of what `find` gave."""
     if isinstance(files[0], Listing):
         return [_captioned_folder(files[0], spec, reader.as_format_2)]
-    root = existing(*local_paths([spec.image_root])) if spec.image_root else None
-    return record_shards(files, spec, reader, _read_file, root)
+    return record_shards(files, spec, reader, _read_file, _image_root(spec))
 
 
 def _captioned_folder(listing: Listing, spec: TaskSpec, as_format_2: bool) -> RecordShard:
@@ -99,6 +108,9 @@ def _read_file(
     path: Path, file: int, spec: TaskSpec, reader: RecordReader, notices: Notices
 ) -> Iterator[Found]:
     """As `read_file`. A table may also have just a class for each picture, as on the hub."""
+    if not reader.as_format_2 and has_boxes(path):
+        yield from _detections(path, file, spec, notices)
+        return
     first = next(read_batches(path), None) if format_suffix(path) in COLUMNAR_SUFFIXES else None
     names = [] if first is None else first.schema.names
     is_labelled = "label" in names and not reader.fits(names)
@@ -114,6 +126,29 @@ def _read_file(
                 yield Found(file, place.removeprefix(f"{path} "), "", record, record)
         done = len(pairs)
     _remark(notices, file, met, pairs)
+
+
+def _detections(path: Path, file: int, spec: TaskSpec, notices: Notices) -> Iterator[Found]:
+    """A record for each picture of a COCO file of boxes."""
+    root, crowds = _image_root(spec) or path.parent, 0
+    for picture in read_boxes(path, spec.encoding):
+        place = f"image {picture.image['id']!s:.40}"
+        try:
+            answer = answer_for(picture, root)
+        except DataError as error:
+            if not spec.skip_bad:
+                raise DataError(f"{path} {place}: {error} {SKIP_ADVICE}") from None
+            notices.skip(file, f"{place}: {error}")
+            continue
+        crowds += sum(bool(one.get("iscrowd")) for one in picture.annotations)
+        record = captioned(str(picture.image["file_name"]), answer, "<OD>")
+        yield Found(file, place, "", record, record, None, {"image_id": picture.image["id"]})
+    if crowds:
+        notices.remark(file, f"{crowds:,} box(es) of crowds are left out")
+
+
+def _image_root(spec: TaskSpec) -> Path | None:
+    return existing(*local_paths([spec.image_root])) if spec.image_root else None
 
 
 def _remark(

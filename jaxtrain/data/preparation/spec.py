@@ -28,6 +28,7 @@ class TaskSpec:
             of their `system`, `history` and `tools`.
         task_field: Splits records into one task for each of this field's values.
         needs_task: Whether a record that lacks `task_field` is bad.
+        is_alone: Whether it is the config's only task.
         skip_bad: Counts a bad record and goes on, where otherwise it is an error.
         optional_answers: Takes records that await their answer. They are asked, and have no row.
         answer_lists: Takes a list of completions for a record's true answers.
@@ -46,6 +47,7 @@ class TaskSpec:
     fields: Mapping[str, Any] | None = None
     task_field: str | int | None = None
     needs_task: bool = True
+    is_alone: bool = False
     skip_bad: bool = False
     optional_answers: bool = False
     answer_lists: bool = False

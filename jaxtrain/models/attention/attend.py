@@ -64,23 +64,16 @@ def attention(
     return out.reshape(-1, count * size, *q.shape[2:])[:, :length]
 
 
-def masked_attention(
+def cached_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array | None
 ) -> jax.Array:
     """Attention that holds all its scores, for few queries or few keys.
 
     Args:
         q: `[batch, queries, heads, head_dim]`.
-        k, v: `[batch, keys, kv_heads, head_dim]`.
+        k, v: `[batch, kv_heads, keys, head_dim]`, from `by_kv_head`, as a cache keeps them.
         visible: bool `[batch or 1, queries, keys]`, or None if every key is.
     """
-    return cached_attention(q, by_kv_head(k), by_kv_head(v), visible)
-
-
-def cached_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array | None
-) -> jax.Array:
-    """As `masked_attention`, for keys and values that are `by_kv_head`, as a cache keeps them."""
     weights = jax.nn.softmax(scores(_head_major(_scaled(q), k.shape[1]), k, visible))
     return _length_major(weights.astype(v.dtype) @ v, q.shape[1])
 

@@ -1,6 +1,7 @@
 """Runs a `Transformer` with a cache: over its prompts at once, and then a token at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -78,12 +79,18 @@ class PromptTree(NamedTuple):
     last: Any
 
     @classmethod
-    def of(cls, prompts: Sequence[Sequence[int]], width: int, soft_count: int = 0) -> "PromptTree":
-        """Each row has its own `soft_count` soft tokens, which are numbered on through the rows."""
+    def of(
+        cls, prompts: Sequence[Sequence[int]], width: int, given: Mapping[str, Any] = {}
+    ) -> "PromptTree":
+        """Rows share nothing that depends on what each is `given`.
+
+        So their soft tokens are numbered on through the rows.
+        """
+        soft_count = given["soft_tokens"].shape[1] if "soft_tokens" in given else 0
         numbers: dict[tuple[int, int], int] = {}
         found, nodes = [], np.zeros((len(prompts), width), np.int32)
         for row, prompt in enumerate(prompts):
-            node = -1
+            node = -1 - row * ("encoded" in given)
             for position, token in enumerate(prompt):
                 token -= row * soft_count if token < 0 else 0
                 node = nodes[row, position] = numbers.setdefault((node, token), len(numbers))
@@ -100,17 +107,26 @@ def bucket(length: int, limit: float = np.inf) -> int:
     return int(min(limit, max(_MIN_BUCKET, 1 << (length - 1).bit_length())))
 
 
-def read_prompts(
+@functools.partial(jax.jit, static_argnames="static")
+def encode(static: StaticModel, arrays: list[jax.Array], *rows: jax.Array, **given: Any) -> Any:
+    """The `encode` of a model that has an encoder."""
+    model: Any = static.merge(arrays)
+    return model.encode(*map(static.by_rows, rows), **given)
+
+
+@functools.partial(jax.jit, static_argnames=("static", "capacity"))
+def prefill(
     static: StaticModel,
-    model: Transformer,
-    prompts: PromptTree,
     capacity: int,
+    arrays: list[jax.Array],
+    prompts: PromptTree,
     given: Mapping[str, Any],
 ) -> tuple[jax.Array, Cache]:
     """The float32 logits after each prompt, and a cache with room for `capacity` positions.
 
     `given` are more arguments of the model's `hidden`.
     """
+    model = static.merge(arrays)
     cache: Cache = []
 
     def attend(mixer: Mixer, *inputs: jax.Array) -> jax.Array:

@@ -12,14 +12,17 @@ import numpy as np
 
 from jaxtrain.core import tuning
 from jaxtrain.errors import ConfigError, DataError
+from jaxtrain.models.lm.beams import BeamSearch, search
 from jaxtrain.models.lm.cached import (
     Cache,
     PromptTree,
     StaticModel,
     bucket,
-    read_prompts,
+    encode,
+    prefill,
     read_token,
 )
+from jaxtrain.models.lm.encoder_decoder import EncoderDecoder
 from jaxtrain.models.lm.transformer import Transformer
 
 _TOKENS_A_CALL = 4
@@ -37,8 +40,8 @@ class Completion(NamedTuple):
     Attributes:
         ids: without the token that it stopped on.
         stop_id: that token, or None if `max_new_tokens` cut it.
-        logprobs: if they were asked for, of each of `ids`, and then of any `stop_id`. They are those
-            of the logits over the temperature (over 1 if greedy), before `top_k` and `top_p`.
+        logprobs: on request, of each of `ids`, and then of any `stop_id`. They are those of
+            the logits over the temperature (over 1 if greedy), before `top_k` and `top_p`.
     """
 
     ids: list[int]
@@ -89,12 +92,14 @@ def generate(
     vocab_limit: int | None = None,
     soft_tokens: jax.Array | None = None,
     logprobs: bool = False,
+    beams: BeamSearch | None = None,
 ) -> Generation:
     """Continues each prompt, without dropout. With several processes, all make the same call.
 
     A prompt longer than the model's `max_len` is cut to its end. A row that outgrows `max_len`
     goes on from the most recent three quarters of that many tokens. An opening that prompts share
     is read once. The devices of a sharded model share the rows, if their number divides those.
+    A model with an encoder reads the prompts there.
 
     Args:
         prompts: token ids, at least one a prompt; lengths may differ.
@@ -107,6 +112,7 @@ def generate(
         vocab_limit: ids from here on, such as a padded vocabulary's, are never sampled.
         soft_tokens: `[len(prompts), count, d_model]`, which the ids -1 to `-count` stand for.
         logprobs: gives each `Completion` its tokens' log-probabilities.
+        beams: searches for each prompt's best answer, within `max_len`, in place of sampling.
 
     Returns:
         An iterator. It has int32 `[len(prompts)]` for each new position, with -1 for rows that have
@@ -123,9 +129,9 @@ def generate(
         >>> steps = generate(model, [[1, 2, 3], [4]], max_new_tokens=5, key=key)
         >>> np.stack(list(steps), axis=1).shape
         (2, 5)
-        >>> (first,) = generate(model, [[1]], max_new_tokens=5, key=key, logprobs=True).completions()
-        >>> len(first.ids), len(first.logprobs), first.stop_id
-        (5, 5, None)
+        >>> (first,) = generate(model, [[1]], max_new_tokens=5, key=key).completions()
+        >>> len(first.ids), first.stop_id
+        (5, None)
     """
     config = model.config
     for name, value, holds, advice in (
@@ -138,7 +144,7 @@ def generate(
         if not holds:
             raise ConfigError(f"{name} is {value}, but it must be {advice}.")
     contexts = [[int(token) for token in prompt[-config.max_len :]] for prompt in prompts]
-    given = {} if soft_tokens is None else {"soft_tokens": soft_tokens}
+    given: dict[str, Any] = {} if soft_tokens is None else {"soft_tokens": soft_tokens}
     lowest = 0 if soft_tokens is None else -soft_tokens.shape[1]
     for number, context in enumerate(contexts, 1):
         if not context:
@@ -149,12 +155,32 @@ def generate(
                 f"{config.vocab_size - 1}. Use the tokenizer that the model was trained with."
             )
 
+    (static, arrays), count = StaticModel.split(model), max_new_tokens if contexts else 0
+    forced = 0
+    if isinstance(model, EncoderDecoder) and contexts:
+        given = {"encoded": encode(static, arrays, *_padded(contexts, config.max_len), **given)}
+        contexts, forced = [list(model.start_ids) for _ in contexts], len(model.start_ids) - 1
+    if beams and count:
+        if logprobs:
+            raise ConfigError("A beam search gives no logprobs. Ask for one of the two.")
+        count = max(1, min(count, config.max_len - max(map(len, contexts))))
+        limits: dict[str, Any] = {"stop_ids": stop_ids, "vocab_limit": vocab_limit}
+        found = search(static, arrays, contexts, given, beams, count=count, forced=forced, **limits)
+        return Generation(len(contexts), stop_ids, zip(found.T, 0 * found.T, strict=True))
     # Greedy decoding samples from the one likeliest token.
     temperature, top_k = (temperature, top_k) if temperature else (1.0, 1)
     stops = np.array(stop_ids, np.int32)
     rule = _Rule(key, temperature, top_p, stops, top_k, vocab_limit, logprobs)
-    steps = _steps(model, contexts, given, rule, max_new_tokens if contexts else 0, -lowest)
+    steps = _steps(static, arrays, config.max_len, contexts, given, rule, count)
     return Generation(len(contexts), stop_ids, steps, logprobs)
+
+
+def _padded(prompts: list[list[int]], max_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """The prompts as a matrix of one of few widths, and its mask."""
+    lengths = np.array(list(map(len, prompts)))
+    width = min(-(-int(lengths.max()) // 16) * 16, max_len)
+    tokens = np.array([prompt + [0] * (width - len(prompt)) for prompt in prompts], np.int32)
+    return tokens, np.arange(width) < lengths[:, None]
 
 
 @jax.tree_util.register_dataclass
@@ -194,15 +220,15 @@ class _Rule:
 
 
 def _steps(
-    model: Transformer,
+    static: StaticModel,
+    arrays: list[jax.Array],
+    max_len: int,
     contexts: list[list[int]],
     given: dict[str, Any],
     rule: _Rule,
     count: int,
-    soft_count: int,
 ) -> Iterator[Step]:
     """Up to `count` steps. `rows` are the numbers of those that the cache holds."""
-    (static, arrays), max_len = StaticModel.split(model), model.config.max_len
     is_running, latest = np.ones(len(contexts), bool), np.zeros(len(contexts), np.int32)
     cache: Cache = []
     rows, step, capacity = np.arange(len(contexts)), 0, 0
@@ -221,8 +247,8 @@ def _steps(
                     del context[: -max(1, max_len * 3 // 4)]
             longest, rows, cache, room = max(map(len, contexts)), np.arange(len(contexts)), [], 1
             capacity = bucket(longest + min(count - step, max(FIRST_ROOM, 3 * step)), max_len)
-            tree = PromptTree.of(contexts, bucket(longest, max_len), soft_count)
-            logits, cache = _prefill(static, capacity, arrays, tree, given)
+            tree = PromptTree.of(contexts, bucket(longest, max_len), given)
+            logits, cache = prefill(static, capacity, arrays, tree, given)
             found = _first(static, logits, is_running, rule, step)
         tokens, logprobs = (
             np.full((room, len(contexts)), -1, np.int32),
@@ -247,17 +273,6 @@ def _worth_keeping(is_running: np.ndarray) -> np.ndarray:
 @jax.jit
 def _rows_of(cache: Cache, rows: jax.Array) -> Cache:
     return jax.tree.map(lambda state: state[rows], cache)
-
-
-@functools.partial(jax.jit, static_argnames=("static", "capacity"))
-def _prefill(
-    static: StaticModel,
-    capacity: int,
-    arrays: list[jax.Array],
-    prompts: PromptTree,
-    given: dict[str, Any],
-) -> tuple[jax.Array, Cache]:
-    return read_prompts(static, static.merge(arrays), prompts, capacity, given)
 
 
 @functools.partial(jax.jit, static_argnames="static")

@@ -68,13 +68,13 @@ def language_model_loss(
         >>> round(float(added[0]) / 8, 3)  # 1e-4 * log(256) ** 2 a token.
         0.003
     """
-    soft: dict[str, Any] = {"soft_tokens": batch["soft_tokens"]} if "soft_tokens" in batch else {}
+    given: dict[str, Any] = {key: batch[key] for key in ("soft_tokens", "encoded") if key in batch}
     hidden = model.hidden(
         batch["inputs"],
         segment_ids=batch.get("segment_ids"),
         positions=batch.get("positions"),
         key=key,
-        **soft,
+        **given,
     )
     mask = jnp.asarray(batch["mask"], bool)
     if "task_id" in batch:

@@ -61,6 +61,7 @@ class Transformer(nnx.Module):
         (1, 8, 256)
     """
 
+    embedding = Embedding()
     new_tokens: tuple[int, ...] = ()
     lora_tokens: nnx.LoRAParam
     lora_head: nnx.LoRAParam
@@ -155,12 +156,7 @@ class Transformer(nnx.Module):
             positions = jnp.arange(length)[None]
         keys = dropout_keys(config, None if self.deterministic else key)
 
-        if soft_tokens is None:
-            x = self._embed(tokens)
-        else:
-            soft = wide_sums.at_positions(soft_tokens, jnp.maximum(-1 - tokens, 0))
-            x = self._embed(jnp.maximum(tokens, 0))
-            x = jnp.where(tokens[..., None] < 0, soft.astype(x.dtype), x)
+        x = self.embed(tokens, soft_tokens)
         rotation = None
         if self.embed_positions is None:
             rotation = make_rotation(positions, *config.rotary)
@@ -189,7 +185,12 @@ class Transformer(nnx.Module):
         columns = matrix.at[:, np.array(self.new_tokens)]
         return columns.add(gained[...].T.astype(matrix.dtype), unique_indices=True)
 
-    def _embed(self, tokens: jax.Array) -> jax.Array:
+    def embed(self, tokens: jax.Array, soft_tokens: jax.Array | None = None) -> jax.Array:
+        """`[batch, length, d_model]`, before any positions are added. See `hidden`."""
+        if soft_tokens is not None:
+            soft = wide_sums.at_positions(soft_tokens, jnp.maximum(-1 - tokens, 0))
+            x = self.embed(jnp.maximum(tokens, 0))
+            return jnp.where(tokens[..., None] < 0, soft.astype(x.dtype), x)
         x = wide_sums.lookup(self.embed_tokens[...], tokens)
         if hasattr(self, "lora_tokens"):
             is_token = tokens[..., None] == np.array(self.new_tokens)

@@ -17,7 +17,8 @@ from jaxtrain.data.preparation.layout import RowLayout
 from jaxtrain.data.preparation.packed import Packed
 from jaxtrain.data.preparation.paired import Paired
 from jaxtrain.data.preparation.pictured import Pictured, tiles_of
-from jaxtrain.data.preparation.prompts import passage_ids, prompt_passage
+from jaxtrain.data.preparation.prompt_apart import PromptApart
+from jaxtrain.data.preparation.prompts import passage_ids
 from jaxtrain.data.preparation.spec import DEFAULT_SEQ_LEN, TaskSpec
 from jaxtrain.data.preparation.tasks import (
     PreparedTasks,
@@ -86,7 +87,7 @@ class PreparedData:
         if isinstance(given, str):
             given = layout.mark_pictures(given.replace("\r\n", "\n"), len(images))
         pictures = [show_file(file, existing(file)) for file in local_paths(images)]
-        passage = prompt_passage(tokenizer, given, config.samples.format, self.encode)
+        passage = layout.prompt_passage(tokenizer, given, config.samples.format, self.encode)
         ids = passage_ids(tokenizer, layout.spell_pictures(passage, pictures))
         if isinstance(given, str) and len(ids) + bool(pictures) > (config.model.max_len or 0):
             advice = "Ask about fewer pictures" if pictures else "Shorten it"
@@ -188,6 +189,7 @@ def _task_specs(config: Config, encode: Encode | None) -> list[TaskSpec]:
         keys = task.model_dump(include={field.name for field in dataclasses.fields(TaskSpec)})
         keys |= {key: builtin_data.locate(keys[key]) for key in ("path", "val_path")}
         keys["answer_lists"] = config.purpose == "eval" or task.optional_answers
+        keys["is_alone"] = len(config.data.tasks) == 1
         specs.append(TaskSpec(name, pack=config.data.pack, encode=encode, **keys))
     return specs
 
@@ -200,7 +202,10 @@ def _for_pictures(config: Config, tokenizer: Tokenizer | None) -> tuple[Tokenize
         raise ConfigError(f"{name} has no model that sees pictures.")
     if tokenizer is None:
         raise ConfigError(f"{name} has no tokenizer.json. Save its processor into that folder.")
-    if not isinstance(tokenizer.settings.get("chat_template"), str):
+    has_encoder = model.family.has_encoder
+    if has_encoder and "bos_token" not in tokenizer.settings:
+        raise ConfigError(f"The tokenizer of {name} has no bos_token. Save its processor there.")
+    if not (has_encoder or isinstance(tokenizer.settings.get("chat_template"), str)):
         raise ConfigError(f"{name} has no chat template. Add one, as chat_template.jinja.")
     token, token_id = model.tiling.token, model.vision.token_id
     if tokenizer.encode(token) != [token_id]:
@@ -208,8 +213,11 @@ def _for_pictures(config: Config, tokenizer: Tokenizer | None) -> tuple[Tokenize
             f"The tokenizer of {name} does not read {token} as the model's image_token_id, "
             f"{token_id}. Correct one of them."
         )
-    settings = tokenizer.settings | {PICTURE_KEY: token}
-    return Tokenizer(tokenizer.to_json(), settings), Pictured(model.tiling, token_id)
+    tokenizer = Tokenizer(tokenizer.to_json(), tokenizer.settings | {PICTURE_KEY: token})
+    if has_encoder:
+        start_ids = tuple((model.shape.variant or {})["start_ids"])
+        return tokenizer, PromptApart(model.tiling, token_id, start_ids)
+    return tokenizer, Pictured(model.tiling, token_id)
 
 
 def _require_one_batch(config: Config, prepared: PreparedTasks) -> None:

@@ -9,8 +9,10 @@ import jax
 
 from jaxtrain.data.preparation.examples import Prompt
 from jaxtrain.errors import ConfigError
+from jaxtrain.models.lm.beams import BeamSearch
 from jaxtrain.models.lm.cached import bucket
 from jaxtrain.models.lm.generate import FIRST_ROOM, Generation, generate
+from jaxtrain.pretrained.families import SEARCH_KEYS
 from jaxtrain.recipes.parts.data import PreparedData
 from jaxtrain.recipes.recipe import Request
 
@@ -115,11 +117,16 @@ class TextSampler:
         return config.samples.max_new_tokens or min(_ANSWER_TOKENS, config.model.max_len or 1)
 
     def answers(self, model: Any, prompts: Sequence[Prompt]) -> list[Answer]:
-        """The greedy answer to each prompt."""
+        """The greedy answer to each prompt, or that of a beam search if `samples` asks for one."""
         bound, written = self.bind(model), [list[int]() for _ in prompts]
         running, done = set(range(len(prompts))), 0
         while running and (count := self.answer_limit - done) > 0:
-            count = min(count, max(FIRST_ROOM, 3 * done)) if self.regroups else count
+            if (
+                self.regroups
+                and not self._search
+                and count > 2 * (turn := max(FIRST_ROOM, 3 * done))
+            ):
+                count = turn
             longer = {n: prompts[n]._replace(ids=[*prompts[n].ids, *written[n]]) for n in running}
             for numbers in self._batches({n: len(p.ids) + count for n, p in longer.items()}):
                 greedy = {"max_new_tokens": count, "temperature": 0, "top_p": None}
@@ -141,6 +148,7 @@ class TextSampler:
         shape = self.data.config.model
         head_dim = shape.head_dim or shape.d_model // shape.num_heads
         each = 8 * shape.num_layers * (shape.num_kv_heads or shape.num_heads) * head_dim
+        each *= self.data.config.samples.num_beams
         positions = min(_MOST_POSITIONS, _CACHE_BYTES // each)
         by_length = sorted(lengths, key=lambda number: (lengths[number], number))
         for room, alike in itertools.groupby(by_length, lambda number: bucket(lengths[number])):
@@ -162,7 +170,15 @@ class TextSampler:
         options = samples.model_dump(include={"temperature", "top_k", "top_p"})
         options |= {"max_new_tokens": samples.max_new_tokens or _SAMPLE_TOKENS} | changes
         limits = {"stop_ids": tokenizer.stop_ids, "vocab_limit": tokenizer.vocab_size}
+        if not options["temperature"] and self._search:
+            options["beams"] = self._search
         return bound(prompts, key=key, **limits, **options)
+
+    @property
+    def _search(self) -> BeamSearch | None:
+        """What takes the place of greedy decoding, if anything does."""
+        search = BeamSearch(**self.data.config.samples.model_dump(include=set(SEARCH_KEYS)))
+        return search if search.num_beams > 1 or search.no_repeat_ngram_size else None
 
     def _as_prompt(self, given: Any) -> Prompt:
         if isinstance(given, str):

@@ -13,7 +13,9 @@ import numpy as np
 
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.targets import import_target, names_a_module
-from jaxtrain.data.preparation.examples import Prompt, with_records
+from jaxtrain.data.images.drawing import regions_in
+from jaxtrain.data.images.task_tags import kind_of
+from jaxtrain.data.preparation.examples import Prompt, Questions, with_records
 from jaxtrain.data.preparation.reading import Found
 from jaxtrain.data.scores import SCORES, require_libraries
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
@@ -25,6 +27,7 @@ from jaxtrain.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 _COUNTS = ("answered", "cut")
+_SAMPLED_TAGS = 200
 
 
 class _Question(NamedTuple):
@@ -96,6 +99,9 @@ class AnswerScores(Callback):
             line |= {"references": references, "prediction": answer.text, "cut": is_cut}
             if references:
                 line["exact_match"] = not is_cut and answer.text in map(str.strip, references)
+            locates = kind_of(asked).score == "map" or "<loc_" in true + answer.text
+            for picture in question.prompt.pictures[:1] if locates else ():
+                line["regions"] = regions_in(answer.text, asked, picture.size)
             for name, value in question.found.fields.items():
                 line[name if line.get(name, value) == value else f"record.{name}"] = value
             yield line
@@ -215,8 +221,11 @@ def _mean(found: Any, count: int, target: str) -> float | None:
 def _scores_by_task(data: PreparedData) -> dict[str, list[str]]:
     """Of the tasks that have both scores and questions, by their final names."""
     config, sources = data.config, data.prepared.sources if data.prepared else {}
-    wanted = {name: _scores_of(config, config.data.tasks[own]) for name, own in sources.items()}
-    found = {name: scores for name, scores in wanted.items() if scores and name in data.questions}
+    wanted = {
+        name: _scores_of(config, config.data.tasks[sources[name]], questions)
+        for name, questions in data.questions.items()
+    }
+    found = {name: scores for name, scores in wanted.items() if scores}
     for source in dict.fromkeys(sources.values()):
         is_scored = any(sources[name] == source for name in found)
         if config.data.tasks[source].scores and not is_scored:
@@ -228,6 +237,21 @@ def _scores_by_task(data: PreparedData) -> dict[str, list[str]]:
     return found
 
 
-def _scores_of(config: Config, task: Task) -> list[str]:
-    exact = ["exact_match"] if config.train.exact_match else []
-    return list(dict.fromkeys([*(task.scores or ()), *exact]))
+def _scores_of(config: Config, task: Task, questions: Questions) -> list[str]:
+    exact, own = ["exact_match"] if config.train.exact_match else [], task.scores
+    if own is None and (exact or config.train.max_answers):
+        own = _usual_scores(questions)
+    return list(dict.fromkeys([*(own or ()), *exact]))
+
+
+def _usual_scores(questions: Questions) -> list[str]:
+    """That of the task tag which these questions about pictures have in common, if any."""
+    score, *others = {kind_of(prompt.text).score for prompt in questions.some(_SAMPLED_TAGS)}
+    if score is None or others:
+        return []
+    try:
+        require_libraries(score)
+    except ConfigError as error:
+        logger.warning("A task's usual score is left out. %s", error)
+        return []
+    return [score]

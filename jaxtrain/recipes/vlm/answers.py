@@ -16,7 +16,9 @@ from jaxtrain import (
     Prompt,
     Request,
     TextSampler,
+    draw_regions,
     generate,
+    regions_in,
 )
 from jaxtrain.recipes.vlm.features import features_of, tile_encoder
 
@@ -50,18 +52,30 @@ class PictureSampler(TextSampler):
         answer = self.text(written)
         asked, image = prompt.text.replace("<image>", " ").strip(), None
         if prompt.pictures:
-            first = Image.fromarray(prompt.pictures[0].pixels())
+            first = Image.fromarray(_drawn(prompt, answer))
             image = np.asarray(ImageOps.pad(first, (_SHOWN_SIDE, _SHOWN_SIDE), color="white"))
         caption = f"{asked[:_SHOWN_QUESTION]} -> {answer}"
         return CaptionedSample(caption, image, text=f"{asked}\n{answer}")
 
-    def generate(self, model: Any, request: Request) -> Iterator[Iterator[str]]:
-        """For the command: each answer alone, in pieces, as the model writes it."""
+    def generate(self, model: Any, request: Request) -> Iterator[Any]:
+        """For the command: each answer alone, in pieces. To files, also its regions, drawn."""
         if not (request.prompt or request.images):
             raise ConfigError("Pass --image FILE, --prompt TEXT, or both.")
         prompt, bound = self.data.prompt(request.prompt, request.images), self.bind(model)
         for number in range(request.count):
-            yield _stripped(self.stream(bound, prompt, jax.random.fold_in(request.key, number)))
+            pieces = self.stream(bound, prompt, jax.random.fold_in(request.key, number))
+            shown, kept = itertools.tee(_stripped(pieces))
+            yield shown
+            answer = "".join(kept)
+            if request.to_files and prompt.pictures and "<loc_" in answer:
+                yield _drawn(prompt, answer)
+
+
+def _drawn(prompt: Prompt, answer: str) -> np.ndarray:
+    """The first picture, with the regions that the answer has."""
+    picture = prompt.pictures[0]
+    regions = regions_in(answer, prompt.text, picture.size)
+    return draw_regions(picture.pixels(), regions) if regions else picture.pixels()
 
 
 @jax.jit

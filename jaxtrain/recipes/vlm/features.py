@@ -45,7 +45,7 @@ class CachedFeatures(Callback):
     def batch_shapes_fn(self, state: TrainState, batch: dict[str, Any]) -> dict[str, Any]:
         if "encoder" in state.params:
             return batch
-        shape = *batch["tiles"].shape[:2], *state.frozen["encoder"]["positions"]["weight"].shape
+        shape = *batch["tiles"].shape[:2], *state.model.encoder.shape.features
         zero = np.zeros((), compute_dtype(self._config) or np.float32)
         return _with_features(batch, np.broadcast_to(zero, shape))
 

@@ -48,7 +48,7 @@ def vlm_loss(
 ) -> Loss:
     """The language model's loss. The batch has `tiles`, or the encoder's `features` of them."""
     features = batch["features"] if "features" in batch else model.encode(batch["tiles"])
-    seen = {"inputs": model.numbered(batch["inputs"]), "soft_tokens": model.connector(features)}
+    seen = model.seen(batch, features, key)
     return language_model_loss(model.language, {**batch, **seen}, key, accuracy=not train)
 
 
