@@ -47,6 +47,7 @@ from .models.lm.beams import BeamSearch as BeamSearch
 from .models.lm.generate import Completion as Completion
 from .models.lm.generate import Generation as Generation
 from .models.lm.generate import generate as generate
+from .models.lm.groups import token_logprobs as token_logprobs
 from .models.lm.loss import language_model_loss as language_model_loss
 from .models.lm.pairs import answer_logprobs as answer_logprobs
 from .models.lm.transformer import Transformer as Transformer
@@ -58,6 +59,7 @@ from .pretrained.torch_weights import load_torch as load_torch
 from .recipes.assembly import compute_dtype as compute_dtype
 from .recipes.diffusion.recipe import diffusion_recipe as diffusion_recipe
 from .recipes.dpo.recipe import dpo_recipe as dpo_recipe
+from .recipes.grpo.recipe import grpo_recipe as grpo_recipe
 from .recipes.lm.recipe import lm_recipe as lm_recipe
 from .recipes.loading import load as load
 from .recipes.parts.data import PreparedData as PreparedData
@@ -66,6 +68,7 @@ from .recipes.parts.frozen_encoder import FrozenEncoder as FrozenEncoder
 from .recipes.parts.reference import reference_of as reference_of
 from .recipes.parts.reference import with_reference as with_reference
 from .recipes.parts.sampler import TextSampler as TextSampler
+from .recipes.parts.scores import find_score as find_score
 from .recipes.parts.settings import with_model_defaults as with_model_defaults
 from .recipes.parts.text_recipe import text_recipe as text_recipe
 from .recipes.recipe import Recipe as Recipe

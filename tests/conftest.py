@@ -61,6 +61,8 @@ NEWEST = (
     "tests/cli/test_resume.py",
     "tests/models/test_accelerators.py",
     "tests/models/test_attention.py",
+    "tests/models/test_delta_net.py",
+    "tests/models/test_generate.py",
     "tests/models/test_lm_loss.py",
     "tests/models/test_lora.py",
     "tests/planning/",

@@ -19,6 +19,7 @@ _KEYS = {
     "samples": {"max_new_tokens", "format", *SEARCH_KEYS},
     "train": {"exact_match", "max_answers", "precision", "accumulation"},
     "model": {"attention"},
+    "grpo": {"max_new_tokens", "temperature", "group_size"},
     "vlm": {"max_size", "max_tiles"},
     "cpu": None,
 }

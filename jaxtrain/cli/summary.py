@@ -31,7 +31,9 @@ def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[st
     is_past_best = saver.is_past_best(trainer)
     if saver.best_steps and saver.best is not None:
         lines.append(f"  Best: step {saver.best_steps[0]}, with {saver.monitor} {saver.best:.4f}")
-    if not has_validation(recipe):
+    if "reward" in str(saver.monitor) and loss is None:
+        pass  # A model that learns from its own answers has no fit to overdo.
+    elif not has_validation(recipe):
         lines.append("  Overfitting: unknown, as there is no validation data")
     elif is_past_best:
         lines.append(f"  Overfitting: likely; {saver.monitor} ended clearly worse than its best")

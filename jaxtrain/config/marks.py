@@ -21,6 +21,7 @@ class Topic(enum.StrEnum):
     LANGUAGE = "language"
     TOKENIZER = "tokenizer"
     PREFERENCE = "preference"
+    REWARD = "reward"
     VISION = "vision"
     DENOISING = "denoising"
     PICTURES = "pictures"

@@ -84,6 +84,7 @@ class Task(Section):
     skip_bad: Annotated[bool, Topic.LANGUAGE] = False
     optional_answers: Annotated[bool, Topic.LANGUAGE] = False
     scores: Annotated[list[Text] | None, Topic.LANGUAGE] = None
+    rewards: Annotated[list[Text] | None, Mark.FIXED, Topic.REWARD] = None
     ignore_image: Annotated[bool, Topic.LANGUAGE] = False
     image_root: Annotated[Text | None, Mark.PATH, Topic.VISION] = None
     image_field: Annotated[Text | None, Topic.VISION] = None
@@ -179,6 +180,15 @@ class Diffusion(Section):
 
 class Dpo(Section):
     beta: Annotated[Positive, Mark.FIXED, Topic.PREFERENCE] = 0.1
+
+
+class Grpo(Section):
+    rewards: Annotated[list[Text], Mark.FIXED, Topic.REWARD] = []
+    weights: Annotated[dict[Text, Float], Mark.FIXED, Topic.REWARD] = {}
+    group_size: Annotated[Count, Field(ge=2, le=4096), Mark.FIXED, Topic.REWARD] = 8
+    beta: Annotated[NonNegative, Mark.FIXED, Topic.REWARD] = 0.0
+    max_new_tokens: Annotated[Count, Topic.REWARD] = 256
+    temperature: Annotated[Positive, Topic.REWARD] = 1.0
 
 
 class Vlm(Section):
@@ -309,6 +319,7 @@ class Config(Section):
     model: Model = Model()
     diffusion: Diffusion = Diffusion()
     dpo: Dpo = Dpo()
+    grpo: Grpo = Grpo()
     vlm: Vlm = Vlm()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,8 +63,9 @@ def _named_code(config: Config, callbacks: bool) -> Iterator[tuple[str, Any]]:
     if names_a_module(config.recipe):
         yield config.recipe, config.recipe_args
     yield from ((name, None) for name in (config.samples.decoder, config.samples.encoder) if name)
-    scores = (name for task in config.data.tasks.values() for name in task.scores or ())
-    yield from ((name, None) for name in scores if names_a_module(name))
+    lists = (names or () for t in config.data.tasks.values() for names in (t.scores, t.rewards))
+    functions = itertools.chain(config.grpo.rewards, *lists)
+    yield from ((name, None) for name in functions if names_a_module(name))
     for entry in config.callbacks if callbacks else ():
         names = [entry["target"], *(x for key, x in entry.items() if key.endswith("_fn"))]
         yield from ((name, entry) for name in names if isinstance(name, str))

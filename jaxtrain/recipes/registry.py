@@ -17,7 +17,7 @@ from jaxtrain.pretrained.source import open_source
 from jaxtrain.recipes.origins import inherit_from_run
 from jaxtrain.recipes.run_files import stored_config
 
-BUILT_IN = ("lm", "diffusion", "dpo", "vlm")
+BUILT_IN = ("lm", "diffusion", "dpo", "grpo", "vlm")
 """Of those that open a model's folder, a later one is asked first."""
 
 

@@ -1,7 +1,6 @@
 """Evaluates a stored model, for `jaxtrain eval`."""
 
 import functools
-import json
 import logging
 import math
 import os
@@ -18,6 +17,7 @@ from jaxtrain.config.targets import names_a_module
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import make_mesh
 from jaxtrain.data.records.media import PICTURE_SUFFIXES
+from jaxtrain.data.records.references import as_json
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.recipes import assembly, fitting, same_data
 from jaxtrain.recipes.building import make_recipe
@@ -69,26 +69,17 @@ def evaluate(
         state = open_state(config, recipe, checkpoint, make_mesh(1, -1), check)
         results = scorers[0].results(state.ema_model) if scorers else {}
     if predictions and recipe.predictions_fn:
-        lines = [_as_line(one) for one in recipe.predictions_fn(state.ema_model)]
+        lines = [f"{as_json(one)}\n" for one in recipe.predictions_fn(state.ema_model)]
         if jax.process_index() == 0:
             write_file(predictions, "".join(lines))
         logger.info("Wrote %s predictions to %s", f"{len(lines):,}", predictions)
-    if results.get("val/cut"):
+    if scorers and results.get("val/cut"):
         logger.warning(
             "%d of %d answers did not end within their limit. To raise it, set "
             "samples.max_new_tokens.",
             *(results["val/cut"], results["val/answered"]),
         )
     return results
-
-
-def _as_line(prediction: Mapping[str, Any]) -> str:
-    """JSON, in which a date or the like is its text, and bytes are null."""
-
-    def plain(value: Any) -> str | None:
-        return None if isinstance(value, bytes) else str(value)
-
-    return f"{json.dumps(prediction, ensure_ascii=False, default=plain)}\n"
 
 
 def _with_scores(config: Config, scores: Sequence[str] | None, writes: bool) -> Config:

@@ -96,6 +96,18 @@ def test_a_packed_record_has_the_logits_that_it_has_alone(model_of, name):
         np.testing.assert_allclose(packed[:, start : start + length], alone, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", TEXT_ONLY)
+def test_a_group_has_the_log_probabilities_that_it_was_sampled_with(model_of, name):
+    prompts, how = [TOKENS[0, :3], TOKENS[1, :11]], {"temperature": 0.7, "vocab_limit": 200}
+    options = {"max_new_tokens": 9, "repeats": 3, "pad_to": 16, "logprobs": True, **how}
+    written = jaxtrain.generate(model_of(name), prompts, key=jax.random.key(0), **options)
+    answers, _, sampled = zip(*written.completions(), strict=True)
+    batch = {"prompt": TOKENS[:, :16], "prompt_length": np.array([3, 11])}
+    batch["answers"] = np.reshape(answers, (2, 3, 9))
+    found, _ = jax.jit(functools.partial(jaxtrain.token_logprobs, **how))(model_of(name), batch)
+    np.testing.assert_allclose(found.reshape(6, 9), sampled, atol=2e-4)
+
+
 @pytest.fixture
 def train(command, tmp_path):
     sums = [{"prompt": f"{n} + {n}", "chosen": str(2 * n), "rejected": "no idea"} for n in range(8)]

@@ -97,7 +97,7 @@ def private_imports(source, recipe):
     ]
 
 
-@pytest.mark.parametrize("recipe", ["lm", "dpo", "vlm"])
+@pytest.mark.parametrize("recipe", ["lm", "dpo", "grpo", "vlm"])
 def test_a_text_recipe_imports_only_public_names(recipe):
     files = list((PACKAGE / "recipes" / recipe).rglob("*.py"))
     assert len(files) > 2

@@ -64,11 +64,13 @@ class RowLayout(abc.ABC):
     Attributes:
         takes_running_text: Whether text files and ready-made tokens can stand beside its records.
         shows_pictures: Whether its examples keep their pictures.
+        needs_answers: Whether a record without an answer has no row.
         templated: Whether a prompt and its completion go through the tokenizer's chat template.
         as_format_2: Reads, splits and hashes as the runs of formats 1 and 2 did.
     """
 
     takes_running_text = shows_pictures = False
+    needs_answers = True
 
     templated: bool = False
     as_format_2: bool = False

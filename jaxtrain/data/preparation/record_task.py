@@ -165,7 +165,7 @@ class RecordTask:
     ) -> Part:
         spec, layout, examples = self._spec, self._layout, encoded.of(records)
         table = index.records.take(records)
-        answered = encoded.of(records[table["answers"] > 0])
+        answered = encoded.of(records[table["answers"] > 0]) if layout.needs_answers else examples
         entry = cached(
             "record-rows",
             [encoded.key, _hash(records), seq_len, spec.pack],

@@ -55,3 +55,12 @@ def with_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(with_numbers, value))
     return json.loads(value) if isinstance(value, Number) else value
+
+
+def as_json(value: Any) -> str:
+    """Records' fields as JSON, in which a date or the like is its text, and bytes are null."""
+
+    def plain(cell: Any) -> str | None:
+        return None if isinstance(cell, bytes) else str(cell)
+
+    return json.dumps(value, ensure_ascii=False, default=plain)

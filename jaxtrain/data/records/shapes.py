@@ -137,7 +137,8 @@ class RecordReader:
     `named` has the columns that the user chose. A row may lack a `task_field` that is not one.
     `as_format_2` reads as that format's runs did, which passed over what they did not know.
     With `answer_lists`, a completion may be a list of true answers. With `optional_answers`, a
-    prompt or a chat may still await its answer, which is then empty.
+    prompt or a chat may still await its answer, which is then empty. With `all_columns`, every
+    field is handed on as it is, so none is unused, and none is taken for a flag.
     """
 
     shapes: Sequence[Shape]
@@ -148,6 +149,7 @@ class RecordReader:
     as_format_2: bool = False
     answer_lists: bool = False
     optional_answers: bool = False
+    all_columns: bool = False
 
     @classmethod
     def create(
@@ -234,7 +236,7 @@ class RecordReader:
         task = "" if self.task_field is None else text_of(row, [self.task_field]).strip()
         if self.task_field is not None and not task and self.task_field in self.named:
             raise BadRecord(f"has no {shown(self.task_field)} to name its task {it_has(row)}.")
-        for flag in flags:
+        for flag in () if self.all_columns else flags:
             is_kept = record_flag(row, flag, is_text="text" in shape)
             if is_kept is False:
                 mark = f"{flag} is {str(row[flag]).strip().lower()}"
@@ -258,6 +260,10 @@ class RecordReader:
                 refuse_unread(record, row, shape, read)
         left_out = "" if record else "no answer is marked as scored"
         references = [] if assembly.is_unanswered else references
+        if self.all_columns:
+            return Reading(
+                task, record, read, set(), left_out, references, unread_fields(value, set())
+            )
         columns = unread_fields(value, read) if unused else {}
         return Reading(task, record, read, unused, left_out, references, columns)
 

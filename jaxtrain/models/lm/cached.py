@@ -80,9 +80,13 @@ class PromptTree(NamedTuple):
 
     @classmethod
     def of(
-        cls, prompts: Sequence[Sequence[int]], width: int, given: Mapping[str, Any] = {}
+        cls,
+        prompts: Sequence[Sequence[int]],
+        width: int,
+        given: Mapping[str, Any] = {},
+        size: int | None = None,
     ) -> "PromptTree":
-        """Rows share nothing that depends on what each is `given`.
+        """A tree of `size` nodes, if given. Rows share nothing that depends on what is `given`.
 
         So their soft tokens are numbered on through the rows.
         """
@@ -97,7 +101,7 @@ class PromptTree(NamedTuple):
                 if node == len(found):
                     found.append((token, position, row * width + position))
         # Four sizes to each doubling, so that few shapes are compiled and little is padding.
-        step = max(width, bucket(len(found)) // 8)
+        step = size or max(width, bucket(len(found)) // 8)
         columns = np.pad(np.array(found, np.int32), [(0, -len(found) % step), (0, 0)]).T
         return cls(*columns, nodes, np.array([len(prompt) - 1 for prompt in prompts], np.int32))
 

@@ -93,6 +93,8 @@ def generate(
     soft_tokens: jax.Array | None = None,
     logprobs: bool = False,
     beams: BeamSearch | None = None,
+    repeats: int = 1,
+    pad_to: int | None = None,
 ) -> Generation:
     """Continues each prompt, without dropout. With several processes, all make the same call.
 
@@ -113,6 +115,8 @@ def generate(
         soft_tokens: `[len(prompts), count, d_model]`, which the ids -1 to `-count` stand for.
         logprobs: gives each `Completion` its tokens' log-probabilities.
         beams: searches for each prompt's best answer, within `max_len`, in place of sampling.
+        repeats: each prompt gets so many rows, one after another.
+        pad_to: a length that no prompt exceeds. Other prompts then compile nothing new.
 
     Returns:
         An iterator. It has int32 `[len(prompts)]` for each new position, with -1 for rows that have
@@ -139,6 +143,13 @@ def generate(
         ("temperature", temperature, 0 <= temperature < math.inf, "0 (greedy) or more"),
         ("top_k", top_k, top_k is None or top_k >= 1, "1 or more"),
         ("top_p", top_p, top_p is None or 0 < top_p <= 1, "above 0 and at most 1"),
+        ("repeats", repeats, repeats >= 1, "1 or more"),
+        (
+            "pad_to",
+            pad_to,
+            not pad_to or all(len(p) <= pad_to for p in prompts),
+            "no shorter than a prompt",
+        ),
         ("vocab_limit", vocab_limit, vocab_limit is None or vocab_limit >= 1, "1 or more"),
     ):
         if not holds:
@@ -155,6 +166,8 @@ def generate(
                 f"{config.vocab_size - 1}. Use the tokenizer that the model was trained with."
             )
 
+    contexts = [list(context) for context in contexts for _ in range(repeats)]
+    given = {name: x.repeat(repeats, axis=0) if repeats > 1 else x for name, x in given.items()}
     (static, arrays), count = StaticModel.split(model), max_new_tokens if contexts else 0
     forced = 0
     if isinstance(model, EncoderDecoder) and contexts:
@@ -171,7 +184,8 @@ def generate(
     temperature, top_k = (temperature, top_k) if temperature else (1.0, 1)
     stops = np.array(stop_ids, np.int32)
     rule = _Rule(key, temperature, top_p, stops, top_k, vocab_limit, logprobs)
-    steps = _steps(static, arrays, config.max_len, contexts, given, rule, count)
+    fixed = (pad_to, pad_to * len(prompts)) if pad_to and not given else None
+    steps = _steps(static, arrays, config.max_len, contexts, given, rule, count, fixed)
     return Generation(len(contexts), stop_ids, steps, logprobs)
 
 
@@ -227,8 +241,12 @@ def _steps(
     given: dict[str, Any],
     rule: _Rule,
     count: int,
+    fixed: tuple[int, int] | None,
 ) -> Iterator[Step]:
-    """Up to `count` steps. `rows` are the numbers of those that the cache holds."""
+    """Up to `count` steps. The first `PromptTree` may have a `fixed` width and number of nodes.
+
+    `rows` are the numbers of those that the cache holds.
+    """
     is_running, latest = np.ones(len(contexts), bool), np.zeros(len(contexts), np.int32)
     cache: Cache = []
     rows, step, capacity = np.arange(len(contexts)), 0, 0
@@ -247,7 +265,10 @@ def _steps(
                     del context[: -max(1, max_len * 3 // 4)]
             longest, rows, cache, room = max(map(len, contexts)), np.arange(len(contexts)), [], 1
             capacity = bucket(longest + min(count - step, max(FIRST_ROOM, 3 * step)), max_len)
-            tree = PromptTree.of(contexts, bucket(longest, max_len), given)
+            width, nodes = bucket(longest, max_len), None
+            if fixed and not step:
+                (width, nodes), capacity = fixed, min(fixed[0] + count, max_len)
+            tree = PromptTree.of(contexts, width, given, nodes)
             logits, cache = prefill(static, capacity, arrays, tree, given)
             found = _first(static, logits, is_running, rule, step)
         tokens, logprobs = (

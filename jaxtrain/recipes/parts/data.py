@@ -12,6 +12,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.files.listing import existing
 from jaxtrain.data.files.remote import local_paths
 from jaxtrain.data.images.shown import show_file
+from jaxtrain.data.preparation.asked import Asked, with_prompt_rows
 from jaxtrain.data.preparation.examples import Prompt, Questions
 from jaxtrain.data.preparation.layout import RowLayout
 from jaxtrain.data.preparation.packed import Packed
@@ -42,6 +43,14 @@ from jaxtrain.recipes.sizes import mlp_width
 
 Encode = Callable[[Record], Record]
 
+# That of pictures is settled once the tokenizer is there.
+_LAYOUTS: dict[str, Any] = {
+    "packed": Packed,
+    "paired": Paired,
+    "prompts": Asked,
+    "pictures": Packed,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class PreparedData:
@@ -68,6 +77,11 @@ class PreparedData:
     def val_tasks(self) -> dict[str, Any]:
         """The validation rows of the tasks that have any."""
         return self.prepared.val if self.prepared else {}
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """For each task, the name of the config's task that it comes from."""
+        return self.prepared.sources if self.prepared else {}
 
     @property
     def unused_fields(self) -> set[str]:
@@ -119,7 +133,7 @@ class PreparedData:
 def prepare(
     config: Config,
     encode: Encode | None = None,
-    layout: Literal["packed", "paired", "pictures"] = "packed",
+    layout: Literal["packed", "paired", "prompts", "pictures"] = "packed",
 ) -> PreparedData:
     """Finds, indexes, splits, encodes, cuts and lays out the config's tasks, as far as needed.
 
@@ -132,17 +146,19 @@ def prepare(
         layout: `packed` rows have `inputs`, `targets` and `mask`, each `[length]`, and under
             `data.pack` also `segment_ids` and `positions`. `paired` rows have those three as
             `[2, length]`, for `answer_logprobs`. Rows of `pictures` have one record each, with
-            `tiles`, `uint8[count, side, side, 3]`, and the `tile_count` that is no padding.
+            `tiles`, `uint8[count, side, side, 3]`, and the `tile_count` that is no padding. Rows
+            of `prompts` have a `prompt`, `[length]`, its `prompt_length`, and a `record`: JSON text
+            with its `task`, `source`, `prompt`, `references` and `fields`. It needs no answer.
     """
-    if layout not in ("packed", "paired", "pictures"):
-        raise ConfigError(f"layout is {layout!r:.40}. Use packed, paired or pictures.")
+    if layout not in _LAYOUTS:
+        raise ConfigError(f"layout is {layout!r:.40}. Use one of {', '.join(_LAYOUTS)}.")
     if layout != "packed":
         config = _with_own_rows(config, layout)
     config = with_model_defaults(config, pictures=layout == "pictures")
     same_data.check_unrecorded_tokenizer(config)
     specs = [] if config.purpose == "load" else _task_specs(config, encode)
     is_older = same_data.is_format_2(config)
-    rows: RowLayout = (Paired if layout == "paired" else Packed)(as_format_2=is_older)
+    rows: RowLayout = _LAYOUTS[layout](as_format_2=is_older)
     split: dict[str, Any] = {"val_fraction": config.data.val_fraction, "seed": config.seed}
     if config.purpose == "train":
         how = config.tokenizer.model_dump(include={"kind", "vocab_size"}) | split
@@ -163,10 +179,10 @@ def prepare(
     if config.purpose == "eval":
         vocab_size = config.model.vocab_size or 0
         whole = whole_tasks(specs, tokenizer, seq_len=fit, vocab_size=vocab_size, layout=rows)
-        return dataclasses.replace(data, prepared=whole)
+        return dataclasses.replace(data, prepared=_with_prompts(whole, rows))
 
     prepared = prepare_tasks(specs, tokenizer, seq_len=fit, layout=rows, **split)
-    prepared = _with_stride(prepared, config.data.stride)
+    prepared = _with_prompts(_with_stride(prepared, config.data.stride), rows)
     chosen = _with_data_sizes(config, prepared, templated)
     if is_new:
         chosen = suiting.with_shares_by_size(suiting.suited_length(chosen, prepared), prepared)
@@ -229,6 +245,12 @@ def _require_one_batch(config: Config, prepared: PreparedTasks) -> None:
             f"The {records} training records pack into {rows} row(s), fewer than one batch of "
             f"{data.batch_size}. Set data.pack=false, or lower data.seq_len or data.batch_size."
         )
+
+
+def _with_prompts(prepared: PreparedTasks, layout: RowLayout) -> PreparedTasks:
+    if not isinstance(layout, Asked):
+        return prepared
+    return dataclasses.replace(prepared, parts=with_prompt_rows(prepared.parts))
 
 
 def _with_stride(prepared: PreparedTasks, stride: int | None) -> PreparedTasks:

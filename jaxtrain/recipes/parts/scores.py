@@ -152,26 +152,31 @@ class AnswerScores(Callback):
         questions, answers = zip(*answered, strict=True)
         texts, references = [a.text for a in answers], [list(q.references) for q in questions]
         rows = [question.found.fields if question.found else {} for question in questions]
-        found = call_with_columns(self._functions[target], target, rows, texts, references)
+        found = _call_with_columns(self._functions[target], target, rows, texts, references)
         if target == "exact_match":
             found = np.multiply(found, [answer.has_ended for answer in answers])
         return _mean(found, len(answered), target)
 
 
-def find_score(target: str) -> Callable[..., Any]:
-    """A built-in score by its name, or the user's `module:function`."""
+def find_score(target: str, key: str = "scores") -> Callable[..., Any]:
+    """A built-in score by its name, or the user's `module:function`. Errors name `key`.
+
+    Example:
+        >>> find_score("final_number")(["It is 1,200.", "7"], [["#### 1200"], ["8"]])
+        [1.0, 0.0]
+    """
     if names_a_module(target):
-        return import_target(target, "scores")
+        return import_target(target, key)
     if target not in SCORES:
         raise ConfigError(
-            f"There is no score {target!r}.{did_you_mean(target, SCORES)} Use "
+            f"{key}: there is no score {target!r}.{did_you_mean(target, SCORES)} Use "
             f"{', '.join(SCORES)}, or module:function for your own."
         )
     require_libraries(target)
     return SCORES[target]
 
 
-def call_with_columns(
+def _call_with_columns(
     function: Callable[..., Any], name: str, rows: Sequence[Mapping[str, Any]], *first: Any
 ) -> Any:
     """Calls a user's function with a list for each field of `rows` that it takes, by keyword."""
@@ -220,7 +225,7 @@ def _mean(found: Any, count: int, target: str) -> float | None:
 
 def _scores_by_task(data: PreparedData) -> dict[str, list[str]]:
     """Of the tasks that have both scores and questions, by their final names."""
-    config, sources = data.config, data.prepared.sources if data.prepared else {}
+    config, sources = data.config, data.sources
     wanted = {
         name: _scores_of(config, config.data.tasks[sources[name]], questions)
         for name, questions in data.questions.items()

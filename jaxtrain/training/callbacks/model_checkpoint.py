@@ -132,7 +132,8 @@ class ModelCheckpoint(Monitor):
                 f'The best checkpoint is {folder}: commands take it, as does load(run, "best").'
             )
         epochs = trainer.step // trainer.steps_per_epoch
-        cause = f"after {epochs} epochs, it seems to overfit" if epochs > 1 else "it has got worse"
+        may_overfit = epochs > 1 and "val/loss" in trainer.val_results
+        cause = f"after {epochs} epochs, it seems to overfit" if may_overfit else "it has got worse"
         logger.warning(
             "The run's %s ended at %.4g, but its best was %.4g: %s. %s",
             *(self.monitor, trainer.val_results[str(self.monitor)], self.best, cause, advice),

@@ -1,0 +1,144 @@
+"""Calls reward functions as TRL does, and turns their values into advantages."""
+
+import asyncio
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrain import Config, ConfigError, DataError, find_score
+
+Record = Mapping[str, Any]
+"""A row's `record`, parsed."""
+
+
+class Rewards:
+    """The config's reward functions, with their `names` and weights, and the tasks that each has.
+
+    Args:
+        sources: for each task, the config's task that it comes from.
+    """
+
+    def __init__(self, config: Config, sources: Mapping[str, str]) -> None:
+        own = {name: config.data.tasks[source].rewards for name, source in sources.items()}
+        self._of_task = {name: config.grpo.rewards if x is None else x for name, x in own.items()}
+        self._targets = list(dict.fromkeys(t for some in self._of_task.values() for t in some))
+        self._functions = list(map(_function, self._targets))
+        self.names = [target.rpartition(":")[2] for target in self._targets]
+        if twice := [name for name in self.names if [*self.names, "std"].count(name) > 1]:
+            raise ConfigError(f"Two figures would be logged as reward_{twice[0]}. Rename a reward.")
+        if config.purpose == "train" and (unknown := config.grpo.weights.keys() - self.names):
+            raise ConfigError(
+                f"grpo.weights has {min(unknown)!r}, but the rewards are: {', '.join(self.names)}."
+            )
+        self._weights = np.array([config.grpo.weights.get(name, 1) for name in self.names], float)
+
+    def __call__(self, records: Sequence[Record], **columns: Any) -> np.ndarray:
+        """`[answers, rewards]`, with NaN where a reward gave None or is not the task's.
+
+        There is a record for each answer, and so is there an item in each of `columns` that is a
+        list. One is the `completions`, as texts.
+        """
+        values = np.full((len(records), len(self.names)), np.nan)
+        for number, target in enumerate(self._targets):
+            rows = [n for n, one in enumerate(records) if target in self._of_task[one["task"]]]
+            if rows:
+                values[rows, number] = self._call(number, records, columns, rows)
+        return values
+
+    def totals(self, values: np.ndarray) -> np.ndarray:
+        """The weighted sums over the last axis. NaN where no reward gave a value."""
+        return np.where(np.isnan(values).all(-1), np.nan, np.nansum(values * self._weights, -1))
+
+    def _call(
+        self, number: int, records: Sequence[Record], columns: Mapping[str, Any], rows: list[int]
+    ) -> list[float]:
+        def failure(row: int, what: str) -> DataError:
+            return DataError(
+                f"The reward {self._targets[number]}, on {records[row]['source']}, {what}"
+            )
+
+        def call(rows: list[int]) -> Any:
+            own = {
+                k: [x[n] for n in rows] if isinstance(x, list) else x for k, x in columns.items()
+            }
+            return _call(self._functions[number], [records[n] for n in rows], own)
+
+        try:
+            found = call(rows)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            what = f"raised {error!r:.300} at {place.filename} line {place.lineno}."
+            raise failure(next((n for n in rows if _raises(call, [n])), rows[0]), what) from error
+        found = found.tolist() if hasattr(found, "tolist") else found
+        if not isinstance(found, list | tuple) or len(found) != len(rows):
+            what = f"{len(found)} value(s)" if isinstance(found, list | tuple) else f"{found!r:.60}"
+            raise failure(rows[0], f"gave {what} for {len(rows)} completions. Give one for each.")
+        for row, value in zip(rows, found, strict=True):
+            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+                raise failure(row, f"gave {value!r:.60}. Give a finite number, or None.")
+        return [math.nan if value is None else float(value) for value in found]
+
+
+def group_statistics(totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The advantages, `[prompts, group]`, and each group's deviation. NaN stands for no reward.
+
+    Equal rewards give exactly none, however their mean is rounded.
+    """
+    rewards = np.ma.masked_invalid(totals)
+    has_signal = (rewards.max(1) > rewards.min(1)).filled(False)
+    spread = np.where(has_signal, rewards.std(1, ddof=1).filled(0), 0)
+    advantages = (rewards - rewards.mean(1, keepdims=True)).filled(0) / (spread[:, None] + 1e-4)
+    return advantages * has_signal[:, None], spread
+
+
+def _call(function: Callable[..., Any], records: list[Record], given: dict[str, Any]) -> Any:
+    """A chat's completion is a list of one message. A function gets the keywords that it takes."""
+    pairs = zip(records, given["completions"], strict=True)
+    names = dict.fromkeys(name for record in records for name in record["fields"])
+    keywords = {
+        "references": [record["references"] for record in records],
+        **{name: [record["fields"].get(name) for record in records] for name in names},
+        **given,
+        "prompts": [record["prompt"] for record in records],
+        "completions": [
+            text if isinstance(record["prompt"], str) else [{"role": "assistant", "content": text}]
+            for record, text in pairs
+        ],
+    }
+    keywords.pop("prompt", None)
+    parameters = inspect.signature(function).parameters
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        keywords = {name: value for name, value in keywords.items() if name in parameters}
+    found = function(**keywords)
+    return asyncio.run(found) if inspect.iscoroutine(found) else found
+
+
+def _raises(call: Callable[[list[int]], Any], rows: list[int]) -> bool:
+    try:
+        call(rows)
+    except Exception:
+        return True
+    return False
+
+
+def _function(target: str) -> Callable[..., Any]:
+    """The user's function, or a built-in score of each answer alone. `cer` counts against."""
+    score = find_score(target, "grpo.rewards")
+    if ":" in target:
+        return score
+    if target == "cider":
+        raise ConfigError("cider needs many records at once, so it is no reward. Try bleu.")
+
+    def reward(completions: list[Any], references: list[Any]) -> list[float | None]:
+        texts = (one if isinstance(one, str) else one[0]["content"] for one in completions)
+        lists = ([true] if isinstance(true, str) else true for true in references)
+        found = (
+            np.mean(score([a], [b])) if b else np.nan for a, b in zip(texts, lists, strict=True)
+        )
+        return [None if np.isnan(x) else -x if target == "cer" else x for x in found]
+
+    return reward
