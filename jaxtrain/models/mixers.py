@@ -91,4 +91,6 @@ class AttentionToEncoder:
             raise TypeError("This block attends to an encoder. Pass it that encoder's output.")
         q = inputs[0].reshape(len(state.mask), -1, *inputs[0].shape[2:])
         visible = state.mask[:, None].repeat(q.shape[1], axis=1)
-        return cached_attention(q, *state[:2], visible).reshape(inputs[0].shape), state
+        return cached_attention(q, state.keys, state.values, visible).reshape(
+            inputs[0].shape
+        ), state

@@ -119,7 +119,9 @@ def _read_config(config: Mapping[str, Any]) -> TransformerConfig:
 
     start_ids = [text["decoder_start_token_id"], text["bos_token_id"]]
     return TransformerConfig(
-        *(text[key] for key in ("vocab_size", "max_position_embeddings", "d_model")),
+        text["vocab_size"],
+        text["max_position_embeddings"],
+        text["d_model"],
         **sizes("decoder"),
         positions="learned",
         norm="layernorm",
@@ -140,7 +142,7 @@ def _read_shape(files: Files) -> DavitShape:
             "its processor crops, or has no square size. jaxtrain implements neither."
         )
     columns = zip(*(vision[key] for key in _STAGE_DEFAULTS), strict=True)
-    stages = tuple(DavitStage(*own, inner=int(own[0] * ratio)) for own in columns)
+    stages = tuple(DavitStage._make([*own, int(own[0] * ratio)]) for own in columns)
     return DavitShape(
         block_config(d_model=1, num_heads=1, num_layers=1, d_ff=1),
         stages,

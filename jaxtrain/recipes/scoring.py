@@ -162,8 +162,8 @@ def with_only(config: Config, path: str, name: str | None, changes: Mapping[str,
     keys = {"path": path, "val_path": path, "encoding": "auto", "image_root": _root(like, path)}
     task = like.model_copy(update=keys)
     config = config.changed(data={"tasks": {task_name(path): task}})
-    keys = {"data": {"tasks": {task_name(path): given}}}
-    return (resolve(keys, under=config) if given else config).with_purpose("eval")
+    own = {"data": {"tasks": {task_name(path): given}}}
+    return (resolve(own, under=config) if given else config).with_purpose("eval")
 
 
 def _root(task: Task, path: str) -> str | None:

@@ -98,7 +98,7 @@ def stored_frame(path: Path) -> tuple[tuple[int, int], int]:
     """The width and height of a picture's pixels as they are stored, and its EXIF orientation."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             return image.size, orientation if orientation in range(1, 9) else 1
     except Exception:
         read_image(path)  # For its wording of what is wrong.

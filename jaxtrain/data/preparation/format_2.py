@@ -53,7 +53,7 @@ def _contents(
     index: Index, encoded: Encoded, layout: RowLayout, seq_len: int
 ) -> Iterator[tuple[str, bytes]]:
     if not isinstance(layout, Pictured):
-        for _, (_, _, task, record, _) in read_again(index.shards):
+        for _, (_, _, task, record, *_) in read_again(index.shards):
             sides = [side.stored for side in record.sides]
             yield task, json.dumps(sides).encode() if record.rejected else as_bytes(record)
         return

@@ -88,7 +88,7 @@ class RowLayout(abc.ABC):
         keys = spec.fields, spec.task_field, spec.ignore_image
         return RecordReader.create(*keys, needs_task=spec.needs_task, **self.reader_options(spec))
 
-    def reader_options(self, spec: TaskSpec) -> dict[str, bool]:
+    def reader_options(self, spec: TaskSpec) -> dict[str, Any]:
         """Keywords of `RecordReader.create`."""
         answers = {"answer_lists": spec.answer_lists, "optional_answers": spec.optional_answers}
         return {"as_format_2": self.as_format_2, **answers}

@@ -51,7 +51,7 @@ class ApartRows(MappedRows):
         places = np.minimum(lengths - 1 + np.arange(self.answer_len), self.whole.seq_len - 1)
         is_answer = np.arange(self.answer_len) < rows["mask"].sum(1, keepdims=True)
         answers = np.take_along_axis(rows["targets"], places, axis=1) * is_answer
-        ids = np.hstack([np.tile(np.int32(self.start_ids), (len(answers), 1)), answers])
+        ids = np.hstack([np.tile(np.array(self.start_ids, np.int32), (len(answers), 1)), answers])
         return rows | {
             "sources": rows["inputs"][:, : self.source_len] * is_source,
             "source_mask": is_source,

@@ -81,7 +81,7 @@ def search(
         tree = PromptTree.of(contexts, bucket(int(lengths.max())), given)
         logits, cache = prefill(static, capacity, arrays, tree, given)
         rows = np.array([one + [-1] * (capacity - len(one)) for one in contexts], np.int32)
-        scores = np.tile(np.float32([0] + [_NEVER] * (width - 1)), (len(rows), 1))
+        scores = np.tile(np.array([0] + [_NEVER] * (width - 1), np.float32), (len(rows), 1))
         unended, is_open = np.full_like(scores, _NEVER), np.ones(len(rows), bool)
         beams = _Beams(rows[:, None].repeat(width, 1), scores, rows, unended, is_open)
         state = beams, logits.repeat(width, axis=0), _spread(cache, width)

@@ -51,7 +51,7 @@ class StaticModel:
         mesh = self.mesh
         if mesh is None or mesh.axis_names != AXES or x.shape[axis] % row_shards(mesh):
             return x
-        spec = [PartitionSpec.UNCONSTRAINED] * x.ndim
+        spec: list[Any] = [PartitionSpec.UNCONSTRAINED] * x.ndim
         spec[axis] = ROW_AXES
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
@@ -92,7 +92,8 @@ class PromptTree(NamedTuple):
         """
         soft_count = given["soft_tokens"].shape[1] if "soft_tokens" in given else 0
         numbers: dict[tuple[int, int], int] = {}
-        found, nodes = [], np.zeros((len(prompts), width), np.int32)
+        found: list[tuple[int, int, int]] = []
+        nodes = np.zeros((len(prompts), width), np.int32)
         for row, prompt in enumerate(prompts):
             node = -1 - row * ("encoded" in given)
             for position, token in enumerate(prompt):
@@ -102,8 +103,11 @@ class PromptTree(NamedTuple):
                     found.append((token, position, row * width + position))
         # Four sizes to each doubling, so that few shapes are compiled and little is padding.
         step = size or max(width, bucket(len(found)) // 8)
-        columns = np.pad(np.array(found, np.int32), [(0, -len(found) % step), (0, 0)]).T
-        return cls(*columns, nodes, np.array([len(prompt) - 1 for prompt in prompts], np.int32))
+        tokens, positions, origins = np.pad(
+            np.array(found, np.int32), [(0, -len(found) % step), (0, 0)]
+        ).T
+        last = np.array([len(prompt) - 1 for prompt in prompts], np.int32)
+        return cls(tokens, positions, origins, nodes, last)
 
 
 def bucket(length: int, limit: float = np.inf) -> int:

@@ -151,7 +151,9 @@ class AnswerScores(Callback):
             return None
         questions, answers = zip(*answered, strict=True)
         texts, references = [a.text for a in answers], [list(q.references) for q in questions]
-        rows = [question.found.fields if question.found else {} for question in questions]
+        rows: list[Mapping[str, Any]] = [
+            question.found.fields if question.found else {} for question in questions
+        ]
         found = _call_with_columns(self._functions[target], target, rows, texts, references)
         if target == "exact_match":
             found = np.multiply(found, [answer.has_ended for answer in answers])
