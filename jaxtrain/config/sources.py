@@ -132,7 +132,7 @@ def _merge(
     if keep_derived and later.get("monitor", merged.get("monitor")) != merged.get("monitor"):
         merged.pop("mode", None)  # It was the direction of the stored run's monitor.
     if at == ("data",) and isinstance(asked := later.get("seq_len"), int):
-        if "truncate" not in later:  # A length that is given alone is meant.
+        if "truncate" not in later:  # `seq_len` alone resets `truncate` to its default.
             merged.pop("truncate", None)
         elif keep_derived and later["truncate"] is False and asked < (merged.get("seq_len") or 0):
             later = later | {"seq_len": None}  # The stored run's rows have grown from it.

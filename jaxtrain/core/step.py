@@ -207,7 +207,7 @@ def _update(
     return state.replace(params=params, model_state=model_state, opt_state=opt_state, ema=ema)
 
 
-_updated = jax.jit(_update)  # Traced once for both uses.
+_updated = jax.jit(_update)  # `_apply` calls it twice; under `jit` it is traced once.
 
 
 def _unchanged(state: TrainState, *_: Any) -> TrainState:
@@ -305,10 +305,7 @@ def _cast_like(tree: Tree, like: Tree) -> Tree:
 
 
 def _per_replica(tree: Tree, axis_name: str) -> Tree:
-    """Marks values as varying over `axis_name`, so that their gradients are each replica's own.
-
-    Marking the values as varying makes both give each replica's own gradient.
-    """
+    """Marks values as varying over `axis_name`, so that their gradients are each replica's own."""
     if axis_name not in jax.sharding.get_abstract_mesh().manual_axes:
         return tree  # A `vmap` axis.
     return jax.lax.pcast(tree, axis_name, to="varying")

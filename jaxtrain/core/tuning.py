@@ -69,7 +69,7 @@ def logits_per_device() -> int:
 
 
 def stored(x: jax.Array) -> jax.Array:
-    """`x`, which a CPU writes out once, row by row. So it does with the gradient of `x`.
+    """`x`, which a CPU materialises once, in row-major order, as it does the gradient of `x`.
 
     XLA would compute `x` again within each operation that reads it, and a loop that holds a
     transposition and arithmetic too is not vectorised. The added axis fixes the order in memory:

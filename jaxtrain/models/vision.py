@@ -56,7 +56,7 @@ class Encoder(nnx.Module):
         return self.final_norm(run_blocks(config, self.blocks, x, attend))
 
     def portably(self, tiles: jax.Array) -> jax.Array:
-        """The same for a few tiles, with no fused kernel, whose choice needs all processes."""
+        """As a call, but with portable attention: choosing a fused kernel needs all processes."""
         # Taking a tile's scores whole is nearly three times as quick on a CPU as in blocks.
         patches = (self.shape.tile // self.shape.patch) ** 2
         return self(tiles, lambda _, *qkv: attention(*qkv, causal=False, block=patches))

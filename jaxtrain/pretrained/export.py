@@ -53,7 +53,7 @@ class Exporter:
         architecture, read = self._architecture_of(model), merged_weights(model)
         is_qwen2 = architecture.family is qwen2.FAMILY
         if is_qwen2 and self.tokenizer and not splits_as_qwen(self.tokenizer.to_json()):
-            llama = architecture.with_shape(bias=True)  # Which may keep its own tokenizer.
+            llama = architecture.with_shape(bias=True)  # Unlike Qwen2, it takes any tokenizer.
             architecture, read = llama, or_zeros(read, architecture, shapes_in(llama.bare_model()))
         generation = self._generation(self._origin())
         ids = {} if architecture.vision else {key: generation[key] for key in hub.TOKEN_IDS}

@@ -50,7 +50,7 @@ FAMILIES = tuple(
         own,
     )
 )
-"""A model that began as none of them is written in the first that can store it. The last can."""
+"""A model of no family is exported as the first that can store it. `own` stores any."""
 
 SAMPLING_KEYS = (
     "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty",

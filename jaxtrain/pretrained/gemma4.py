@@ -37,7 +37,7 @@ _MODULES = {
 
 
 class _Layer(NamedTuple):
-    """The last layer of each kind that has its own keys `leaves` them to those that `take` them."""
+    """One layer's attention. It may share keys and values (`leaves`) or reuse some (`takes`)."""
 
     kind: str
     head_dim: int

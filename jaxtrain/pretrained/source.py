@@ -242,7 +242,7 @@ class ModelSource:
 
 
 def usual_seq_len(config: Config) -> int | None:
-    """The row length that a run hands on. One that merely fitted its records says nothing."""
+    """The `data.seq_len` that later runs inherit: a default, if rows were only sized to records."""
     data, context = config.data, config.model.max_len
     return data.seq_len if data.truncate or data.pack or not context else min(context, _LONGEST_ROW)
 

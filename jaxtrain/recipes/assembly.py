@@ -204,7 +204,8 @@ def initial_state(config: Config, recipe: Recipe) -> TrainState:
 def _as_frozen(config: Config, array: jax.Array) -> jax.Array:
     """A frozen array in the dtype that `model.frozen_dtype` stores it in."""
     model = config.model
-    # Vectors take no room, and Qwen3.5 keeps some in float32. Stored runs round a plain model's.
+    # Vectors are small, and Qwen3.5 keeps some in float32. A plain model's are still rounded under
+    # bfloat16, because existing checkpoints hold them so.
     is_exact = array.ndim < 2 and (model.variant or model.frozen_dtype == "nf4")
     return cast_floats(array, "bfloat16" if model.frozen_dtype and not is_exact else None)
 
@@ -212,7 +213,8 @@ def _as_frozen(config: Config, array: jax.Array) -> jax.Array:
 def first_state(config: Config, recipe: Recipe, mesh: Mesh, bare: TrainState) -> TrainState:
     """The `initial_state` on `mesh`. In a new run, it has been through the `pretrained_fn`.
 
-    It has the very optimizer of `bare`, its bare shapes, so that one program serves both.
+    `bare` is that state as shapes alone. Both share one optimizer object, so that a step compiled
+    for `bare` is reused.
     """
 
     def create() -> TrainState:

@@ -87,7 +87,7 @@ def kept_accumulation(config: Config, mesh: Mesh) -> int | None:
 
 
 def _conditions(config: Config, mesh: Mesh) -> dict[str, object]:
-    """What a step's need for memory and its limit depend on, and a resume may change."""
+    """The devices and settings that decide whether a step fits, and that a resume may change."""
     device = target.current()
     gib = round(min(processes.gather(device.memory or 0)) / 2**30)
     keys = config.model.model_dump(include={"attention", "remat", "scan_layers"})

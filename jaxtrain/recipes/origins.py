@@ -60,7 +60,7 @@ def run_keys(folder: Path) -> dict[str, dict]:
 
 
 def with_open_rows(config: Config) -> Config:
-    """A new run cuts nothing, unless its config has a `data.seq_len` of its own."""
+    """`config` with `data.truncate` off by default, for a new run that sets no `data.seq_len`."""
     if "seq_len" in config.data.given() or has_own_weights(config):
         return config
     return config.with_defaults(data={"truncate": False})

@@ -31,7 +31,7 @@ _RULES = 3
 
 
 def rules_of(config: Config) -> int:
-    """The rules that the config's run keeps to. One of rules 1 goes on under 2, or not at all."""
+    """The version of the reading rules for the config's run. A run of version 1 counts as 2."""
     run_dir = as_path(config.run_dir)
     for folder in reversed(saved_folders(run_dir).values()) if is_resume(config.run_dir) else ():
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):

@@ -1,1 +1,1 @@
-"""The commands that measure and report: `benchmark`, `check`, `compare` and `inspect --card`."""
+"""What `benchmark`, `check`, `compare`, `eval --harness` and `inspect --card` run."""

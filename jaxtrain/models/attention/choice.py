@@ -127,7 +127,7 @@ def _forget_other_devices_kernels(offered: dict[str, Kernel]) -> None:
 
 
 def _choose(offered: dict[str, Kernel], shape: Shape, instead_of: str | None) -> str:
-    """What this host would take, unless another has decided already."""
+    """The name of the best kernel that passes here, or of the one that another host chose first."""
     passed = []
     for name, kernel in offered.items():
         if problem := _problem(kernel, shape):
@@ -178,11 +178,11 @@ def _tried(kernel: Kernel, shape: Shape) -> Trial:
 
 @functools.cache
 def _tried_once(kernel: Kernel, shape: Shape, timed: bool, precision: str | None) -> Trial:
-    """`precision` is the one in force: a trial says nothing of any other."""
+    """A cached trial. `precision` is only a key of the cache, since results depend on it."""
     return trial.try_kernel(kernel, shape, timed=timed)
 
 
 @functools.cache
 def _say_once(level: int, line: str) -> None:
-    """Every layer asks for its kernel, each time that a step is traced."""
+    """Logs a line only once, though every layer asks for its kernel at each trace of a step."""
     logger.log(level, "%s", line)

@@ -26,7 +26,7 @@ _LONGEST_CAPTION = 77  # CLIP's limit. Every token joins the patches in attentio
 
 
 def configure(config: Config) -> Config:
-    """Raises a ConfigError for what is wrong whatever the data holds."""
+    """`config` with this recipe's defaults, after the checks that need no data."""
     config = _inherited(config).with_defaults(
         data={"batch_size": 32},
         model={"qk_norm": True},

@@ -4,7 +4,7 @@ from jaxtrain import Config, with_model_defaults
 
 
 def configure(config: Config) -> Config:
-    """Raises a ConfigError for what is wrong whatever the data holds."""
+    """`config` with the defaults of DPO, after the checks that need no data."""
     has_rate = "lr" in config.optimizer.given()
     # The reference has no dropout, so that of a run to start from is not inherited.
     config = with_model_defaults(config.with_defaults(data={"pack": False}, model={"dropout": 0}))

@@ -4,7 +4,7 @@ from jaxtrain import Config, ModelSource, with_model_defaults
 
 
 def configure(config: Config) -> Config:
-    """Raises a ConfigError for what is wrong whatever the data holds."""
+    """`config` with the defaults of `model.pretrained`, after the checks that need no data."""
     return with_model_defaults(config)
 
 

@@ -4,7 +4,7 @@
 #   jaxtrain --config FILE                      trains; the same command continues a stopped run
 #   jaxtrain --config FILE optimizer.lr=1e-3    overrides a key
 
-recipe: lm                          # lm, diffusion, dpo, vlm, or module:function for your own
+recipe: lm                          # lm, diffusion, dpo, grpo, vlm, or module:function for your own
 # run_dir: runs/first               # checkpoints, metrics and samples; by default runs/NAME
 seed: 0
 

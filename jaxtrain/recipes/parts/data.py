@@ -43,7 +43,7 @@ from jaxtrain.recipes.sizes import mlp_width
 
 Encode = Callable[[Record], Record]
 
-# That of pictures is settled once the tokenizer is there.
+# `_for_pictures` replaces the layout of `pictures`, since that needs the model and the tokenizer.
 _LAYOUTS: dict[str, Any] = {
     "packed": Packed,
     "paired": Paired,

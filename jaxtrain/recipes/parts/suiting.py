@@ -77,7 +77,7 @@ def suited_length(config: Config, prepared: PreparedTasks) -> Config:
 
 
 def with_shares_by_size(config: Config, prepared: PreparedTasks) -> Config:
-    """A new run's config in which tasks that nobody asked for share their file's weight by size."""
+    """A new run's config in which tasks that were split off automatically are weighted by size."""
     tasks, is_balanced = (
         dict(config.data.tasks),
         {"strategy", "temperature"} & {*config.data.given()},

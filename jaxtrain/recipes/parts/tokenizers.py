@@ -44,6 +44,6 @@ def _chosen(config: Config, train: Callable[[], Tokenizer | None]) -> Tokenizer 
         )
     if not (theirs or named or pretrained.is_run):
         raise ConfigError(f"model.pretrained ({source}) has no tokenizer.json. Set tokenizer.path.")
-    if theirs and theirs.piecewise:  # Only that run itself is held to the rule that it began under.
+    if theirs and theirs.piecewise:  # A new run does not inherit `piecewise` encoding.
         return Tokenizer(theirs.to_json(), theirs.settings)
     return theirs or named or train()

@@ -12,7 +12,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def configure(config: Config) -> Config:
-    """Raises a ConfigError for what is wrong whatever the data holds."""
+    """`config` with this recipe's defaults, after the checks that need no data."""
     if config.samples.format not in ("chat", None):
         raise ConfigError("With recipe vlm, every prompt is a chat. Leave the format out.")
     if names := [name for name, task in config.data.tasks.items() if task.ignore_image]:
