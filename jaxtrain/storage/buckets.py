@@ -93,7 +93,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 class BucketPath(gpath.PosixGPath):
-    """An `epath.Path` whose methods are retried. A stream for text or writing does not.
+    """An `epath.Path` whose methods are retried, except on a stream opened for text or writing.
 
     A folder exists only while a file is in it. A write replaces the whole file in one move.
     """

@@ -116,7 +116,7 @@ def _build_unless_claimed(kind: str, shards: Sequence[Shard], number: int) -> Ca
 
 
 def _in_processes(kind: str, shards: Sequence[Shard], numbers: list[int], count: int) -> None:
-    """This process is one of the `count`."""
+    """Builds these shards in `count` processes: this one, and `count - 1` workers."""
     build = functools.partial(_build_unless_claimed, kind, shards)
     workers, idle = start_workers(build, count - 1), queue.SimpleQueue[Callable[[int], object]]()
     idle.put(build)

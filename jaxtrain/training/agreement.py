@@ -35,13 +35,13 @@ class Agreement:
         )
 
     def settle(self, vote: Vote | None = None) -> None:
-        """Waits for `vote`, or holds a new one. A lone process always counts its latest wishes."""
+        """Waits for `vote`, or holds a new one. A lone process always holds a new one."""
         if vote is None or jax.process_count() == 1:
             vote = self.start_vote()
         self.signal, stop, save = vote()
         self.stop, self.save = bool(stop), bool(save)
         if self.stop:
-            self._run.stop("another process asked to stop")  # This one's own reason would stand.
+            self._run.stop("another process asked to stop")  # An earlier reason is kept.
 
     def is_interrupted(self) -> bool:
         """Holds a vote, and tells whether any process has received a signal."""

@@ -11,7 +11,10 @@ _MODES = dict.fromkeys(_LOW.split(), "min") | dict.fromkeys(_HIGH.split(), "max"
 
 
 def known_mode(key: str) -> str | None:
-    """`min` or `max`, by the last word of the figure's name that tells. A task's name is none."""
+    """`min` or `max`, by the last known word in the metric's name; None if it has no such word.
+
+    In `val/NAME/TASK`, the task's name is ignored.
+    """
     stage, *rest = key.split("/")
     names = rest[:1] if stage == "val" else rest or [stage]
     for name in names:

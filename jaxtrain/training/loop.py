@@ -109,7 +109,7 @@ class Loop:
                 self.finish_step()
 
     def batch_key(self) -> jax.Array:
-        """For a `batch_fn` that takes one."""
+        """This step's random key for a `batch_fn`."""
         return batch_key(self.run.state, TRAINING, self.progress.step)
 
     @property

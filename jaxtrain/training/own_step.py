@@ -1,4 +1,4 @@
-"""Says before training what in a `Trainer` cannot serve a `step_fn`."""
+"""Checks before training that a `Trainer`'s arguments and callbacks work with a `step_fn`."""
 
 import logging
 from typing import Any

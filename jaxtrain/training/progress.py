@@ -37,7 +37,7 @@ class Progress:
 
     @property
     def is_evaluated(self) -> bool:
-        """Whether this step's evaluation has been logged. Each one logs how much it read."""
+        """Whether this step's evaluation has been logged. Every evaluation logs `val/tokens`."""
         return "val/tokens" in self.logged
 
     @property

@@ -17,7 +17,7 @@ from jaxtrain.training.run import Run
 
 
 def describe_run(run: Run, loader: Loader) -> dict[str, Any]:
-    """All of a run but its state. The hooks that this fires may still replace `run.state`."""
+    """The JSON part of a checkpoint. It fires the saving hooks, which may replace `run.state`."""
     callback_states = run.callbacks.collect_state()
     run.callbacks.fire("on_save_model")
     position = loader.position(run.progress.step) if isinstance(loader, IterableLoader) else None

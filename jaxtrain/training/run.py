@@ -58,7 +58,7 @@ class Run:
         self.state = state if self.mesh is None else adopt_state(state, self.mesh, self.state)
 
     def copy_state(self) -> None:
-        """Gives the run its own arrays to donate. An old one that nobody holds goes at once."""
+        """Copies the state, so that a step may donate it. Going leaf by leaf saves memory."""
         check_states(self.state)
         leaves, structure = jax.tree.flatten(self.state)
         del self.state

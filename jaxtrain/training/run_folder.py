@@ -53,7 +53,7 @@ def _read(file: Path) -> bytes:
 
 
 def _is_whole(marker: bytes) -> bool:
-    """Whether some jaxtrain can have written this. A later format takes a later version."""
+    """Whether `run.json` is undamaged: it may state a later format only with a later version."""
     try:
         stored = json.loads(marker)
         is_later = _numbers(stored["jaxtrain"]) > _numbers(__version__)
@@ -119,7 +119,7 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns an OSError into a CheckpointError that names `path`. A full disk's names no file."""
+    """Turns an OSError into a CheckpointError that names `path`, as a full disk's does not."""
     try:
         yield
     except OSError as error:

@@ -8,12 +8,12 @@ from jaxtrain.errors import DataError
 
 
 def version(status: os.stat_result) -> str:
-    """A text that any write changes. No program can set the last of its three parts back."""
+    """A file's size, mtime and ctime. Any write changes it, as no program can set ctime back."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def version_of(path: str | Path) -> str | None:
-    """None for a file that is not there."""
+    """The `version` of a file, or None if it is missing."""
     try:
         return version(os.stat(path))
     except OSError:

@@ -1,4 +1,4 @@
-"""A few sums over a sample of a source's rows, by which a resume tells other data of one size."""
+"""Checksums of a sample of a source's rows, by which a resume notices changed data."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ def content_sums(source: Any) -> list[list[float]] | None:
 
 
 def is_other(now: list[list[float]] | None, stored: list[list[float]] | None) -> bool:
-    """Whether two such results differ by more than another machine's rounding."""
+    """Whether two results of `content_sums` differ by more than another machine's rounding."""
     if now is None or stored is None or len(now) != len(stored):
         return False
     return any(abs(a - b) > 1e-5 * scale for (a, scale), (b, _) in zip(now, stored, strict=True))

@@ -23,6 +23,6 @@ _COMPLETION = (
 
 
 def own_template(format: str | None, start: str) -> str | None:
-    """For prompts of this format, behind the tokenizer's `start` token. Running text has none."""
+    """The Jinja template for `chat` or `completion`, opening with `start`. Otherwise None."""
     template = {"chat": _CHAT, "completion": _COMPLETION}.get(format or "")
     return template and (f"{{{{ {start!r} }}}}" if start else "") + template

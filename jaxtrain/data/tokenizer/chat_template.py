@@ -17,7 +17,7 @@ Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 
 DATE_KEY = "jaxtrain_date"
-"""The tokenizer's setting that is today to a template. A run keeps it, so its data stays put."""
+"""The setting with the date that `strftime_now` gives. A run stores it, so its ids never change."""
 PICTURE_KEY = "image_token"
 """The setting of a tokenizer whose template takes a turn as a list of texts and pictures."""
 PLACEHOLDER = "\ue000"

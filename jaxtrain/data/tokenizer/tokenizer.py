@@ -214,7 +214,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the definition, independent of the file's layout."""
+        """A hash of the definition and the settings, independent of the file's layout."""
         return hashlib.sha256("".join(self.files().values()).encode()).hexdigest()
 
     def encode(self, text: str) -> list[int]:

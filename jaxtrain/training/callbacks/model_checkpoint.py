@@ -119,7 +119,8 @@ class ModelCheckpoint(Monitor):
         last, best = trainer.val_results.get(str(self.monitor)), self.best
         if last is None or best is None:
             return False
-        return not self.cost(last) - self.cost(best) <= _CLEARLY_WORSE * abs(best)  # So is a NaN.
+        # Written with `not`, so that a NaN counts as worse.
+        return not self.cost(last) - self.cost(best) <= _CLEARLY_WORSE * abs(best)
 
     def _warn_if_past_best(self, trainer: TrainerView) -> None:
         """Says so if the last weights, which `fit` and `load` give, are not the ones to use."""

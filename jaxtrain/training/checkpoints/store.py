@@ -44,7 +44,10 @@ def prepare_resume(run_dir: Path) -> int | None:
 
 
 def read(source: Path, which: int | str, reader: Callable[[Path], T]) -> T:
-    """`reader(find(source, which))`, anew if a live run deletes that. All processes call it."""
+    """Calls `reader` on the checkpoint that `find` gives. All processes call it.
+
+    If a live run deletes that checkpoint meanwhile, it finds and reads another.
+    """
     while True:
         folder = as_path(processes.on_main(lambda: str(find(source, which))))
         try:

@@ -123,7 +123,7 @@ class _Steps:
 
 class _Manager(ocp.CheckpointManager):
     def reached_preemption(self, step: int) -> bool:
-        return False  # JAX gives the news once, and it is the loop's to hear.
+        return False  # Signals are the loop's to handle, not Orbax's.
 
 
 def _manager(folder: Path, steps: Any, keep: Retention | None, seal: Callable[[], None]) -> Any:
@@ -152,7 +152,7 @@ def _manager(folder: Path, steps: Any, keep: Retention | None, seal: Callable[[]
 
 
 def _barrier(*, key: str, timeout_ms: int) -> None:
-    # At this one, a process whose write failed would wait for others that are waiting for it.
+    # Skips one of Orbax's barriers, at which the processes deadlock if one's write has failed.
     if "MultiHostValueHolder" not in key:
         ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
 

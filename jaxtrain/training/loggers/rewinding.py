@@ -46,7 +46,8 @@ class RewindingLogger(Logger, Generic[Entry]):
 
     def on_train_end(self, trainer: TrainerView) -> None:
         self._is_fitting = False
-        if not isinstance(trainer.exception, StorageError | CheckpointError):  # It would again.
+        # After a failure of the storage, another write would only fail again.
+        if not isinstance(trainer.exception, StorageError | CheckpointError):
             self._sync(trainer)
 
     def _sync(self, trainer: TrainerView) -> None:
