@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from jaxtrain.cli import runtime, settings
+from jaxtrain.cli import harness, runtime, settings
 from jaxtrain.cli.parser import ALL_RECORDS
 from jaxtrain.config.sources import read_settings, resolve
 from jaxtrain.errors import ConfigError, one_line
@@ -40,10 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
     config = runtime.tune_cpu(resolve(keys, under=config))
     runtime.set_matmul_precision(config)
     runtime.start_jax()
-    if arguments.harness:
-        from jaxtrain.cli import harness
-
-        return harness.run(arguments, config)
     import jax
 
     from jaxtrain.recipes.scoring import evaluate, with_only
@@ -51,7 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.data:
         config = with_only(config, arguments.data, arguments.task, tasks)
     out = None if arguments.predictions is None else as_path(arguments.predictions).expanduser()
-    results = evaluate(config, settings.checkpoint_of(arguments), out, scores)
+    if arguments.harness:
+        results = harness.figures(arguments, config)
+    else:
+        results = evaluate(config, settings.checkpoint_of(arguments), out, scores)
     if jax.process_index() != 0:
         return
     if arguments.json:
@@ -67,7 +66,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
     if arguments.task is not None and arguments.data is None:
         raise ConfigError("--task says how to read --data. Pass both, or neither.")
     if arguments.limit is not None and arguments.limit < 1:
-        raise ConfigError(f"--limit is {arguments.limit}. Give 1 or more.")
+        raise ConfigError(f"--limit is {arguments.limit}, but it must be 1 or more.")
     others = ("data", "predictions", "score", "exact_match") if arguments.harness else ()
     for name in others or ("shots", "chat"):
         if (value := getattr(arguments, name)) is not None and value is not False:

@@ -61,6 +61,12 @@ def evaluate(
             f"Nothing can be answered: no record has a prompt, or the recipe {config.recipe} has "
             "no predictions_fn. Check the task's `fields`."
         )
+    if not has_validation(recipe):
+        if needing := [name for name in scores or () if not names_a_module(name)]:
+            raise ConfigError(
+                f"{needing[0]} needs true answers, and no record has one. Check its `fields`."
+            )
+        logger.warning("No record has a true answer, so there is no loss and no built-in score.")
     check = None if is_other else functools.partial(same_data.check_evaluation, recipe)
     if has_validation(recipe):
         trainer = _trainer(config, recipe, checkpoint, check)

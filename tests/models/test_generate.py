@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -153,3 +154,26 @@ def test_greedy_rows_that_move_up_as_others_end_write_the_same(tiny, monkeypatch
     assert 0 < sum(len(ids) > 5 for ids in expected) <= 16
     found = generate(tiny(), prompts, stop_ids=stops, **options).completions()
     assert [one.ids for one in found] == expected
+
+
+def test_an_accelerators_loop_goes_on_rightly_after_the_longest_row_has_filled_the_cache(
+    tiny, forward, monkeypatch
+):
+    prompts = [[3, 1, 4, 1, 5, 9], [5]]
+    long, short = (uncached(forward, tiny(), prompt, 9) for prompt in prompts)
+    stop = next(token for token in range(37) if token not in short)
+    monkeypatch.setattr(cached, "_MIN_BUCKET", 4)
+    monkeypatch.setattr(generation, "FIRST_ROOM", 2)
+    monkeypatch.setattr(
+        generation, "tuning", SimpleNamespace(on_cpu=lambda: False, stored=lambda x: x)
+    )
+    sample = generation._Rule.sample
+
+    def stopping(rule, logits, step):
+        tokens, logprobs = sample(rule, logits, step)
+        return tokens.at[0].set(jax.numpy.where(step == 2, stop, tokens[0])), logprobs
+
+    monkeypatch.setattr(generation._Rule, "sample", stopping)
+    options = {"max_new_tokens": 9, "temperature": 0, "stop_ids": [stop], "vocab_limit": 99}
+    found = generate(tiny(), prompts, key=jax.random.key(0), **options).completions()
+    assert [one.ids for one in found] == [long[:2], short]

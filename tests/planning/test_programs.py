@@ -49,6 +49,10 @@ def job(request, inputs, tmp_path):
                 *own,
             ],
             "dpo": lambda: ["--data", inputs / "pairs.jsonl", *own],
+            "grpo": lambda: [
+                *("--data", inputs / "records.jsonl", *own),
+                "grpo={rewards: [exact_match], group_size: 2, max_new_tokens: 32, beta: 0.1}",
+            ],
             "diffusion": lambda: ["--data", "builtin:shapes", "data.image_size=16", *own],
             "vlm": pictures,
         }
@@ -65,7 +69,7 @@ def assert_sound(card, program):
 every_recipe = pytest.mark.parametrize("recipe", ["lm", "dpo", "diffusion", "vlm"])
 
 
-@every_recipe
+@pytest.mark.parametrize("recipe", ["lm", "dpo", "grpo", "diffusion", "vlm"])
 def test_on_one_card(plan, job, recipe):
     card, program = plan(*job(recipe), "train.accumulation=2", "data.val_fraction=0.1")
     assert_sound(card, program)

@@ -107,6 +107,28 @@ def test_a_bad_reward_ends_the_run_saved(command, data, tmp_path, monkeypatch, f
     assert (tmp_path / "run/checkpoints/1").is_dir()
 
 
+def test_a_records_own_prompt_is_asked_and_a_built_in_score_needs_its_answer(tmp_path):
+    def records(rows):
+        (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows * 8)))
+        keys = {"data": {"tasks": {"t": {"path": str(file)}}, "val_fraction": 0}}
+        keys |= {"tokenizer": {"kind": "byte"}, "grpo": {"rewards": ["final_number"]}}
+        recipe = jaxtrain.grpo_recipe(resolve(keys | {"run_dir": str(tmp_path / "run")}))
+        return recipe.sample_fn.rewards, [json.loads(recipe.tasks["t"][0]["record"])] * 2
+
+    chat = [{"role": "system", "content": "Think."}, {"role": "user", "content": "1 + 2?"}]
+    for row in (
+        {"prompt": "1 + 2?", "answer": 3},
+        {"question": "x", "answer": "3", "prompt": chat},
+    ):
+        reward, twice = records([row])
+        assert twice[0]["prompt"] == row["prompt"]
+        assert reward(twice, completions=["It is 3.", "4"]).tolist() == [[1], [0]]
+    with pytest.raises(jaxtrain.ConfigError, match="final_number needs true answers"):
+        records([{"prompt": "1 + 2?", "solution": 3}])
+    with pytest.raises(jaxtrain.DataError, match="'choices', which its prompt would lack"):
+        records([{"question": "Which?", "choices": "A cat, or a dog"}])
+
+
 @given(st.floats(-1e6, 1e6), st.integers(2, 33))
 def test_equal_rewards_give_no_advantage(reward, size):
     totals = np.array([[reward] * size, [np.nan] * size, [reward] + [np.nan] * (size - 1)])

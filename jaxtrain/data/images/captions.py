@@ -37,7 +37,7 @@ _TEXT_FILES = (".txt", ".caption", ".captions", ".tags")  # The first that a pic
 _REPEATS = re.compile(r"[1-9]\d{0,2}_(?=\D)")
 _NUMBERED = re.compile(r"0\d*_")
 
-# CaptionNotices, each with a place for a number of files and for the first of them.
+# Notices, each with a place for a number of files and for the first of them.
 _LEFT_OUT = "{} of the pictures are left out, since the metadata does not name them, such as {!r}"
 _EMPTY = "{} of the pictures have an empty caption, such as {!r}"
 _GUESSED = "{} file(s) are read as CODEC, a guess, such as {!r}. Set `encoding:` if that is wrong."

@@ -106,15 +106,16 @@ def _annotations(path: Path, encoding: str) -> Iterator[tuple[str, str, list[str
 
 def has_captions(path: Path) -> bool:
     """Whether a file of COCO's form has any, and not boxes or key points alone."""
-    return _has_key(path, '"caption"')
+    return _has_key(path, "caption")
 
 
 def has_boxes(path: Path) -> bool:
     """Whether a file is of COCO's form, and has boxes but no captions."""
     is_json = path.suffix.lower() == ".json" and is_coco(path)
-    return is_json and _has_key(path, '"bbox"') and not has_captions(path)
+    return is_json and _has_key(path, "bbox") and not has_captions(path)
 
 
 def _has_key(path: Path, key: str) -> bool:
     chunks = itertools.chain([""], read_text(path, "auto"))
-    return any(key in before[-len(key) :] + chunk for before, chunk in itertools.pairwise(chunks))
+    named = re.compile(rf'"{key}"\s*:')
+    return any(named.search(before[-80:] + chunk) for before, chunk in itertools.pairwise(chunks))

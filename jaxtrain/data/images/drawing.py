@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from jaxtrain.data.images.locations import parse_regions
-from jaxtrain.data.images.task_tags import kind_of
+from jaxtrain.data.images.task_tags import asked_for
 
 _SMALLEST_SIDE, _LONGEST_LABEL = 384, 40
 
@@ -23,7 +23,7 @@ def regions_in(answer: str, prompt: str, size: Sequence[int]) -> list[dict[str, 
         >>> regions_in("cat<loc_0><loc_249><loc_499><loc_999>", "<OD>", (200, 400))
         [{'label': 'cat', 'box': [0.2, 49.9, 199.8, 199.9]}]
     """
-    points = None if "<poly>" in answer else kind_of(prompt).points
+    points = None if "<poly>" in answer else asked_for(prompt).points
     found: list[dict[str, Any]] = []
     for label, corners in parse_regions(answer, (size[1], size[0]), points):
         outline = np.round(corners, 2)

@@ -50,15 +50,15 @@ def tag_in(prompt: str) -> str:
     return next((tag for tag in TAGS if tag in prompt), "")
 
 
-def kind_of(prompt: str) -> TaskTag:
+def asked_for(prompt: str) -> TaskTag:
     """What the prompt asks for."""
     return TAGS.get(tag_in(prompt), PLAIN)
 
 
-def spelled_out(prompt: str) -> str:
+def as_sentence(prompt: str) -> str:
     """The prompt with its tag as a sentence.
 
-    >>> spelled_out("<OPEN_VOCABULARY_DETECTION>a cat"), spelled_out("Why?")
+    >>> as_sentence("<OPEN_VOCABULARY_DETECTION>a cat"), as_sentence("Why?")
     ('Locate a cat in the image.', 'Why?')
     """
     if not (tag := tag_in(prompt)):

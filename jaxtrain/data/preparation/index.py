@@ -26,11 +26,11 @@ from jaxtrain.storage.shards import Shard, cached_shards, until_abandoned
 FORMATS: tuple[Format, ...] = get_args(Format)
 
 # `size` is the bytes of a record's text and of any pictures inside it. `answers` is 2 for several.
-_RECORD = np.dtype(
-    [("task", "<u2"), ("format", "u1"), ("answers", "u1"), ("size", "<u4"), ("hash", "V8"),
-     ("mark", MARK)]
-)  # fmt: skip
-_PACKED = struct.Struct("<HBBI8sI")
+_RECORD = np.dtype([
+    ("task", "<u2"), ("format", "u1"), ("answers", "u1"), ("repeats", "?"), ("size", "<u4"),
+    ("hash", "V8"), ("mark", MARK),
+])  # fmt: skip
+_PACKED = struct.Struct("<HBB?I8sI")
 _MAX_TASKS = 1000
 
 
@@ -40,7 +40,7 @@ class Index:
 
     Attributes:
         entries: Each shard's entry in the cache.
-        records: `[records]`, with "task", "format", "answers", "size", "hash" and "mark".
+        records: `[records]`, with "task", "format", "answers", "repeats", "size", "hash", "mark".
         tasks: The numbers of each task's records, by the value of `task_field`, or under "".
     """
 
@@ -137,7 +137,7 @@ def _build(shard: RecordShard, spec: TaskSpec, writer: ArrayWriter) -> dict[str,
         mark = mark_of("\0".join(map(str.strip, found.as_read.texts)).encode())
         kind = FORMATS.index(found.as_read.format)
         answers = 1 if found.references is None else min(len(found.references), 2)
-        table += _PACKED.pack(tasks[found.task], kind, answers, size, content, mark)
+        table += _PACKED.pack(tasks[found.task], kind, answers, found.repeats, size, content, mark)
     writer.extend("records", np.frombuffer(table, _RECORD))
     writer.extend("pictures", np.frombuffer(json.dumps(list(names)).encode(), np.uint8))
     return {"tasks": list(tasks), "notices": dataclasses.asdict(notices)}

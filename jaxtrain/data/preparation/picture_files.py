@@ -1,6 +1,7 @@
 """Where records with pictures come from: files of records, captioned folders, labelled tables."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,16 @@ def shards(files: Sequence[Any], spec: TaskSpec, reader: RecordReader) -> list[R
     """The records of what `find` gave."""
     if isinstance(files[0], Listing):
         return [_captioned_folder(files[0], spec, reader.as_format_2)]
-    return record_shards(files, spec, reader, _read_file, _image_root(spec))
+    return list(
+        map(_with_picture_stamps, record_shards(files, spec, reader, _read_file, _image_root(spec)))
+    )
+
+
+def _with_picture_stamps(shard: RecordShard) -> RecordShard:
+    """The answers of a file of boxes depend on its pictures too."""
+    pairs = zip(shard.files, shard.roots, strict=True)
+    stamps = [list_files(root).stamp for file, root in pairs if has_boxes(file)]
+    return dataclasses.replace(shard, key=[shard.key, stamps]) if stamps else shard
 
 
 def _captioned_folder(listing: Listing, spec: TaskSpec, as_format_2: bool) -> RecordShard:
@@ -94,10 +104,14 @@ def _captioned_folder(listing: Listing, spec: TaskSpec, as_format_2: bool) -> Re
         all_of = collections.defaultdict[str, list[str]](list)
         for name, caption in pairs:
             all_of[name] += [caption] if caption else []
+        asked = set[str]()
         for number, (name, caption) in enumerate(pairs, 1):
             if caption or (spec.optional_answers and not all_of[name]):
                 record = captioned(name, caption, spec.caption_prompt)
-                yield Found(0, f"picture {number}", "", record, record, all_of[name])
+                yield Found(
+                    0, f"picture {number}", "", record, record, all_of[name], {}, name in asked
+                )
+                asked.add(name)
         _remark(notices, 0, met, pairs)
 
     source = [listing.stamp, how, spec.caption_prompt, spec.skip_bad, spec.optional_answers]

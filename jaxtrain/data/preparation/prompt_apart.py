@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.images.shown import ShownPicture
-from jaxtrain.data.images.task_tags import spelled_out, tag_in
+from jaxtrain.data.images.task_tags import as_sentence, tag_in
 from jaxtrain.data.mapped_rows import MappedRows
 from jaxtrain.data.preparation.examples import Tokens
 from jaxtrain.data.preparation.pictured import Pictured, PictureRows
@@ -98,7 +98,7 @@ class PromptApart(Pictured):
         return self._asking((encode(record) if encode else record).last_exchange[0], tokenizer)
 
     def _asking(self, prompt: str, tokenizer: Tokenizer) -> Passage:
-        sentence, start = spelled_out(prompt.replace(PICTURE, "")), tokenizer.settings["bos_token"]
+        sentence, start = as_sentence(prompt.replace(PICTURE, "")), tokenizer.settings["bos_token"]
         return Passage([Piece(f"{self.tiling.token}{start}{sentence}{tokenizer.eot_text}", False)])
 
     def rows(self, tokens: Tokens, entry: CacheEntry, seq_len: int, spec: TaskSpec) -> Any:

@@ -15,11 +15,11 @@ from jaxtrain.data.files.versions import watch
 from jaxtrain.data.loader.sources import blame
 from jaxtrain.data.preparation.spec import TaskSpec
 from jaxtrain.data.records.columnar import COLUMNAR_SUFFIXES
+from jaxtrain.data.records.json_files import with_numbers
 from jaxtrain.data.records.lines import BadRecord, Misread, NoShape, Row
 from jaxtrain.data.records.notices import Notices
 from jaxtrain.data.records.readers import read_rows
 from jaxtrain.data.records.record import Record
-from jaxtrain.data.records.references import with_numbers
 from jaxtrain.data.records.shapes import Reading, RecordReader
 from jaxtrain.data.records.spellings import inner_rows
 from jaxtrain.errors import DataError
@@ -34,7 +34,7 @@ class Found(NamedTuple):
     """A good record, at a `place` such as "line 3" of its shard's file number `file`.
 
     `as_read` is the record before any `encode` of the recipe's. `references` and `columns` are
-    those of its `Reading`.
+    those of its `Reading`. One that `repeats` an earlier one's question is not asked.
     """
 
     file: int
@@ -44,6 +44,7 @@ class Found(NamedTuple):
     as_read: Record
     references: Sequence[str] | None = None
     columns: Mapping[str, Any] = {}
+    repeats: bool = False
 
     @property
     def fields(self) -> dict[str, Any]:

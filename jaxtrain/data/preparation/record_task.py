@@ -189,9 +189,9 @@ class RecordTask:
         ]
         if is_val:  # The same records give the same figures, in any order.
             content = [np.sort(hashes.copy().view("<u8")) for hashes in content]
-        questions = examples[layout.is_question(examples, rows, seq_len)]
-        answers = table["answers"][np.searchsorted(records, questions.record)]
-        asked = Questions(questions, tuple(index.shards), answers)
+        own = table[np.searchsorted(records, examples.record)]
+        is_asked = layout.is_question(examples, rows, seq_len) & ~own["repeats"]
+        asked = Questions(examples[is_asked], tuple(index.shards), own["answers"][is_asked])
         return Part(rows, laid_out.targets, digest([*map(_hash, content)]), counts, asked)
 
 

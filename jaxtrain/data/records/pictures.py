@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxtrain.data.images.task_tags import asked_for
 from jaxtrain.data.records.fields import as_setting, plain_name
 from jaxtrain.data.records.json_files import decoded
 from jaxtrain.data.records.lines import BadRecord, Misread
@@ -49,7 +50,12 @@ class PictureReader(RecordReader):
         parts: list[Mapping[str, Any]] = []
         if given and self.optional_answers and not self.named and not self._has_text(value):
             value["prompt"] = self.caption_prompt
-        if (found := self._read(value, "chosen", parts)) is None:
+        if given and not self.as_format_2 and _finds_nothing(value):
+            found = dataclasses.replace(self, optional_answers=True)._read(value, "chosen", parts)
+            found = found and found._replace(references=None)
+        else:
+            found = self._read(value, "chosen", parts)
+        if found is None:
             if given:
                 raise BadRecord("has a picture but no text. Fill or remove it.")
             return None
@@ -91,6 +97,11 @@ class PictureReader(RecordReader):
                     raise BadRecord("has a picture with neither a path nor bytes. Add one.")
                 return list(filter(None, sources))
         return []
+
+
+def _finds_nothing(row: Mapping[Any, Any]) -> bool:
+    """Whether it asks for boxes, and its true answer is that there are none."""
+    return row.get("suffix") == "" and asked_for(str(row.get("prefix"))).score == "map"
 
 
 def _with_named_pictures(

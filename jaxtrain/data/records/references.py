@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from jaxtrain.data.records.fields import Column, plain_name, shown, text_of
-from jaxtrain.data.records.json_files import Number
 
 _ANSWER_LISTS = re.compile(r"(references|answers)(\.text)?(\.\d+(\.text)?)?")
 
@@ -46,15 +45,6 @@ def unread_fields(value: Mapping[Any, Any], read: Set[Column]) -> dict[str, Any]
         for name, cell in value.items()
         if plain_name(name) not in read
     }
-
-
-def with_numbers(value: Any) -> Any:
-    """A field's value with JSON's numbers as numbers. The reader keeps them as they are spelled."""
-    if isinstance(value, dict):
-        return {name: with_numbers(cell) for name, cell in value.items()}
-    if isinstance(value, list):
-        return list(map(with_numbers, value))
-    return json.loads(value) if isinstance(value, Number) else value
 
 
 def as_json(value: Any) -> str:

@@ -82,6 +82,7 @@ _LATER_SHAPES: list[Shape] = [
     *({**prompt, "chosen": ["response"], "rejected": ["rejected_response"]} for prompt in _PROMPTS),
     {**_asks("question"), "completion": ["answers.0.text"]},
     {"messages": ["texts"], **_SETTING},
+    {**_asks("prompt"), "completion": ["answer"]},
     *({**asks, "completion": ["references.0"]} for asks in [*_PROMPTS, {"prompt": ["prefix"]}]),
 ]
 _OPTIONAL = ("context", "input", *_SETTING)
@@ -315,7 +316,11 @@ class RecordReader:
     def _match(self, names: set[Column]) -> Shape | None:
         # Half of a pair beside a `text` is a mistake, not a text.
         has_half = len(self.shapes) > 1 and _begun(_MAIN_SHAPES[:-1], names)
+        # Beside a `prompt`, all other fields may be for a reward, whatever their names.
+        has_prompt = self.all_columns and len(self.shapes) > 1 and "prompt" in names
         for shape in self.shapes:
+            if has_prompt and "prompt" not in shape.get("prompt", ()):
+                continue
             if names.issuperset(_needed(shape)) and not (has_half and "text" in shape):
                 return shape
         return None

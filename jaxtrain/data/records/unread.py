@@ -49,15 +49,17 @@ def refuse_unread(
     if len(read) >= len(row):
         return
     unread = {name: value for name, value in row.items() if name not in read}
-    if "prompt" in shape and "completion" in shape:
+    if "prompt" in shape and "chosen" not in shape:
         for name in _PARTS_OF_A_QUESTION:
             if is_prose(unread.get(name)):
-                asked, answer = shape["prompt"][0], as_setting(shape["completion"][0])
+                asked = shape["prompt"][0]
+                answer = "".join(
+                    f", completion: {as_setting(c)}" for c in shape.get("completion", ())
+                )
                 whole = ", ".join([name, asked] if name in _BEFORE_A_QUESTION else [asked, name])
                 raise Misread(
-                    f"has {name!r}, which its prompt would lack. Set `fields: {{prompt: [{whole}], "
-                    f"completion: {answer}}}`, or `fields: {{prompt: {asked}, completion: "
-                    f"{answer}}}` to leave it out."
+                    f"has {name!r}, which its prompt would lack. Set `fields: {{prompt: [{whole}]"
+                    f"{answer}}}`, or `fields: {{prompt: {asked}{answer}}}` to leave it out."
                 )
     texts = record.texts
     for column, value in unread.items():

@@ -258,6 +258,7 @@ def _steps(
                 rows, cache = rows[kept], _rows_of(cache, kept)
             inputs = latest[rows], lengths[rows] - 1
             found, cache = _write(static, arrays, cache, *inputs, rule, step, room)
+            capacity = capacity if room == _TOKENS_A_CALL else 0
         else:
             for context, length in zip(contexts, lengths, strict=True):
                 del context[length:]

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,15 @@ class Rewards:
             if rows:
                 values[rows, number] = self._call(number, records, columns, rows)
         return values
+
+    def check_references(self, task: str, records: Iterable[Record]) -> None:
+        """Refuses a built-in score for a task in which it would never give a reward."""
+        scores = [target for target in self._of_task[task] if ":" not in target]
+        if scores and not any(record["references"] for record in records):
+            raise ConfigError(
+                f"The reward {scores[0]} needs true answers, and no record of {task!r} has one. "
+                "Name their field, as in `fields: {prompt: problem, completion: solution}`."
+            )
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """The weighted sums over the last axis. NaN where no reward gave a value."""

@@ -27,6 +27,8 @@ class Rollouts(TextSampler):
     def __init__(self, data: PreparedData) -> None:
         super().__init__(data)
         self.settings, self.rewards = data.config.grpo, Rewards(data.config, data.sources)
+        for task, rows in data.tasks.items():
+            self.rewards.check_references(task, map(json.loads, rows.records))
         self.names = [*FIGURES, *(f"reward_{name}" for name in self.rewards.names)]
 
     def batch_fn(self, state: TrainState, batch: Batch, key: jax.Array) -> Batch:

@@ -113,8 +113,10 @@ class TextSampler:
     @property
     def answer_limit(self) -> int:
         """The most tokens of an answer that is scored."""
-        config = self.data.config
-        return config.samples.max_new_tokens or min(_ANSWER_TOKENS, config.model.max_len or 1)
+        config, given = self.data.config, self.data.config.samples.max_new_tokens
+        if self.data.layout.as_format_2 and given == _SAMPLE_TOKENS:
+            given = None  # Such a run has stored this default, which was one of samples alone.
+        return given or min(_ANSWER_TOKENS, config.model.max_len or 1)
 
     def answers(self, model: Any, prompts: Sequence[Prompt]) -> list[Answer]:
         """The greedy answer to each prompt, or that of a beam search if `samples` asks for one."""

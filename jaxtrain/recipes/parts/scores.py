@@ -14,7 +14,7 @@ import numpy as np
 from jaxtrain.config.schema import Config, Task
 from jaxtrain.config.targets import import_target, names_a_module
 from jaxtrain.data.images.drawing import regions_in
-from jaxtrain.data.images.task_tags import kind_of
+from jaxtrain.data.images.task_tags import asked_for
 from jaxtrain.data.preparation.examples import Prompt, Questions, with_records
 from jaxtrain.data.preparation.reading import Found
 from jaxtrain.data.scores import SCORES, require_libraries
@@ -99,7 +99,7 @@ class AnswerScores(Callback):
             line |= {"references": references, "prediction": answer.text, "cut": is_cut}
             if references:
                 line["exact_match"] = not is_cut and answer.text in map(str.strip, references)
-            locates = kind_of(asked).score == "map" or "<loc_" in true + answer.text
+            locates = asked_for(asked).score == "map" or "<loc_" in true + answer.text
             for picture in question.prompt.pictures[:1] if locates else ():
                 line["regions"] = regions_in(answer.text, asked, picture.size)
             for name, value in question.found.fields.items():
@@ -253,7 +253,7 @@ def _scores_of(config: Config, task: Task, questions: Questions) -> list[str]:
 
 def _usual_scores(questions: Questions) -> list[str]:
     """That of the task tag which these questions about pictures have in common, if any."""
-    score, *others = {kind_of(prompt.text).score for prompt in questions.some(_SAMPLED_TAGS)}
+    score, *others = {asked_for(prompt.text).score for prompt in questions.some(_SAMPLED_TAGS)}
     if score is None or others:
         return []
     try:

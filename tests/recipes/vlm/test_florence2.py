@@ -173,7 +173,11 @@ def coco(folder, images, boxes):
         {"id": 70 + n, "image_id": image, "category_id": 5, "bbox": box}
         for n, (image, box) in enumerate(boxes)
     ]
-    content = {"images": images, "annotations": annotations, "categories": [{"id": 5, "name": "é"}]}
+    content = {
+        "images": images,
+        "annotations": annotations,
+        "categories": [{"id": 5, "name": "é"}, {"id": 6, "name": "caption"}],
+    }
     (folder / "_annotations.coco.json").write_text(json.dumps(content))
 
 
@@ -207,3 +211,19 @@ def test_boxes_follow_every_exif_orientation_for_both_families(base, recipe_of, 
     coco(folder, images, [(1, [45, 2, 10, 6])])
     with pytest.raises(jaxtrain.DataError, match=r"box 70 \('é'\) of '1.png'.*outside"):
         recipe_of(folder.parent)
+
+
+def test_a_picture_may_have_no_box_and_is_asked_once_for_all_its_captions(
+    pictures, jsonl, recipe_of
+):
+    empty = (
+        recipe_of(jsonl(*[ROWS[0] | {"suffix": ""}] * 8)).sample_fn.data.prepared.parts["t"].train
+    )
+    assert len(empty.rows) == 8 and empty.questions.answers.all()
+
+    (pictures / "train.jsonl").unlink()
+    images = [{"id": n, "file_name": name} for n, name in enumerate(ASKED)]
+    captions = [{"id": n, "image_id": n % 4, "caption": f"caption {n}"} for n in range(12)]
+    (pictures / "captions.json").write_text(json.dumps({"images": images, "annotations": captions}))
+    part = recipe_of(pictures).sample_fn.data.prepared.parts["t"].train
+    assert (len(part.rows), part.questions.answers.tolist()) == (12, [2] * 4)
