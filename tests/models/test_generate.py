@@ -161,7 +161,7 @@ def test_an_accelerators_loop_goes_on_rightly_after_the_longest_row_has_filled_t
 ):
     prompts = [[3, 1, 4, 1, 5, 9], [5]]
     long, short = (uncached(forward, tiny(), prompt, 9) for prompt in prompts)
-    stop = next(token for token in range(37) if token not in short)
+    stop = next(token for token in range(37) if token not in short + long)
     monkeypatch.setattr(cached, "_MIN_BUCKET", 4)
     monkeypatch.setattr(generation, "FIRST_ROOM", 2)
     monkeypatch.setattr(
