@@ -177,3 +177,12 @@ def test_an_accelerators_loop_goes_on_rightly_after_the_longest_row_has_filled_t
     options = {"max_new_tokens": 9, "temperature": 0, "stop_ids": [stop], "vocab_limit": 99}
     found = generate(tiny(), prompts, key=jax.random.key(0), **options).completions()
     assert [one.ids for one in found] == [long[:2], short]
+
+    static, arrays = cached.StaticModel.split(tiny())
+    cache = cached.prefill(static, 8, arrays, cached.PromptTree.of(prompts, 8), {})[1]
+    rule, rows = (
+        generation._Rule(jax.random.key(0), 1.0, None, np.array([0]), 1, 98, False),
+        np.ones(2, int),
+    )
+    program = str(generation._write.trace(static, arrays, cache, rows, rows, rule, 0, 4).jaxpr)
+    assert "scan[" in program and "while[" not in program  # That would wait for the host.

@@ -27,12 +27,16 @@ def read_boxes(path: Path, encoding: str) -> Iterator[Annotated]:
     """Each picture of the file, those without a box too."""
     content = read_content(path, encoding)
     try:
-        labels = {str(one["id"]): str(one["name"]).strip() for one in content["categories"]}
+        labels = {str(one["id"]): one["name"] for one in content["categories"]}
         images = {str(one["id"]): one for one in content["images"]}
         by_image = collections.defaultdict(list)
         for one in content["annotations"]:
             name = images[str(one["image_id"])]["file_name"]
-            by_image[name].append(one | {"label": labels[str(one["category_id"])]})
+            label = labels[str(one["category_id"])]
+            if label is None or not str(label).strip():
+                raise TypeError(f"category {one['category_id']} has no name")
+            is_crowd = str(one.get("iscrowd")).lower() in ("1", "true")
+            by_image[name].append(one | {"label": str(label).strip(), "iscrowd": is_crowd})
         if len(images) < len(content["images"]):
             raise TypeError("two images have one id")
         return iter([Annotated(one, by_image[one["file_name"]]) for one in images.values()])
@@ -53,11 +57,13 @@ def answer_for(picture: Annotated, root: Path) -> str:
     name = str(picture.image["file_name"])
     stored, orientation = stored_frame(find_image(root, name))
     upright = stored[::-1] if orientation >= 5 else stored
-    stated = picture.image.get("width", stored[0]), picture.image.get("height", stored[1])
-    if stated not in (stored, upright):
+    given = picture.image.get("width") or stored[0], picture.image.get("height") or stored[1]
+    spelled = [str(side).removesuffix(".0") for side in given]
+    stated = next((size for size in (stored, upright) if list(map(str, size)) == spelled), None)
+    if stated is None:
         raise DataError(
             f"{name!r:.200} is {stored[0]} by {stored[1]} pixels, but its boxes are for "
-            f"{stated[0]!r:.20} by {stated[1]!r:.20}. Give the picture that was annotated."
+            f"{given[0]!r:.20} by {given[1]!r:.20}. Give the picture that was annotated."
         )
     boxes = []
     for one in picture.annotations:
