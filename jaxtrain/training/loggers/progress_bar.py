@@ -28,6 +28,7 @@ class ProgressBar(Logger):
     def __init__(self) -> None:
         self._bar: Progress | None = None
         self._first: tuple[float, int] | None = None
+        self._reward: float | None = None
         self._epoch_began = time.monotonic()
 
     def on_train_begin(self, trainer: TrainerView) -> None:
@@ -61,6 +62,7 @@ class ProgressBar(Logger):
             self._bar.update(self._bar.task_ids[0], completed=trainer.step, description=status)
 
     def log(self, trainer: TrainerView, values: Mapping[str, float]) -> None:
+        self._reward = values.get("train/reward", self._reward)
         if ("train/loss" in values or "perf/step_ms" in values) and not self._bar:
             self._print(trainer, self._status(trainer, values.get("train/loss")))
         if "train/epoch_loss" in values:
@@ -69,9 +71,9 @@ class ProgressBar(Logger):
                 time.monotonic() - self._epoch_began,
             )
             self._print(trainer, f"epoch {trainer.epoch + 1} done  mean {loss}  in {took:.1f} s")
-        if "val/loss" in values:
+        if "val/loss" in values or "val/tokens" in values:
             figures = {k: v for k, v in values.items() if not k.startswith("val/tokens")}
-            if sum(key.startswith("val/loss/") for key in figures) == 1:  # The one task is all.
+            if sum(key.startswith("val/tokens/") for key in values) == 1:  # The one task is all.
                 figures = {key: value for key, value in figures.items() if key.count("/") == 1}
             shown = "  ".join(f"{one_line(key)} {value:.5g}" for key, value in figures.items())
             self._print(trainer, f"step {trainer.step}  {shown}")
@@ -102,6 +104,8 @@ class ProgressBar(Logger):
         ]
         if loss is not None:
             parts.append(_loss(trainer, loss))
+        if self._reward is not None:
+            parts.append(f"reward {self._reward:.4g}")
         if self._first and trainer.step > self._first[1]:
             seconds = (time.monotonic() - self._first[0]) / (trainer.step - self._first[1])
             left = datetime.timedelta(seconds=round(seconds * (trainer.total_steps - trainer.step)))
