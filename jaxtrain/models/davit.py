@@ -54,10 +54,11 @@ def _with_neighbours(x: jax.Array, conv: Table) -> jax.Array:
     assert conv.bias is not None
     (_, height, width, _), taps = x.shape, tuning.stored(conv.weight[...][:, 0].transpose(1, 2, 0))
     padded = tuning.stored(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]))
-    total = wide_sums.widen(x) + conv.bias[...]
+    # `x` itself is read from the padded copy, or XLA computes it again from the first block on.
+    total = wide_sums.widen(conv.bias[...])
     for row, column in np.ndindex(3, 3):
-        shifted = padded[:, row : row + height, column : column + width]
-        total += wide_sums.widen(shifted) * wide_sums.widen(taps[row, column])
+        shifted = wide_sums.widen(padded[:, row : row + height, column : column + width])
+        total += shifted * (wide_sums.widen(taps[row, column]) + (row == column == 1))
     return tuning.stored(total.astype(x.dtype))
 
 
