@@ -168,7 +168,7 @@ def with_only(config: Config, path: str, name: str | None, changes: Mapping[str,
     keys = {"path": path, "val_path": path, "encoding": "auto", "image_root": _root(like, path)}
     task = like.model_copy(update=keys)
     config = config.changed(data={"tasks": {task_name(path): task}})
-    own = {"data": {"tasks": {task_name(path): given}}}
+    own: dict[str, Any] = {"data": {"tasks": {task_name(path): given}}}
     return (resolve(own, under=config) if given else config).with_purpose("eval")
 
 
