@@ -204,7 +204,7 @@ def test_a_shape_with_no_class_in_transformers_opens_again(tmp_path):
 
 def test_every_family_is_compared_with_transformers():
     compared = {model_type for model_type, _ in [*FAMILIES.values(), *MODELS.values()]}
-    compared |= {"jaxtrain", "idefics3", "smolvlm"}  # See recipes/vlm.
+    compared |= {"jaxtrain", "idefics3", "smolvlm", "florence2"}  # See recipes/vlm.
     compared -= {wrapper for family in families.FAMILIES for wrapper, _ in family.wrappers}
     assert {family.model_type for family in families.FAMILIES} == compared
 
