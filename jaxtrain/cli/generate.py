@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         write_samples(_unused_stem(out), samples)
     if not all(isinstance(sample, str) for sample in samples):
         request.require_files()
-        show(f"{len(samples)} sample(s) in {out}\n")
+        show(f"{sum(not isinstance(one, str) for one in samples)} sample(s) in {out}\n")
 
 
 def _shown(sample: Any, number: int) -> Any:

@@ -18,13 +18,18 @@ def test_the_starter_config_finds_its_data_and_builds_its_model(command):
     assert list(json.loads(result.out)["tasks"]) == ["text"]
 
 
-@pytest.mark.parametrize(("recipe", "task"), [("dpo", "sums"), ("diffusion", "shapes")])
+@pytest.mark.parametrize(
+    ("recipe", "task"), [("dpo", "sums"), ("grpo", "sums"), ("diffusion", "shapes")]
+)
 def test_each_other_recipe_has_a_starter_too(command, recipe, task):
     command("init", "--recipe", recipe)
     assert resolve(read_settings("train.yaml")).recipe == recipe
     result = command("inspect", "--config", "train.yaml", "model.num_layers=1", "--json")
     assert list(json.loads(result.out)["tasks"]) == [task]
-    assert "diffusion, dpo, lm, vlm" in command("init", "b.yaml", "--recipe", "dop", status=2).err
+    assert (
+        "diffusion, dpo, grpo, lm, vlm"
+        in command("init", "b.yaml", "--recipe", "dop", status=2).err
+    )
 
 
 def test_the_keys_in_its_comments_are_valid_too(command, tmp_path):

@@ -16,8 +16,8 @@ data:
   val_fraction: 0.1                 # held out, unless a task has a val_path
   batch_size: 8                     # prompts a step, over all devices
 
-# As it stands, a small new model learns, so that nothing is downloaded. GRPO is meant for a trained
-# one: name it, or a run of yours, in the place of these two sections.
+# As it stands, a small new model answers, so that nothing is downloaded, and is seldom right. GRPO
+# is meant for a trained one: name it, or a run of yours, in the place of these two sections.
 tokenizer: {kind: char}
 model: {d_model: 64, num_heads: 2, num_layers: 2}
 # model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 8, alpha: 16}}
