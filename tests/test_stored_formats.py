@@ -61,7 +61,7 @@ def test_each_recipes_run_goes_on_with_the_rows_that_it_had(name, command, logge
 def test_each_recipes_export_opens_without_its_run(name, source, command):
     shutil.rmtree(RUN)
     data = "pictures" if name == "latent" else "data.jsonl"
-    results = json.loads(command("eval", source, "--data", data, "--json").out)
+    results = json.loads(command("eval", source, "--data", data, "--json", "data.prefetch=1").out)
     assert results["val/loss"] == pytest.approx(RECIPES[name]["exported_loss"], rel=1e-4)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtrain.cli import harness, runtime, settings
 from jaxtrain.cli.parser import ALL_RECORDS
-from jaxtrain.config.sources import read_settings, resolve
+from jaxtrain.config.sources import read_settings, with_settings
 from jaxtrain.errors import ConfigError, one_line
 from jaxtrain.pretrained.families import SEARCH_KEYS
 from jaxtrain.recipes.registry import source_config
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = source_config(arguments.source)
     if not arguments.harness:
         keys["train"] = _counts(arguments, keys.get("train", {}))
-    config = runtime.tune_cpu(resolve(keys, under=config))
+    config = runtime.tune_cpu(with_settings(config, keys))
     runtime.set_matmul_precision(config)
     runtime.start_jax()
     import jax

@@ -8,7 +8,7 @@ from jaxtrain.config import yaml_text
 from jaxtrain.config.keys import has_mark, names_with
 from jaxtrain.config.marks import Mark
 from jaxtrain.config.paths import BUILTIN, HUB, with_absolute_paths
-from jaxtrain.config.schema import Config
+from jaxtrain.config.schema import Config, Section
 from jaxtrain.config.typos import advice
 from jaxtrain.config.validation import validate
 from jaxtrain.errors import ConfigError
@@ -57,6 +57,29 @@ def resolve(settings: Keys, under: Config | None = None) -> Config:
     if isinstance(tasks, dict) and any(isinstance(t, dict) and "path" in t for t in tasks.values()):
         merged["data"]["tasks"] = {name: merged["data"]["tasks"][str(name)] for name in tasks}
     return with_absolute_paths(validate(merged), under)
+
+
+def with_settings(config: Config, settings: Keys) -> Config:
+    """As `resolve`, but the keys that `config` leaves open stay so, for a recipe to choose."""
+
+    def updated(old: Any, new: Any, given: Any) -> Any:
+        if isinstance(old, dict) and isinstance(new, dict) and isinstance(given, dict):
+            return {key: updated(old.get(key), x, given.get(key, {})) for key, x in new.items()}
+        if not (isinstance(old, Section) and isinstance(new, Section) and isinstance(given, dict)):
+            return new
+        changes = {
+            key: updated(getattr(old, key), value, given.get(key, {}))
+            for key, value in new
+            if key in given or as_values(value) != as_values(getattr(old, key))
+        }
+        return old.model_copy(update=changes)
+
+    def as_values(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: as_values(inner) for key, inner in value.items()}
+        return value.model_dump() if isinstance(value, Section) else value
+
+    return updated(config, resolve(settings, under=config), settings)
 
 
 def read_stored(run_dir: Path) -> Config:

@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config, Task
-from jaxtrain.config.sources import resolve, task_name
+from jaxtrain.config.sources import task_name, with_settings
 from jaxtrain.config.targets import names_a_module
 from jaxtrain.core import tuning
 from jaxtrain.core.sharding import make_mesh
@@ -169,7 +169,7 @@ def with_only(config: Config, path: str, name: str | None, changes: Mapping[str,
     task = like.model_copy(update=keys)
     config = config.changed(data={"tasks": {task_name(path): task}})
     own: dict[str, Any] = {"data": {"tasks": {task_name(path): given}}}
-    return (resolve(own, under=config) if given else config).with_purpose("eval")
+    return with_settings(config, own).with_purpose("eval")
 
 
 def _root(task: Task, path: str) -> str | None:

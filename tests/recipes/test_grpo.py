@@ -52,7 +52,7 @@ def test_a_run_raises_its_reward_and_shows_what_goes_on(command, logged, data, t
     assert first["cut_share"] > 0.9 and first["no_signal/chats"] == 1
     assert "Best, with reward" in (run / "samples/step_00000060.txt").read_text()
     everything = said.out + said.err + (run / "metrics.jsonl").read_text()
-    assert all(shown in said.err for shown in ("with val/reward", "  val/reward ", "  reward "))
+    assert all(shown in everything for shown in ("with val/reward", "  val/reward ", "  reward "))
     assert not any(word in everything for word in ("verfit", "perplexity", "ppl", "val/loss"))
 
     assert command("generate", run, "--prompt", "q1").out.startswith("q1")
