@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import inspect
 import io
 import itertools
 import json
@@ -39,6 +40,19 @@ def point_clients_at(url=f"http://{_CLOSED}"):
     )
 
 
+def _keeping_last_byte(decode):
+    """gcsfs ends an upload with a bare line feed. The emulator would drop a CR before that."""
+
+    @functools.wraps(decode)
+    def mended(raw, *others):
+        opening = re.match(rb"(--[^\r\n]+)\n", raw or b"")
+        if opening and raw.endswith(b"\n" + (end := opening[1] + b"--")):
+            raw = raw.removesuffix(b"\n" + end) + b"\r\n" + end
+        return decode(raw, *others)
+
+    return mended
+
+
 class Emulator:
     """Serves from a thread of this process. `requests` lists each as "METHOD /path?query"."""
 
@@ -46,6 +60,7 @@ class Emulator:
         from gcp_storage_emulator import server, storage
 
         logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # It logs each 404.
+        server._decode_raw_data = _keeping_last_byte(inspect.unwrap(server._decode_raw_data))
         self.requests, self.bytes_received = [], 0
         self._storage = storage.Storage(use_memory_fs=True)
         # It would copy its index of every file after each upload, and never read the copy.

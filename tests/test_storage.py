@@ -70,3 +70,9 @@ def test_a_short_outage_only_delays(bucket, emulator):
     emulator.fail(times=2)
     (as_path(bucket) / "file").write_bytes(b"kept")
     assert (as_path(bucket) / "file").read_bytes() == b"kept"
+
+
+@pytest.mark.parametrize("content", [b"", b"a\r", b"a\n", b"a\r\n"])
+def test_a_file_in_a_bucket_keeps_its_last_bytes(bucket, content):
+    (file := as_path(bucket) / "file").write_bytes(content)
+    assert file.read_bytes() == content
