@@ -61,9 +61,6 @@ class Asked(RowLayout):
     def alike(self, parts: Sequence[Any]) -> list[Any]:
         return list(parts)
 
-    def is_question(self, examples: Examples, rows: Any, seq_len: int) -> np.ndarray:
-        return examples.is_last & (examples.prompt > 0)
-
     def describe(self, rows: PromptRows, tokenizer: Tokenizer | None) -> dict[str, Any]:
         first, *rest = rows.questions.prompt(0).ids
         return {"example": scored_pieces(first, rest, [False] * len(rest), tokenizer)}
@@ -80,8 +77,9 @@ def with_prompt_rows(tasks: dict[str, Parts]) -> dict[str, Parts]:
         records = {name: list[str]() for name in questions}
         hashes = {name: hashlib.sha256() for name in questions}
         for task, _, where, found in with_records(questions):
-            records[task].append(as_json({"task": task, "source": where, **_described(found)}))
-            hashes[task].update(json.dumps(found.fields, default=str).encode())
+            described = _described(found)
+            records[task].append(as_json({"task": task, "source": where, **described}))
+            hashes[task].update(json.dumps(described["fields"], default=str).encode())
         return {
             name: part
             and dataclasses.replace(

@@ -130,9 +130,9 @@ class RowLayout(abc.ABC):
     def alike(self, parts: Sequence[Any]) -> list[Any]:
         """The rows of several parts, with the same keys and shapes, so that they can be mixed."""
 
-    @abc.abstractmethod
     def is_question(self, examples: Examples, rows: Any, seq_len: int) -> np.ndarray:
         """`[examples]`: whose last answer a model can be asked for. At most one of a record."""
+        return examples.is_last & (examples.prompt > 0)
 
     @abc.abstractmethod
     def describe(self, rows: Any, tokenizer: Tokenizer | None) -> dict[str, Any]:

@@ -95,9 +95,6 @@ class Packed(RowLayout):
         segmented = any(rows.segmented for rows in parts)  # Attention is quicker without segments.
         return [dataclasses.replace(rows, segmented=segmented) for rows in parts]
 
-    def is_question(self, examples: Examples, rows: Any, seq_len: int) -> np.ndarray:
-        return examples.is_last & (examples.prompt > 0)
-
     def describe(self, rows: Any, tokenizer: Tokenizer | None) -> dict[str, Any]:
         row = dataclasses.replace(rows, segmented=True)[0]
         targets, mask = (row[name][row["segment_ids"] == 1] for name in ("targets", "mask"))

@@ -186,7 +186,7 @@ class Pictured(RowLayout):
         return [dataclasses.replace(rows, seq_len=length, most_tiles=tiles) for rows in parts]
 
     def is_question(self, examples: Examples, rows: PictureRows, seq_len: int) -> np.ndarray:
-        return examples.is_last & (examples.prompt > 0) & (examples.prompt <= seq_len)
+        return super().is_question(examples, rows, seq_len) & (examples.prompt <= seq_len)
 
     def describe(self, rows: PictureRows, tokenizer: Tokenizer | None) -> dict[str, Any]:
         row, table, token = rows[0], rows.table.whole(), self.tiling.token

@@ -24,7 +24,7 @@ from jaxtrain.data.text.record_text import render
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
 from jaxtrain.data.tokenizer.vocabulary import TrainingText
 from jaxtrain.errors import ConfigError, DataError, one_line
-from jaxtrain.storage.arrays import writing_arrays
+from jaxtrain.storage.arrays import ArrayWriter, writing_arrays
 from jaxtrain.storage.cache import cached, digest
 
 logger = logging.getLogger(__name__)
@@ -165,12 +165,13 @@ class RecordTask:
     ) -> Part:
         spec, layout, examples = self._spec, self._layout, encoded.of(records)
         table = index.records.take(records)
-        answered = encoded.of(records[table["answers"] > 0]) if layout.needs_answers else examples
-        entry = cached(
-            "record-rows",
-            [encoded.key, _hash(records), seq_len, spec.pack],
-            writing_arrays(lambda to: {"laid_out": layout.lay_out(answered, seq_len, spec, to)}),
-        )
+
+        def lay_out(writer: ArrayWriter) -> dict[str, Any]:
+            kept = encoded.of(records[table["answers"] > 0]) if layout.needs_answers else examples
+            return {"laid_out": layout.lay_out(kept, seq_len, spec, writer)}
+
+        key = [encoded.key, _hash(records), seq_len, spec.pack]
+        entry = cached("record-rows", key, writing_arrays(lay_out))
         laid_out = LaidOut(*entry.metadata["laid_out"])
         rows = layout.rows(examples.tokens, entry, seq_len, spec)
         formats = np.bincount(table["format"], minlength=len(FORMATS)).tolist()

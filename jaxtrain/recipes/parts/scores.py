@@ -32,6 +32,7 @@ _SAMPLED_TAGS = 200
 
 class _Question(NamedTuple):
     task: str
+    number: int
     prompt: Prompt
     references: Sequence[str]
     where: str = ""
@@ -123,23 +124,20 @@ class AnswerScores(Callback):
         references = [self._sampler.text(prompt.answer)] if count else []
         if found and found.references and count > 1:
             references = list(found.references)
-        return _Question(task, prompt, references, where, found)
+        return _Question(task, index, prompt, references, where, found)
 
     def _answered(self, model: Any, questions: list[_Question]) -> _Answered:
         """Scores and predictions of the same weights share their answers."""
         arrays, (known, answers) = jax.tree.leaves(model), self._last
         if list(map(id, arrays)) != [id(array()) for array in known]:
             answers = {}
-        seen = collections.Counter[str]()
-        keys = []
-        for question in questions:
-            keys.append((question.task, seen[question.task]))
-            seen[question.task] += 1
-        missing = {k: q.prompt for k, q in zip(keys, questions, strict=True) if k not in answers}
+        missing = {
+            (q.task, q.number): q.prompt for q in questions if (q.task, q.number) not in answers
+        }
         written = self._sampler.answers(model, list(missing.values())) if missing else []
         answers |= zip(missing, written, strict=True)
         self._last = list(map(weakref.ref, arrays)), answers
-        return [(question, answers[key]) for question, key in zip(questions, keys, strict=True)]
+        return [(question, answers[question.task, question.number]) for question in questions]
 
     def _figure(self, target: str, answered: _Answered) -> float | None:
         """A score, or one of the counts. None if it has nothing to score."""
