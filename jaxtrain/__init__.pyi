@@ -69,6 +69,7 @@ from .recipes.parts.reference import reference_of as reference_of
 from .recipes.parts.reference import with_reference as with_reference
 from .recipes.parts.sampler import TextSampler as TextSampler
 from .recipes.parts.scores import find_score as find_score
+from .recipes.parts.scores import with_columns as with_columns
 from .recipes.parts.settings import with_model_defaults as with_model_defaults
 from .recipes.parts.text_recipe import text_recipe as text_recipe
 from .recipes.recipe import Recipe as Recipe
@@ -93,6 +94,7 @@ from .training.distributed import init_distributed as init_distributed
 from .training.loggers.jsonl import JSONLLogger as JSONLLogger
 from .training.loggers.progress_bar import ProgressBar as ProgressBar
 from .training.loggers.tensorboard import TensorBoardLogger as TensorBoardLogger
+from .training.processes import on_each_process as on_each_process
 from .training.trackers.logger import TrackerLogger as TrackerLogger
 from .training.trainer import Trainer as Trainer
 

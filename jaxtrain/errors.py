@@ -14,6 +14,8 @@ _COPIES: dict[str, str] = {}
 class JaxtrainError(Exception):
     """An expected failure: the command line shows the message without a traceback."""
 
+    is_on_all_processes = False
+
     def __str__(self) -> str:
         return as_given(super().__str__())
 

@@ -46,7 +46,7 @@ def sampling_config(arguments: argparse.Namespace) -> Config:
     if not 0 <= arguments.seed < 2**31:
         raise ConfigError("--seed must be from 0 to 2**31 - 1.")
     flags = {"samples": sampling_flags(arguments)}
-    return sources.resolve(flags, under=source_config(arguments.source)).with_purpose("load")
+    return sources.with_settings(source_config(arguments.source), flags).with_purpose("load")
 
 
 def _from_sources(arguments: argparse.Namespace) -> Config:

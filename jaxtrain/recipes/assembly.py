@@ -67,6 +67,7 @@ def make_trainer(config: Config, recipe: Recipe, mesh: Mesh, accumulation: int) 
         metrics=recipe.metrics,
         perplexity=recipe.perplexity,
         batch_fn=recipe.batch_fn,
+        batch_shapes_fn=recipe.batch_shapes_fn,
         config=config,
         **step,
         **config.train.model_dump(include={"log_every", "eval_every", "max_skipped"}),

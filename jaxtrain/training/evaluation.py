@@ -70,9 +70,9 @@ class Evaluator:
         """The names that figures by task are logged under."""
         return [name for group in self.loaders for name in self._names(group)]
 
-    def metric_names(self, states: States) -> list[str]:
-        """The names of the loss's own metrics in evaluation."""
-        return self._step.metric_names(joined(states), next(self._batches())[1])
+    def metric_names(self, states: States, prepare: Callable[[Any], Any]) -> list[str]:
+        """The names of the loss's own metrics, on a batch that has been through `prepare`."""
+        return self._step.metric_names(joined(states), prepare(next(self._batches())[1]))
 
     def run(
         self,

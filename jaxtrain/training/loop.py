@@ -233,14 +233,17 @@ class Loop:
 
     def can_save_after(self, error: BaseException) -> bool:
         """Whether nothing has moved since the last safe point, so that a resume would be exact."""
-        if self.safe_point is None:
-            return False
         if isinstance(error, NonFiniteError | CheckpointError | StorageError):
             return False
-        if self.progress.step == 0 or jax.process_count() > 1:
-            return False  # Other processes may not have failed, and would never join a save.
-        state, calls, _ = self.safe_point
-        return calls == self.run.callbacks.stateful_calls and state is self.run.state
+        if jax.process_count() > 1 and not getattr(error, "is_on_all_processes", False):
+            return False  # The others may not have failed, and would never join a save.
+        point, run = self.safe_point, self.run
+        is_there = (
+            point is not None
+            and point.stateful_calls == run.callbacks.stateful_calls
+            and point.state is run.state
+        )
+        return all(processes.gather(is_there and self.progress.step > 0))
 
     def fail(self, error: BaseException) -> None:
         """Tells the callbacks, and saves what is safe to save. `error` stays the one raised."""

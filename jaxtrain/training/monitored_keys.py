@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from jaxtrain.core.compile import CustomStep, TrainStep
+from jaxtrain.core.loss import Batch
 from jaxtrain.core.optimizers import logged_rates
 from jaxtrain.core.states import States
 from jaxtrain.errors import ConfigError, did_you_mean, one_line
@@ -78,14 +79,18 @@ def logged_keys(
     train_step: TrainStep | CustomStep,
     loader: Loader,
     evaluator: Evaluator | None,
+    prepare: Callable[[Batch], Batch],
 ) -> list[str]:
-    """The keys that the loop itself logs, and that are worth monitoring."""
+    """The keys that the loop itself logs, and that are worth monitoring.
+
+    `prepare` gives a loader's batch the shapes that the loss gets.
+    """
 
     def by_task(prefix: str, names: list[str], tasks: list[str]) -> list[str]:
         suffixes = ["", *(f"/{task}" for task in tasks)]
         return [f"{prefix}/{name}{suffix}" for name in ["loss", *names] for suffix in suffixes]
 
-    names = train_step.metric_names(state, loader.batch(step))
+    names = train_step.metric_names(state, prepare(loader.batch(step)))
     if isinstance(train_step, CustomStep):
         keys = [f"train/{name}" for name in names]
     else:
@@ -93,7 +98,7 @@ def logged_keys(
         keys += [f"train/{name}" for name in ("grad_norm", *logged_rates(state.opt_state))]
     keys += ["train/epoch_loss"] if "train/loss" in keys else []
     if evaluator:
-        keys += by_task("val", evaluator.metric_names(state), evaluator.task_names())
+        keys += by_task("val", evaluator.metric_names(state, prepare), evaluator.task_names())
         keys += [f"val/{name}" for name in evaluator.metrics]
         keys += ["val/perplexity"] if evaluator.with_perplexity else []
     return keys

@@ -28,20 +28,34 @@ def gather(value: Any) -> list[Any]:
     return [plain_data.decode(json.loads(row.tobytes())) for row in rows]
 
 
-def on_main(function: Callable[[], T]) -> T:
-    """Runs `function` on process 0. All wait for it, and get its result or its JaxtrainError."""
+def on_each_process(function: Callable[[], T]) -> T:
+    """Gives this process's result of `function`. If one raises a JaxtrainError, all raise it.
+
+    All must call it together. A run of several processes can be saved after such an error, which
+    it cannot after an error in one alone.
+
+    Example:
+        >>> on_each_process(lambda: 7)
+        7
+    """
     if jax.process_count() == 1:
         return function()
     result, failure = None, None
-    if jax.process_index() == 0:
-        try:
-            result = function()
-        except errors.JaxtrainError as error:
-            failure = (type(error).__name__, str(error))
-    result, failure = gather((result, failure))[0]
-    if failure:
-        raise getattr(errors, failure[0])(failure[1])
+    try:
+        result = function()
+    except errors.JaxtrainError as error:
+        failure = type(error).__name__, str(error)
+    if first := next(filter(None, gather(failure)), None):
+        shared = getattr(errors, first[0], errors.JaxtrainError)(first[1])
+        shared.is_on_all_processes = True
+        raise shared
     return result  # type: ignore[return-value]
+
+
+def on_main(function: Callable[[], T]) -> T:
+    """Runs `function` on process 0. All wait for it, and get its result or its JaxtrainError."""
+    result = on_each_process(lambda: function() if jax.process_index() == 0 else None)
+    return gather(result)[0]
 
 
 def start_vote(values: Sequence[int]) -> Callable[[], list[int]]:

@@ -20,7 +20,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.intervals import Every, Interval
 from jaxtrain.storage.paths import PathLike, as_path
 from jaxtrain.training import own_step, processes, run_folder
-from jaxtrain.training.batch_fn import BatchFn
+from jaxtrain.training.batch_fn import TRAINING, BatchFn, batch_key, with_key
 from jaxtrain.training.callbacks.callback import Callback, Logger
 from jaxtrain.training.callbacks.defaults import with_essentials
 from jaxtrain.training.callbacks.handler import CallbackHandler
@@ -67,6 +67,7 @@ class Trainer:
             `state` is then any pytree of states, and what takes a model gets that tree of models.
         batch_fn: `batch_fn(state, batch)` prepares each batch on the host, in evaluation too.
             If it has a parameter `key`, that gets one which depends on the seed and the step.
+        batch_shapes_fn: stands in for a costly `batch_fn` where only shapes and dtypes count.
         config: the run's settings, kept for callbacks to read. The command gives its `Config`.
 
     Attributes:
@@ -116,6 +117,7 @@ class Trainer:
         perplexity: bool = False,
         step_fn: StepFn | None = None,
         batch_fn: BatchFn | None = None,
+        batch_shapes_fn: BatchFn | None = None,
         config: Any = None,
     ) -> None:
         own_step.check_arguments(state, loss_fn, step_fn, val_loader, accumulation, compute_dtype)
@@ -126,6 +128,7 @@ class Trainer:
         self.eval_every = Interval.parse(eval_every, "eval_every")
         self.sanity_batches, self.max_skipped = sanity_batches, max_skipped
         self.perplexity, self.step_fn, self._batch_fn = perplexity, step_fn, batch_fn
+        self._batch_shapes_fn = batch_shapes_fn or batch_fn
         self.process_index, self.is_main_process = jax.process_index(), jax.process_index() == 0
         self.mesh = choose_mesh(mesh, state, self.loader.batch_size, accumulation)
         view: TrainerView = self  # Has the type checker confirm what the callbacks rely on.
@@ -252,12 +255,14 @@ class Trainer:
         """Checks the monitored keys and runs the sanity batches, so that mistakes show at once."""
 
         def find_keys() -> list[str]:
-            return logged_keys(self.state, self.step, self.train_step, self.loader, self.evaluator)
+            return logged_keys(
+                self.state, self.step, self.train_step, self.loader, self.evaluator, self._to_trace
+            )
 
         if isinstance(self.loader, IterableLoader):
             self.loader.announce(is_saved=bool(self.run_dir), is_evaluated=bool(self.evaluator))
         if isinstance(self.train_step, CustomStep):
-            batch = self.loader.batch(self.step)
+            batch = self._to_trace(self.loader.batch(self.step))
             own_step.check_traced(self.callbacks, self.train_step, self.state, batch)
         check_monitors(self.callbacks, self.evaluator, find_keys)
         is_new_run = not self.progress.epochs_begun
@@ -265,6 +270,13 @@ class Trainer:
             self.callbacks.fire("on_sanity_check_begin")
             results = self.evaluator.run(self.state, limit=self.sanity_batches)
             self.callbacks.fire("on_sanity_check_end", results)
+
+    def _to_trace(self, batch: Any) -> Any:
+        """A loader's batch, with the shapes that a step gets."""
+        if self._batch_shapes_fn is None:
+            return batch
+        prepare = with_key(self._batch_shapes_fn)
+        return prepare(self.state, batch, lambda: batch_key(self.state, TRAINING, self.step))
 
     def evaluate(self) -> dict[str, float]:
         """The `val/` figures of `state` over every validation row. `fit` logs them too."""

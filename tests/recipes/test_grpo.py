@@ -107,6 +107,20 @@ def test_a_bad_reward_ends_the_run_saved(command, data, tmp_path, monkeypatch, f
     assert (tmp_path / "run/checkpoints/1").is_dir()
 
 
+def test_a_bad_reward_on_one_process_ends_both_saved(data, tmp_path):
+    keys = f"grpo.rewards=[{OWN}:faulty]", "data={batch_size: 40, val_fraction: 0}"
+    job = "jaxtrain.main", "--data", data, *TINY, *keys, f"run_dir={tmp_path / 'run'}"
+    statuses, outputs = launch(*job, FAULT="nan")
+    assert statuses == [2, 2] and all("asked.jsonl line 6, gave nan" in said for said in outputs)
+    assert (tmp_path / "run/checkpoints/1").is_dir()
+
+
+def test_a_reward_that_needs_a_missing_field_is_told_the_fields(command, data, tmp_path):
+    keys = f"grpo.rewards=[{OWN}:of_a_chat]", f"run_dir={tmp_path / 'run'}"
+    said = command("--data", data, *TINY, *keys, status=2).err
+    assert "of_a_chat: missing a required argument: 'answer'" in said and "number, label" in said
+
+
 def test_a_records_own_prompt_is_asked_and_a_built_in_score_needs_its_answer(tmp_path):
     def records(rows):
         (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows * 8)))

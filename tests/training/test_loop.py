@@ -184,3 +184,26 @@ def test_another_optimizer_logs_no_rate():
 def test_fit_needs_exactly_one_whole_length(length):
     with pytest.raises(jaxtrain.ConfigError, match="steps"):
         toy.trainer().fit(**length)
+
+
+@pytest.mark.parametrize("has_own_step", [False, True])
+def test_the_checks_before_training_trace_the_batch_that_a_batch_fn_gives(has_own_step):
+    def loss_fn(model, batch, key):
+        return toy.loss_fn(model, batch, key), {"size": batch["added"]}
+
+    def step_fn(state, batch):
+        state, metrics = jaxtrain.train_step(state, batch, loss_fn=loss_fn)
+        return state, {"loss": metrics["loss"]}
+
+    def fit(monitor):
+        toy.trainer(
+            [history := toy.History(), jaxtrain.EarlyStopping(monitor=monitor, mode="min")],
+            loss=loss_fn,
+            step_fn=step_fn if has_own_step else None,
+            batch_fn=lambda state, batch: batch | {"added": np.full(len(batch["y"]), 2.0)},
+        ).fit(steps=1)
+        return history
+
+    assert fit("val/size")["val/size"] == {1: 2}
+    with pytest.raises(jaxtrain.ConfigError, match="val/size"):
+        fit("val/sise")

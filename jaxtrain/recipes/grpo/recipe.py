@@ -70,7 +70,6 @@ def grpo_loss(
     Each batch is learned from once, so the ratio to the sampling model is 1, and is never clipped.
     The penalty is Schulman's estimate of the KL divergence from the reference, times that ratio.
     """
-    batch = batch if "answers" in batch else rollouts.blank(None, batch)
     mask, settings = batch["mask"], rollouts.settings
     metrics = {name: tuple(batch["figures"][:, n].T) for n, name in enumerate(rollouts.names)}
     if not train:  # Validation is the rewards alone.

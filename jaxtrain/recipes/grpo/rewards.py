@@ -1,7 +1,5 @@
 """Calls reward functions as TRL does, and turns their values into advantages."""
 
-import asyncio
-import inspect
 import math
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain import Config, ConfigError, DataError, find_score
+from jaxtrain import Config, ConfigError, DataError, find_score, with_columns
 
 Record = Mapping[str, Any]
 """A row's `record`, parsed."""
@@ -70,18 +68,19 @@ class Rewards:
                 f"The reward {self._targets[number]}, on {records[row]['source']}, {what}"
             )
 
-        def call(rows: list[int]) -> Any:
+        def bound(rows: list[int]) -> Callable[[], Any]:
             own = {
                 k: [x[n] for n in rows] if isinstance(x, list) else x for k, x in columns.items()
             }
-            return _call(self._functions[number], [records[n] for n in rows], own)
+            return _bound(self._functions[number], [records[n] for n in rows], own)
 
+        call = bound(rows)
         try:
-            found = call(rows)
+            found = call()
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             what = f"raised {error!r:.300} at {place.filename} line {place.lineno}."
-            raise failure(next((n for n in rows if _raises(call, [n])), rows[0]), what) from error
+            raise failure(next((n for n in rows if _raises(bound, n)), rows[0]), what) from error
         found = found.tolist() if hasattr(found, "tolist") else found
         if not isinstance(found, list | tuple) or len(found) != len(rows):
             what = f"{len(found)} value(s)" if isinstance(found, list | tuple) else f"{found!r:.60}"
@@ -104,31 +103,24 @@ def group_statistics(totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return advantages * has_signal[:, None], spread
 
 
-def _call(function: Callable[..., Any], records: list[Record], given: dict[str, Any]) -> Any:
-    """A chat's completion is a list of one message. A function gets the keywords that it takes."""
-    pairs = zip(records, given["completions"], strict=True)
-    names = dict.fromkeys(name for record in records for name in record["fields"])
-    keywords = {
-        "references": [record["references"] for record in records],
-        **{name: [record["fields"].get(name) for record in records] for name in names},
-        **given,
-        "prompts": [record["prompt"] for record in records],
-        "completions": [
-            text if isinstance(record["prompt"], str) else [{"role": "assistant", "content": text}]
-            for record, text in pairs
-        ],
-    }
-    keywords.pop("prompt", None)
-    parameters = inspect.signature(function).parameters
-    if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
-        keywords = {name: value for name, value in keywords.items() if name in parameters}
-    found = function(**keywords)
-    return asyncio.run(found) if inspect.iscoroutine(found) else found
+def _bound(
+    function: Callable[..., Any], records: list[Record], given: dict[str, Any]
+) -> Callable[[], Any]:
+    """With TRL's arguments, in which a chat's completion is a list of one message."""
+    completions = [
+        text if isinstance(record["prompt"], str) else [{"role": "assistant", "content": text}]
+        for record, text in zip(records, given["completions"], strict=True)
+    ]
+    rows = [{"references": record["references"], **record["fields"]} for record in records]
+    for row in rows:
+        row.pop("prompt", None)
+    prompts = [record["prompt"] for record in records]
+    return with_columns(function, rows, **given | {"prompts": prompts, "completions": completions})
 
 
-def _raises(call: Callable[[list[int]], Any], rows: list[int]) -> bool:
+def _raises(bound: Callable[[list[int]], Callable[[], Any]], row: int) -> bool:
     try:
-        call(rows)
+        bound([row])()
     except Exception:
         return True
     return False

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from jaxtrain import Completion, PreparedData, TextSampler, TrainState, compute_dtype, generate
+from jaxtrain import (
+    Completion,
+    PreparedData,
+    TextSampler,
+    TrainState,
+    compute_dtype,
+    generate,
+    on_each_process,
+)
 from jaxtrain.recipes.grpo.rewards import Rewards, group_statistics
 
 Batch = dict[str, Any]
@@ -38,10 +46,11 @@ class Rollouts(TextSampler):
         written = self._write(state.model, process_allgather(rows, tiled=True), key)
         written = written[jax.process_index() * count :][:count]
         records = list(map(json.loads, batch["record"]))
-        values = self._values(records, written, batch["task_id"] >= 0, int(state.step))
+        is_real, step = batch["task_id"] >= 0, int(state.step)
+        values = on_each_process(lambda: self._values(records, written, is_real, step))
         return batch | self._arrays(written, values)
 
-    def blank(self, state: TrainState | None, batch: Batch) -> Batch:
+    def blank(self, state: TrainState, batch: Batch) -> Batch:
         """A batch of the same shapes as that of `batch_fn`."""
         shape = len(batch["prompt"]), self.settings.group_size, len(self.rewards.names)
         written = [Completion([], None, [])] * shape[0] * shape[1]

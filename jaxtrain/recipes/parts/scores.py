@@ -1,5 +1,6 @@
 """Evaluation by generation: the model answers validation records, which are then scored."""
 
+import asyncio
 import collections
 import inspect
 import logging
@@ -152,7 +153,7 @@ class AnswerScores(Callback):
         rows: list[Mapping[str, Any]] = [
             question.found.fields if question.found else {} for question in questions
         ]
-        found = _call_with_columns(self._functions[target], target, rows, texts, references)
+        found = with_columns(self._functions[target], rows, texts, references)()
         if target == "exact_match":
             found = np.multiply(found, [answer.has_ended for answer in answers])
         return _mean(found, len(answered), target)
@@ -176,23 +177,43 @@ def find_score(target: str, key: str = "scores") -> Callable[..., Any]:
     return SCORES[target]
 
 
-def _call_with_columns(
-    function: Callable[..., Any], name: str, rows: Sequence[Mapping[str, Any]], *first: Any
-) -> Any:
-    """Calls a user's function with a list for each field of `rows` that it takes, by keyword."""
+def with_columns(
+    function: Callable[..., Any], rows: Sequence[Mapping[str, Any]], /, *first: Any, **given: Any
+) -> Callable[[], Any]:
+    """A user's score or reward, ready to be called, with the keywords that it takes.
+
+    Those are `given`, and a list for each field of `rows`. A coroutine is run to its end.
+
+    Raises:
+        ConfigError: if the function needs an argument that is not there.
+
+    Example:
+        >>> def doubled(x, times):
+        ...     return [one * times for one in x]
+        >>> with_columns(doubled, [{"x": 1, "y": 5}, {"x": 2}], times=2, unused=0)()
+        [2, 4]
+    """
     signature = inspect.signature(function)
     parameters = list(signature.parameters.values())
     takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
     taken, named = {one.name for one in parameters[: len(first)]}, signature.parameters
     fields = dict.fromkeys(field for row in rows for field in row)
-    wanted = [field for field in fields if field not in taken and (takes_all or field in named)]
-    columns = {field: [row.get(field) for row in rows] for field in wanted}
+    keywords = {
+        name: given[name] if name in given else [row.get(name) for row in rows]
+        for name in fields | given
+        if name not in taken and (takes_all or name in named)
+    }
     try:
-        signature.bind(*first, **columns)
+        signature.bind(*first, **keywords)
     except TypeError as error:
-        have = one_line(", ".join(fields) or "none")
-        raise ConfigError(f"{name}: {error}. The records' other fields are: {have:.200}.") from None
-    return function(*first, **columns)
+        name, have = getattr(function, "__name__", "A function"), one_line(", ".join(fields))
+        raise ConfigError(f"{name}: {error}. The records have: {have or 'no more':.200}.") from None
+
+    def call() -> Any:
+        found = function(*first, **keywords)
+        return asyncio.run(found) if inspect.iscoroutine(found) else found
+
+    return call
 
 
 def _name(target: str) -> str:
