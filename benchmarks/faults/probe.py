@@ -96,3 +96,8 @@ def callback() -> Any:
             link.reach(trainer.step)
 
     return Probe()
+
+
+def reward(completions: list[str]) -> list[float]:
+    """What a run's `grpo.rewards` names. It tells a random model's answers apart."""
+    return [sum(text.encode()) % 7 for text in completions]

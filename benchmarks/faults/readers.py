@@ -89,8 +89,8 @@ def _check_result(
     steps = sorted((step for step in steps if step % SAVE_EVERY == 0), reverse=True)
     if name == "eval":
         line = next(line for line in reader.output.splitlines() if line.startswith("{"))
-        loss = json.loads(line)["val/loss"]
-        is_right = any(math.isclose(loss, reference.val_loss(s), rel_tol=1e-6) for s in steps)
+        found = json.loads(line)[chain.scenario.figure]
+        is_right = any(math.isclose(found, reference.figure(s), rel_tol=1e-6) for s in steps)
     else:
         weights = exported_weights(chain.work / "out")
         is_right = any(weights == reference.export(step) for step in steps)

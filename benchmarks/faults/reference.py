@@ -14,7 +14,7 @@ class Reference:
     """Trains in `work`, always on a disk, and keeps the run and its warm cache in `home`."""
 
     def __init__(self, scenario: Scenario, work: Path, home: Path) -> None:
-        self.home = home
+        self.home, self._figure = home, scenario.figure
         home.mkdir()
         scenario.set_up(work)
         arguments = [*scenario.arguments(str(work / "run")), f"checkpoint.keep_every={SAVE_EVERY}"]
@@ -33,9 +33,12 @@ class Reference:
         for name in ("run", "cache"):
             shutil.copytree(work / name, home / name)
 
-    def val_loss(self, step: int) -> float | None:
+    def figure(self, step: int) -> float | None:
+        """What the evaluation at `step` gave for the scenario's `figure`."""
         entries = self.outcome.logs["metrics.jsonl"]
-        return next((value for at, key, value in entries if (at, key) == (step, "val/loss")), None)
+        return next(
+            (value for at, key, value in entries if (at, key) == (step, self._figure)), None
+        )
 
     def export(self, step: int) -> str:
         out = self.home / f"export-{step}"

@@ -36,6 +36,11 @@ _ADAPTED = (
     *("data.tasks.records.path=data.jsonl", "data={batch_size: 4, val_fraction: 0.4}"),
     *("model={pretrained: base, lora: {rank: 2}}", "optimizer.lr=5e-2", "cpu.devices=1"),
 )
+_GRPO = (
+    *("recipe=grpo", "data.tasks.sums.path=sums.jsonl", *_ADAPTED[1:]),
+    "grpo={rewards: ['benchmarks.faults.probe:reward'], group_size: 4, max_new_tokens: 4}",
+    "grpo.beta=0.1",
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Scenario:
     old_step: int = 0
     in_bucket: bool = False
     processes: int = 1
+    figure: str = "val/loss"
 
     def arguments(self, run_dir: str, *, from_stored: bool = False) -> list[str]:
         """The whole command; or one that leaves the model and data to the stored config."""
@@ -74,6 +80,7 @@ SCENARIOS = {
         Scenario("text", "curves", _TEXT),
         Scenario("lora", "curves", _LORA),
         Scenario("dpo", "format_2/dpo", ("recipe=dpo", *_ADAPTED)),
+        Scenario("grpo", "curves", _GRPO, figure="val/reward"),
         Scenario("vlm", "format_2/vlm", ("recipe=vlm", "train.exact_match=1", *_ADAPTED)),
         Scenario("format_1", "format_1", steps=32, faults=6, old_step=4),
         Scenario("format_1_lora", "format_1_lora", steps=32, faults=6, old_step=4),
@@ -81,7 +88,7 @@ SCENARIOS = {
         Scenario("two_processes", "curves", _TEXT, steps=28, faults=3, processes=2),
     )
 }
-_MIX = {"text": 19, "lora": 9, "dpo": 4, "vlm": 4, "bucket": 5, "two_processes": 2}
+_MIX = {"text": 15, "lora": 9, "dpo": 4, "grpo": 4, "vlm": 4, "bucket": 5, "two_processes": 2}
 _MIX |= {"format_1": 5, "format_1_lora": 2}
 
 

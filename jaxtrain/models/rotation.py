@@ -24,18 +24,26 @@ def make_rotation(
 
     The other arguments are the fields of a `Rotary`.
     """
-    # Rounded as in `transformers`, and on the host: a device's power is often a bit off, which
-    # a late position multiplies.
-    exponents = np.arange(0, width, 2, dtype=np.float32) / width
-    frequencies, gain = jnp.asarray(1 / np.float32(theta ** np.float64(exponents))), 1.0
-    if scaling is not None:
-        kept = 0 if kind == "linear" else _share_kept(frequencies, theta, kind, *scaling[1:4])
-        frequencies *= kept + (1 - kept) / scaling[0]
-        gain = scaling[4] if kind == "yarn" else gain
+    frequencies = frequencies_of(width, theta, scaling, kind)
+    gain = scaling[4] if scaling is not None and kind == "yarn" else 1.0
     if turning is not None:
         frequencies *= np.arange(width // 2) < turning
     angles = positions[:, :, None, None] * frequencies
     return tuning.stored(gain * jnp.cos(angles)), tuning.stored(gain * jnp.sin(angles))
+
+
+def frequencies_of(
+    width: int, theta: float, scaling: Sequence[float] | None = None, kind: str = "llama3"
+) -> jax.Array:
+    """The angle that each pair of features turns by from one position to the next."""
+    # Rounded as in `transformers`, and on the host: a device's power is often a bit off, which
+    # a late position multiplies.
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
+    frequencies = jnp.asarray(1 / np.float32(theta ** np.float64(exponents)))
+    if scaling is None:
+        return frequencies
+    kept = 0 if kind == "linear" else _share_kept(frequencies, theta, kind, *scaling[1:4])
+    return frequencies * (kept + (1 - kept) / scaling[0])
 
 
 def _share_kept(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.models.rotation import frequencies_of
 from jaxtrain.models.transformer_config import Rotary, TransformerConfig
 from jaxtrain.pretrained.family import torch_name
 from jaxtrain.pretrained.gemma3 import SLIDING
@@ -184,8 +185,5 @@ def _rotary_keys(rotary: Rotary) -> dict[str, Any]:
 
 def _slowing(rotary: Rotary) -> np.ndarray:
     """What Llama 3's scaling divides each frequency by, `[width / 2]`."""
-    assert rotary.scaling is not None
-    factor, low, high, length = rotary.scaling
-    turns = length / (2 * np.pi) / rotary.theta ** (np.arange(0, rotary.width, 2) / rotary.width)
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return (1 / (kept + (1 - kept) / factor)).astype(np.float32)
+    plain = frequencies_of(rotary.width, rotary.theta)
+    return np.asarray(plain / frequencies_of(rotary.width, rotary.theta, rotary.scaling))

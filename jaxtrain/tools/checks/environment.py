@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxtrain import __version__
+from jaxtrain.core import target
 
 _PACKAGES = re.compile(
     r"jax|jaxlib|jax-(cuda|rocm).*|flax|optax|orbax-checkpoint|grain|numpy|libtpu.*"
@@ -46,18 +47,13 @@ def describe_environment() -> dict[str, Any]:
             "kind": device.device_kind,
             "count": jax.device_count(),
             "processes": jax.process_count(),
-            "memory_bytes": device_memory(),
+            "memory_bytes": target.current().memory,
             "runtime": " ".join(device.client.platform_version.split()),
         },
         "flags": {
             name: without_paths(os.environ[name]) for name in _VARIABLES if name in os.environ
         },
     }
-
-
-def device_memory() -> int | None:
-    """The bytes that JAX may use on one device; None on a CPU."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def without_paths(text: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.config.sources import resolve
-from jaxtrain.core import tuning
+from jaxtrain.core import target, tuning
 from jaxtrain.core.compile import create_sharded, make_train_step
 from jaxtrain.core.model_def import named_leaves
 from jaxtrain.models.attention.kernels import Shape
@@ -18,7 +18,6 @@ from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.models.transformer_config import TransformerConfig
 from jaxtrain.recipes import assembly
 from jaxtrain.recipes.recipe import Recipe
-from jaxtrain.tools.checks.environment import device_memory
 from jaxtrain.training import processes
 
 
@@ -70,7 +69,7 @@ def sizes_for_device() -> Sizes:
             large=Workload(TransformerConfig(4096, 256, 128, 4, 4, 384), rows=4),
             seconds=3,
         )
-    memory = min(processes.gather(device_memory() or 0))
+    memory = min(processes.gather(target.current().memory or 0))
     rows = next((rows for rows in (16, 8, 4, 2) if memory >= (3 + rows) * 2**30), 1)
     return Sizes(
         attention=(Shape(2, 1024, 4, 4, 64, "bfloat16"), _packed(2048, 128)),
