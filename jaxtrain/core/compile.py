@@ -141,19 +141,19 @@ class TrainStep(_CompiledStep):
             futures.wait([self._compiling])
             self._compiling = None
         state, batch, mesh = self._place(state, batch)
-        return self._whole()(mesh, state, batch)
+        return tuning.finished_on_cpus(self._whole()(mesh, state, batch), mesh)
 
     def compute_gradients(self, state: TrainState, batch: Batch) -> Gradients:
         """Computes the gradients, as the first half of a step. It donates nothing."""
         state, batch, mesh = self._place(state, batch)
-        return self._first_half()(mesh, state, batch)
+        return tuning.finished_on_cpus(self._first_half()(mesh, state, batch), mesh)
 
     def apply_gradients(
         self, state: TrainState, gradients: Gradients
     ) -> tuple[TrainState, Metrics]:
         """The second half. It donates the state, and not the gradients."""
         state, mesh = self._place_state(state)
-        return self._second_half()(mesh, state, gradients)
+        return tuning.finished_on_cpus(self._second_half()(mesh, state, gradients), mesh)
 
     def trace(self, state: TrainState, batch: Batch) -> Any:
         """The whole step traced and not run, to `.lower()` it or read its costs."""
@@ -171,7 +171,7 @@ class CustomStep(_CompiledStep):
 
     def __call__(self, states: States, batch: Batch) -> tuple[States, Metrics]:
         states, batch, mesh = self._place(states, batch)
-        return self._whole()(mesh, states, batch)
+        return tuning.finished_on_cpus(self._whole()(mesh, states, batch), mesh)
 
     def metric_names(self, state: States, batch: Batch) -> list[str]:
         """The names of all that is logged of the step, `loss` too if it has one."""
@@ -202,7 +202,7 @@ class EvalStep(_CompiledStep):
 
     def __call__(self, state: TrainState, batch: Batch, index: int = 0) -> Metrics:
         state, batch, mesh = self._place(state, batch)
-        return self._step()(mesh, state, batch, index)
+        return tuning.finished_on_cpus(self._step()(mesh, state, batch, index), mesh)
 
     def trace(self, state: TrainState, batch: Batch) -> Any:
         """The step traced and not run, as `TrainStep.trace`."""

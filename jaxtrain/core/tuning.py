@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from jaxtrain.core import kernel_choices, target
 from jaxtrain.core.sharding import current_mesh
@@ -47,6 +48,17 @@ def compiler_options() -> dict[str, Any]:
         options["xla_gpu_exclude_nondeterministic_ops"] = True
         options["xla_gpu_per_fusion_autotune_cache_dir"] = ""  # It has other runs' timed kernels.
     return options
+
+
+def finished_on_cpus(result: Any, mesh: Mesh | None) -> Any:
+    """A program's `result`. Where a process has several CPU devices, it is waited for.
+
+    JAX 0.10 deadlocks if over 32 programs queue up behind one in which those devices meet, as they
+    do when a hook maps over the parameters. The devices use every core, so the host loses little.
+    """
+    if mesh is not None and mesh.size > jax.process_count() and on_cpu():
+        return jax.block_until_ready(result)
+    return result
 
 
 def has_quick_scatter() -> bool:

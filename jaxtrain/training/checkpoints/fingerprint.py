@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 def fingerprint(arrays: Mapping[str, jax.Array]) -> str:
     """The same on every process, and different if any name, shape, dtype or bit is."""
-    sums = jax.device_get({name: _hash(array) for name, array in arrays.items()})
-    summary = [[name, x.shape, x.dtype.name, int(sums[name])] for name, x in arrays.items()]
+    # One at a time: CPU devices deadlock under JAX 0.10 when many sums over them are queued.
+    summary = [[name, x.shape, x.dtype.name, int(_hash(x))] for name, x in arrays.items()]
     return hashlib.sha256(json.dumps(summary).encode()).hexdigest()[:16]
 
 
