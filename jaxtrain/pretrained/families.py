@@ -70,6 +70,8 @@ _UNDERSTOOD = (
     "predict_special_tokens", "is_decoder", "problem_type", *SAMPLING_KEYS,
 )  # fmt: skip
 _NOTES = re.compile(r"(_|summary_|jaxtrain_|unsloth).*|.*_(version|token_id|token_index)")
+_PARTS = re.compile(r"(text|vision)_config|rope_(parameters|scaling)|(full|sliding)_attention")
+_QUOTED = re.compile(r"true|false|null|-?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 
 
@@ -99,6 +101,7 @@ class Architecture:
         """
         family = family_named(files["config.json"].get("model_type"), name)
         try:
+            _refuse_quoted_values(files["config.json"])
             quantized.is_nf4(files["config.json"])
             shape = family.read_config(files["config.json"])
             if (vision := family.vision) is None:
@@ -194,6 +197,17 @@ def without_towers(config: dict[str, Any]) -> dict[str, Any]:
         if any(config.get("model_type") == wrapper for wrapper, _ in family.wrappers):
             return towers.text_config(config, family.model_type)
     return config
+
+
+def _refuse_quoted_values(source: Mapping[str, Any], prefix: str = "") -> None:
+    """A "false" in quotes would count as true, and a number would fail far from here."""
+    for key, value in source.items():
+        if isinstance(value, dict) and _PARTS.fullmatch(key):
+            _refuse_quoted_values(value, f"{prefix}{key}.")
+        elif isinstance(value, str) and _QUOTED.fullmatch(value) and not _NOTES.fullmatch(key):
+            raise ConfigError(
+                f'config.json has {prefix}{key} as the text "{value:.30}". Remove the quotes.'
+            )
 
 
 def check_known_settings(source: Mapping[str, Any], name: str) -> None:

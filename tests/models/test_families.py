@@ -183,3 +183,18 @@ def test_the_sides_of_a_pair_do_not_see_each_other(model_of, tmp_path, name):
 def test_a_variant_is_built_by_its_family_alone(model_of):
     with pytest.raises(jaxtrain.ConfigError, match=r"model\.variant"):
         jaxtrain.Transformer(model_of("gemma3").config, jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, "rope_parameters.rope_theta"),
+    ],
+)
+def test_a_quoted_value_in_a_config_is_refused_by_its_key(tmp_path, change, key):
+    file = save_random(tmp_path, "mistral") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(jaxtrain.ConfigError, match=f"has {key} as the text"):
+        jaxtrain.load(tmp_path)

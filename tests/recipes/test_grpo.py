@@ -166,6 +166,28 @@ def base(tmp_path_factory):
     return folder
 
 
+def test_a_reward_gets_no_special_token_as_in_trl(command, base, data, tmp_path, monkeypatch):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    special = [f"<{n}>" for n in range(7)]
+    tokenizer.add_special_tokens({"additional_special_tokens": special})
+    tokenizer.save_pretrained(folder := shutil.copytree(base, tmp_path / "base"))
+    calls = []
+
+    def note(completions, completion_ids):
+        calls.extend(zip(completions, completion_ids, strict=True))
+        return [0] * len(completions)
+
+    monkeypatch.setattr(rewards, "note", note, raising=False)
+    keys = [key for key in TINY if not key.startswith(("model=", "tokenizer"))]
+    keys += [f"model.pretrained={folder}", f"grpo.rewards=[{OWN}:note]", "train.steps=1"]
+    command("--data", data, *keys, f"run_dir={tmp_path / 'run'}")
+    assert any(max(ids) > 256 for _, ids in calls)
+    for text, ids in calls:
+        assert text == tokenizer.decode(ids, skip_special_tokens=True).replace("\ufffd", "")
+
+
 def test_a_4_bit_base_learns_and_nothing_compiles_twice(command, logged, base, data, tmp_path):
     keys = [key for key in TINY if not key.startswith(("model=", "tokenizer"))]
     keys += [f"model={{pretrained: {base}, lora: {{rank: 2}}, frozen_dtype: nf4}}", "grpo.beta=0.1"]

@@ -1,5 +1,7 @@
 """Chat templates that write what `record_text` does, for an export whose model has none for it."""
 
+from jaxtrain.data.tokenizer.tokenizer import Tokenizer
+
 _END = "{{ eos_token }}"
 _CHAT = (
     "{% if tools %}{{ 'Tools:\\n' }}"
@@ -22,7 +24,10 @@ _COMPLETION = (
 )
 
 
-def own_template(format: str | None, start: str) -> str | None:
-    """The Jinja template for `chat` or `completion`, opening with `start`. Otherwise None."""
+def own_template(format: str | None, tokenizer: Tokenizer) -> str | None:
+    """The Jinja template for `chat` or `completion`. None where the tokenizer's own one serves."""
+    if tokenizer.template and format != "completion":
+        return None
+    start = tokenizer.prefix
     template = {"chat": _CHAT, "completion": _COMPLETION}.get(format or "")
     return template and (f"{{{{ {start!r} }}}}" if start else "") + template

@@ -142,6 +142,18 @@ class Tokenizer:
         return sorted({*self._declared_stops, *self._template_stops})
 
     @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """Those that `skip_special_tokens` leaves out in `transformers`."""
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(id_ for id_, token in added.items() if token.special)
+
+    @cached_property
+    def filler_ids(self) -> frozenset[int]:
+        """The start token and the padding token, which say nothing within an answer."""
+        names = filter(None, map(self.settings.get, ("bos_token", "pad_token")))
+        return self.special_ids.intersection(map(self._backend.token_to_id, names))
+
+    @cached_property
     def stop_texts(self) -> tuple[str, ...]:
         """The names of the `stop_ids` that a text can spell, the template's first."""
         added = self._backend.get_added_tokens_decoder()

@@ -105,9 +105,10 @@ class Rollouts(TextSampler):
         group, tokenizer = self.settings.group_size, self.data.require_tokenizer()
         real = np.flatnonzero(is_real.repeat(group))
         values = np.full((len(written), len(self.rewards.names)), np.nan)
+        plain = ([id_ for id_ in written[n].ids if id_ not in tokenizer.special_ids] for n in real)
         values[real] = self.rewards(
             [records[n // group] for n in real],
-            completions=["".join(tokenizer.stream(written[n].ids)) for n in real],
+            completions=["".join(tokenizer.stream(ids)) for ids in plain],
             completion_ids=[_with_stop(written[n]) for n in real],
             trainer_state=SimpleNamespace(global_step=step, max_steps=self.data.config.train.steps),
         )

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -71,8 +71,7 @@ class TextSampler:
 
     def stream(self, bound: Generate, prompt: Prompt, key: jax.Array) -> Iterator[str]:
         """What a bound model writes after `prompt`, in whole characters, as it comes."""
-        tokens = (int(row[0]) for row in self._steps(bound, [prompt], key))
-        return self.data.require_tokenizer().stream(tokens, context=prompt.ids)
+        return self._pieces((int(row[0]) for row in self._steps(bound, [prompt], key)), prompt.ids)
 
     def generate(self, model: Any, request: Request) -> Iterator[Iterator[str]]:
         """For the command: each sample is its prompt, and then pieces as the model writes them."""
@@ -106,7 +105,7 @@ class TextSampler:
                 written.append(token)
                 yield int(token)
 
-        yield from tokenizer.stream(tokens(), context=prompt.ids)
+        yield from self._pieces(tokens(), prompt.ids)
         if len(written) == (options.max_new_tokens or _SAMPLE_TOKENS):
             logger.warning("The answer is cut at %d tokens (--max-new-tokens).", len(written))
 
@@ -163,7 +162,12 @@ class TextSampler:
 
     def text(self, ids: Sequence[int]) -> str:
         """An answer's text, without the space around it."""
-        return "".join(self.data.require_tokenizer().stream(ids)).strip()
+        return "".join(self._pieces(ids)).strip()
+
+    def _pieces(self, ids: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
+        """The text of what the model wrote, without start or padding tokens."""
+        tokenizer = self.data.require_tokenizer()
+        return tokenizer.stream((id_ for id_ in ids if id_ not in tokenizer.filler_ids), context)
 
     def _steps(
         self, bound: Generate, prompts: Sequence[Prompt], key: jax.Array, **changes: Any

@@ -83,10 +83,9 @@ def _form(data: PreparedData) -> str:
 
 def _template_trained_under(data: PreparedData) -> str | None:
     """The one for an export to carry, where that is not the tokenizer's own."""
-    tokenizer, format = data.tokenizer, data.config.samples.format
-    if tokenizer is None or data.encode or (tokenizer.template and format != "completion"):
+    if data.tokenizer is None or data.encode:
         return None
-    return own_template(format, tokenizer.prefix)
+    return own_template(data.config.samples.format, data.tokenizer)
 
 
 def _as_format_2(loss_fn: LossFn) -> LossFn:

@@ -63,11 +63,11 @@ def harness_scores(
 
 def _template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:
     """The model's own, or else one that gives the form of the records that it was trained on."""
-    if tokenizer.template and config.samples.format != "completion":
-        return tokenizer.template
-    if source := own_template(config.samples.format, tokenizer.prefix):
+    if source := own_template(config.samples.format, tokenizer):
         settings = {"eos_token": tokenizer.eot_text, **tokenizer.settings}
         return ChatTemplate(settings | {"chat_template": source})
+    if tokenizer.template:
+        return tokenizer.template
     raise ConfigError(f"{config.run_dir} has no chat template. Leave --chat out.")
 
 

@@ -112,6 +112,16 @@ def test_greedy_and_beam_answers_agree(base, pictures, search):
     assert [one.has_ended for one in answers] == [ids.index(2) < 50 for ids in written]
 
 
+def test_start_and_padding_tokens_are_no_part_of_an_answer(base):
+    processor = transformers.AutoProcessor.from_pretrained(base)
+    sampler = jaxtrain.vlm_recipe(source_config(str(base)).with_purpose("load")).sample_fn
+    written = "<s><s>a cat<pad><loc_9><loc_9><loc_499><loc_499>"
+    text = sampler.text(sampler.data.tokenizer.encode(written))
+    parse = processor.post_processor.parse_description_with_bboxes_from_text_and_spans
+    labels = [region["label"] for region in jaxtrain.regions_in(text, "<OD>", (1000, 1000))]
+    assert labels == [one["cat_name"] for one in parse(written, (1000, 1000))] == ["a cat"]
+
+
 def test_a_run_learns_by_tag_resumes_and_is_handed_on(
     base, pictures, jsonl, recipe_of, command, logged, tmp_path
 ):
