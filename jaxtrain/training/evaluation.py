@@ -20,6 +20,7 @@ from jaxtrain.errors import ConfigError
 from jaxtrain.training import processes
 from jaxtrain.training.batch_fn import EVALUATION, BatchFn, batch_key, with_key
 from jaxtrain.training.iterables.loader import Loader
+from jaxtrain.training.progress_lines import with_progress
 from jaxtrain.training.tally import Tally, perplexity
 
 
@@ -88,7 +89,8 @@ class Evaluator:
 
         for metric in self.metrics.values():
             metric.reset()
-        for index, (group, batch) in enumerate(itertools.islice(self._batches(), limit)):
+        batches = with_progress(itertools.islice(self._batches(), limit), "Batches evaluated")
+        for index, (group, batch) in enumerate(batches):
             if interrupted():
                 return None
             if self._batch_fn:

@@ -180,3 +180,17 @@ def test_a_classifier_stops_early_and_keeps_its_best_checkpoint(tmp_path, key, s
     assert trainer.step == best + 6 * 4 < 400
     assert {int(p.name) for p in (tmp_path / "checkpoints").iterdir()} == {best, trainer.step}
     assert score(np.array(model(xs[64:]).argmax(-1)), labels[64:]) == pytest.approx(scores[best])
+
+
+@pytest.mark.parametrize("seconds, lines", [(0, []), (20, [2, 4])])
+def test_only_a_long_evaluation_says_how_far_it_is(monkeypatch, caplog, seconds, lines):
+    now = [0]
+
+    def slowly(state, batch):
+        now[0] += seconds
+        return batch
+
+    monkeypatch.setattr("jaxtrain.training.progress_lines.monotonic", lambda: now[0])
+    with caplog.at_level("INFO", "jaxtrain"):
+        toy.trainer(val_loader=jaxtrain.TaskLoader(toy.rows(20), 4), batch_fn=slowly).evaluate()
+    assert caplog.messages == [f"Batches evaluated: {done}" for done in lines]

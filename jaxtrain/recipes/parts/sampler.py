@@ -15,6 +15,7 @@ from jaxtrain.models.lm.generate import FIRST_ROOM, Generation, generate
 from jaxtrain.pretrained.families import SEARCH_KEYS
 from jaxtrain.recipes.parts.data import PreparedData
 from jaxtrain.recipes.recipe import Request
+from jaxtrain.training.progress_lines import with_progress
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +130,8 @@ class TextSampler:
             ):
                 count = turn
             longer = {n: prompts[n]._replace(ids=[*prompts[n].ids, *written[n]]) for n in running}
-            for numbers in self._batches({n: len(p.ids) + count for n, p in longer.items()}):
+            batches = list(self._batches({n: len(p.ids) + count for n, p in longer.items()}))
+            for numbers in with_progress(batches, "Batches answered", len(batches)):
                 greedy = {"max_new_tokens": count, "temperature": 0, "top_p": None}
                 steps = self._steps(
                     bound, [longer[n] for n in numbers], jax.random.key(0), **greedy

@@ -3,14 +3,13 @@
 import collections
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
 
 from jaxtrain.data.tokenizer.chat_template import PLACEHOLDER, ChatTemplate, Message
 from jaxtrain.data.tokenizer.tokenizer import Tokenizer
@@ -18,6 +17,7 @@ from jaxtrain.errors import ConfigError, DataError, one_line
 from jaxtrain.models.lm.generate import generate
 from jaxtrain.models.lm.transformer import Transformer
 from jaxtrain.tools.harness.likelihoods import Pair, log_likelihoods
+from jaxtrain.training.progress_lines import with_progress
 
 logger = logging.getLogger(__name__)
 
@@ -111,11 +111,11 @@ class HarnessModel(TemplateLM):
             for options, contexts in by_options.items()
             for answer in self._answers(contexts, normalize_gen_kwargs(json.loads(options)))
         )
-        texts = dict(_with_progress(answers, len(requests), "Generating"))
+        texts = dict(with_progress(answers, "Requests answered", len(requests)))
         return [texts[index] for index in range(len(requests))]
 
     def _scores(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        found = _with_progress(log_likelihoods(self._model, pairs), len(pairs), "Scoring")
+        found = with_progress(log_likelihoods(self._model, pairs), "Requests scored", len(pairs))
         return [(total, is_greedy) for _, total, is_greedy in sorted(found)]
 
     def _answers(
@@ -177,8 +177,3 @@ class HarnessModel(TemplateLM):
                 "%d of %d prompts lose their start, to fit the model's %d tokens.",
                 *(count, len(lengths), self._max_len),
             )
-
-
-def _with_progress(items: Iterable[Any], total: int, label: str) -> Iterable[Any]:
-    """Shows a bar if standard error is a terminal."""
-    return tqdm(items, label, total, disable=None)
