@@ -35,16 +35,17 @@ def open_processor(name: str, **options: Any) -> Any:
 
 
 class Theirs:
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, dtype: torch.dtype = torch.float32, **options: Any) -> None:
         self.processor = open_processor(name, **options)
         opener = transformers.AutoModelForImageTextToText
-        self.model = opener.from_pretrained(name, dtype=torch.float32)
+        self.model = opener.from_pretrained(name, dtype=dtype)
 
     def inputs(self, file: Path, question: str) -> Any:
         parts = [{"type": "image"}, {"type": "text", "text": question}]
         chat = [{"role": "user", "content": parts}]
         text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
-        return self.processor(text=text, images=[Image.open(file)], return_tensors="pt")
+        inputs = self.processor(text=text, images=[Image.open(file)], return_tensors="pt")
+        return inputs.to(self.model.dtype)
 
     def answer(self, inputs: Any, limit: int) -> tuple[str, np.ndarray]:
         """The greedy text, and the logits of the whole prompt."""
@@ -76,7 +77,8 @@ def compare_models(name: str, max_size: int, folder: Path) -> bool:
     keys["data"] = {"tasks": {"a": {"path": str(folder / "a.jsonl")}}, "val_fraction": 0}
     keys["samples"] = {"max_new_tokens": NEW_TOKENS}
     recipe, model = jaxtrain.vlm_recipe(resolve(keys)), jaxtrain.load(name)
-    rows, theirs = recipe.tasks["a"], Theirs(name, size={"longest_edge": max_size})
+    # In float32, the rounding of `transformers` alone would use up the bound on the logits.
+    rows, theirs = recipe.tasks["a"], Theirs(name, torch.float64, size={"longest_edge": max_size})
     prompts = [recipe.sample_fn.data.prompt(QUESTION, [str(file)]) for file in files]
     samples, call = (
         recipe.sample_fn(model, prompts, jax.random.key(0)),
