@@ -26,9 +26,6 @@ from tests.emulator import Emulator, point_clients_at
 cores.take_own_share()
 gpus.choose_cpu_without_a_card()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-# Threads for XLA, so that a test's own operations on split arrays cannot deadlock JAX 0.10.
-# tests/core/test_cpu_queue.py goes without them.
-os.environ.setdefault("PJRT_NPROC", "8")
 # Compiling is most of the suite's time. These ask less of LLVM, and skip no pass of XLA.
 QUICK_FLAGS = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):

@@ -31,7 +31,7 @@ def closing_summary(config: Config, recipe: Recipe, trainer: Trainer) -> list[st
     is_past_best = saver.is_past_best(trainer)
     if saver.best_steps and saver.best is not None:
         lines.append(f"  Best: step {saver.best_steps[0]}, with {saver.monitor} {saver.best:.4f}")
-    if "reward" in (recipe.reads or ()):
+    if "reward" in str(saver.monitor) and loss is None:
         pass  # A run that learns from rewards has no loss to judge overfitting by.
     elif not has_validation(recipe):
         lines.append("  Overfitting: unknown, as there is no validation data")

@@ -12,6 +12,7 @@ from jaxtrain.core.sharding import AXES, check_batch_size, mesh_shape, row_shard
 from jaxtrain.core.target import shapes_of
 from jaxtrain.recipes import assembly
 from jaxtrain.recipes.recipe import Recipe
+from jaxtrain.training.batch_fn import with_key
 
 
 def memory_report(
@@ -39,7 +40,10 @@ def memory_report(
     dtype = assembly.compute_dtype(config)
     plan = state_memory(state, mesh, dtype)
     if activations:
-        batch = without_text(next(assembly.train_loader(config, recipe).sweep()))
+        batch = next(assembly.train_loader(config, recipe).sweep())
+        if recipe.batch_shapes_fn:
+            batch = with_key(recipe.batch_shapes_fn)(state, batch, lambda: jax.random.key(0))
+        batch = without_text(batch)
         # Left to itself, a run goes down to one row at a time if it must.
         rows = batch_size // accumulation // row_shards(mesh) if config.train.accumulation else 1
         plan["activations"] = rows * activation_bytes(state, recipe.loss_fn, batch, dtype)
